@@ -1,0 +1,15 @@
+// The Python module: host-side queries only. Importing it registers the operators.
+#include <pybind11/pybind11.h>
+
+#include "common/device.h"
+
+#define NVFP4_QUOTE(text) #text
+#define NVFP4_STRING(macro) NVFP4_QUOTE(macro)
+
+PYBIND11_MODULE(_C, module) {
+  module.attr("architectures") = NVFP4_STRING(NVFP4_ARCHITECTURES);
+  module.attr("cuda_version") = CUDART_VERSION;
+  module.def(
+      "set_launch_overlap", [](bool enabled) { return nvfp4::overlap_launches.exchange(enabled); },
+      "Turns programmatic dependent launch on or off, and returns the previous setting.");
+}

@@ -1,0 +1,132 @@
+#include "api/tensors.h"
+
+#include <dlfcn.h>
+
+#include "common/math.h"
+
+namespace nvfp4::api {
+namespace {
+
+// Looked up late, so that the module links and loads beside a CPU-only torch.
+cudaStream_t current_stream(int device) {
+  using Getter = int32_t (*)(int32_t, void**);
+  static const Getter getter = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+    void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    if (!symbol) throw std::runtime_error("this torch has no CUDA support");
+    return reinterpret_cast<Getter>(symbol);
+  }();
+  void* stream;
+  TORCH_ERROR_CODE_CHECK(getter(device, &stream));
+  return static_cast<cudaStream_t>(stream);
+}
+
+bool is_compact_blocked(const Tensor& scales, int64_t bands, int64_t quads, int64_t batches) {
+  if (scales.numel() != bands * quads * 512 * batches) return false;
+  if (scales.dim() == 1) return scales.is_contiguous();
+  const int64_t sizes[] = {32, 4, bands, 4, quads, batches};
+  const int64_t strides[] = {16, 4, 512 * quads, 1, 512, 512 * quads * bands};
+  for (int i = 0; i < 6; ++i) {
+    if (scales.size(i) != sizes[i] || (sizes[i] > 1 && scales.stride(i) != strides[i])) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+LaunchScope::LaunchScope(const Tensor& tensor)
+    : guard_(tensor.get_device_index()), stream_(current_stream(tensor.get_device_index())) {}
+
+// A dimension of size 1 may have any stride. It gets a compact tensor's, which TMA accepts.
+MatrixView matrix_view(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  const size_t rank = sizes.size();
+  require(rank >= 1 && rank <= 3, "expected a tensor of rank 1, 2 or 3");
+  const size_t column_axis = rank == 1 ? 0 : 1;
+  MatrixView view{rank == 1 ? 1 : sizes[0], sizes[column_axis], rank == 3 ? sizes[2] : 1};
+  view.column_stride = view.columns > 1 ? strides[column_axis] : 1;
+  view.row_stride = view.rows > 1 ? strides[0] : view.columns;
+  view.batch_stride = view.batches > 1 ? strides[2] : view.rows * view.row_stride;
+  return view;
+}
+
+FloatType float_type(const Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case ScalarType::Half:
+      return FloatType::kFloat16;
+    case ScalarType::BFloat16:
+      return FloatType::kBFloat16;
+    case ScalarType::Float:
+      return FloatType::kFloat32;
+    default:
+      throw std::invalid_argument("expected a float16, bfloat16 or float32 tensor");
+  }
+}
+
+void require_same_device(const Tensor& tensor, const Tensor& other) {
+  require(tensor.get_device_index() == other.get_device_index(), "expected a single device");
+}
+
+Fp4Matrix fp4_matrix(const Tensor& codes, const Tensor& scales) {
+  require_same_device(codes, scales);
+  const MatrixView view = matrix_view(codes);
+  require(codes.element_size() == 1 && scales.element_size() == 1 && view.column_stride == 1 &&
+              view.columns % 8 == 0,
+          "expected bytes, with K contiguous and a multiple of 16");
+  Fp4Matrix matrix{static_cast<const uint8_t*>(codes.const_data_ptr()), view.row_stride,
+                   view.batch_stride, static_cast<const uint8_t*>(scales.const_data_ptr())};
+
+  const int64_t blocks = view.columns / 8;
+  const int64_t rank = scales.dim();
+  if (rank == 6 || (rank == 1 && (codes.dim() > 1 || scales.numel() != blocks))) {
+    const int64_t bands = ceil_div(view.rows, 128), quads = ceil_div(blocks, 4);
+    require(is_compact_blocked(scales, bands, quads, view.batches),
+            "the blocked scales do not match the codes");
+    matrix.scale_layout = ScaleLayout::kBlocked;
+    matrix.scale_row_stride = quads * 512;
+    matrix.scale_batch_stride = bands * quads * 512;
+  } else {
+    const MatrixView linear = matrix_view(scales);
+    require(linear.rows == view.rows && linear.columns == blocks &&
+                linear.batches == view.batches && linear.column_stride == 1,
+            "the linear scales do not match the codes");
+    matrix.scale_layout = ScaleLayout::kLinear;
+    matrix.scale_row_stride = linear.row_stride;
+    matrix.scale_batch_stride = linear.batch_stride;
+  }
+  return matrix;
+}
+
+ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa, const Tensor& sfb,
+                             const Tensor& out, const std::optional<Tensor>& alpha_tensor,
+                             double alpha) {
+  require_same_device(a, b);
+  require_same_device(a, out);
+  const MatrixView left = matrix_view(a), right = matrix_view(b);
+  MatrixView result = matrix_view(out);
+  if (out.dim() == 1) result = {result.columns, 1, 1, result.column_stride, 1, 0};
+  require(left.columns == right.columns && left.batches == right.batches &&
+              result.rows == left.rows && result.columns >= 1 && result.columns <= right.rows &&
+              result.batches == left.batches && out.element_size() == 2,
+          "the shapes of a, b and out do not match");
+
+  Factor factor{float(alpha)};
+  if (alpha_tensor) {
+    require_same_device(a, *alpha_tensor);
+    require(float_type(*alpha_tensor) == FloatType::kFloat32 && alpha_tensor->numel() == 1,
+            "alpha must hold one float32");
+    factor.pointer = static_cast<const float*>(alpha_tensor->const_data_ptr());
+  }
+  return {fp4_matrix(a, sfa),
+          fp4_matrix(b, sfb),
+          {out.mutable_data_ptr(), float_type(out), result.row_stride, result.column_stride,
+           result.batch_stride},
+          left.rows,
+          result.columns,
+          2 * left.columns,
+          left.batches,
+          factor};
+}
+
+}  // namespace nvfp4::api

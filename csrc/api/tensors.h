@@ -1,0 +1,52 @@
+// Tensors to params, through libtorch's stable ABI.
+//
+// The Python layer checks operands and words the errors. The checks here only keep a direct call
+// of an operator from reaching outside its tensors.
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+
+#include "common/error.h"
+#include "params.h"
+
+namespace nvfp4::api {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+
+// Makes a tensor's device current, and finds torch's current stream there.
+class LaunchScope {
+ public:
+  explicit LaunchScope(const Tensor& tensor);
+  cudaStream_t stream() const { return stream_; }
+
+ private:
+  torch::stable::accelerator::DeviceGuard guard_;
+  cudaStream_t stream_;
+};
+
+// A tensor of rank 1, 2 or 3 read as [rows, columns, batches]. A vector is one row.
+struct MatrixView {
+  int64_t rows, columns, batches;
+  int64_t row_stride, column_stride, batch_stride;
+};
+
+MatrixView matrix_view(const Tensor& tensor);
+FloatType float_type(const Tensor& tensor);
+void require_same_device(const Tensor& tensor, const Tensor& other);
+
+// `codes` and `scales` in gemv's forms: batch last, and the scales linear or blocked.
+Fp4Matrix fp4_matrix(const Tensor& codes, const Tensor& scales);
+
+// The problem's N is the output's, so that a GEMV can be handed a padded `b`.
+ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa, const Tensor& sfb,
+                             const Tensor& out, const std::optional<Tensor>& alpha_tensor,
+                             double alpha);
+
+}  // namespace nvfp4::api

@@ -1,0 +1,45 @@
+// Exact decoding of e2m1 codes and e4m3 scales.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "common/ptx.cuh"
+
+namespace nvfp4 {
+
+constexpr int kCodeBias = 192;
+
+// The four codes in the low 16 bits, as four bytes of kCodeBias + 2 * value.
+//
+// The codes are prmt selectors into tables of the eight magnitudes. A code's sign bit makes prmt
+// repeat the top bit of the entry, so a negative code gives 255 from the first table. Inverting
+// the codes swaps the signs and reverses the index: a positive code gives 0 from the second table,
+// and a negative one 63 + 2 * magnitude. No byte borrows in the subtraction.
+__device__ inline uint32_t biased_bytes(uint32_t codes) {
+  return prmt(0xC3C2C1C0u, 0xCCC8C6C4u, codes) - prmt(0x4345474Bu, 0x3F404142u, ~codes);
+}
+
+// The same four codes as signed bytes of 2 * value.
+__device__ inline uint32_t signed_bytes(uint32_t codes) {
+  return (biased_bytes(codes) - 0x40404040u) ^ 0x80808080u;
+}
+
+// The two scales in the low 16 bits, on any GPU. Moved into a half's fields, a scale is worth
+// 2^-8 of its value, subnormals too. Only 0x7F carries into bit 7, which turns it into a NaN.
+__device__ inline __half2 scale_pair_by_shifts(uint32_t scales) {
+  const uint32_t spread = prmt(scales, 0, 0x4140);
+  const uint32_t nan_bits = (spread + 0x00010001u) & 0x00800080u;
+  return __hmul2(bit_cast<__half2>((spread | nan_bits) << 7), __float2half2_rn(256.0f));
+}
+
+__device__ inline __half2 scale_pair(uint32_t scales) {
+#if __CUDA_ARCH__ >= 890
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t(scales)));
+  return bit_cast<__half2>(halves);
+#else
+  return scale_pair_by_shifts(scales);
+#endif
+}
+
+}  // namespace nvfp4

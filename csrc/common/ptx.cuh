@@ -1,0 +1,104 @@
+// PTX that every GPU from Ampere on has, or that compiles to nothing there.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace nvfp4 {
+
+constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
+
+template <class To, class From>
+__device__ inline To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
+// Unlike __byte_perm, this honours bit 3 of a selector: fill the byte with the pick's top bit.
+__device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+  return bytes;
+}
+
+__device__ inline int dp4a_unsigned_signed(uint32_t a, uint32_t b, int sum) {
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
+// Programmatic dependent launch. Until the wait returns, earlier kernels may still be running:
+// only prefetches may come before it.
+__device__ inline void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// No load here is .nc: the assembler may move those above the wait for earlier kernels.
+#define NVFP4_DEFINE_LOADS(name, hint)                                        \
+  __device__ inline void name(uint32_t (&words)[4], const void* address) {    \
+    asm volatile("ld.global." hint ".v4.u32 {%0, %1, %2, %3}, [%4];"          \
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) \
+                 : "l"(address));                                             \
+  }                                                                           \
+  __device__ inline void name(uint32_t (&words)[2], const void* address) {    \
+    asm volatile("ld.global." hint ".v2.u32 {%0, %1}, [%2];"                  \
+                 : "=r"(words[0]), "=r"(words[1])                             \
+                 : "l"(address));                                             \
+  }
+NVFP4_DEFINE_LOADS(load_once, "L1::no_allocate")
+NVFP4_DEFINE_LOADS(load_and_keep, "L1::evict_last")
+#undef NVFP4_DEFINE_LOADS
+
+template <int kBytes>
+__device__ inline uint32_t load_bytes(const void* address) {
+  uint32_t value;
+  if constexpr (kBytes == 1) {
+    asm volatile("ld.global.u8 %0, [%1];" : "=r"(value) : "l"(address));
+  } else if constexpr (kBytes == 2) {
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(value) : "l"(address));
+  } else {
+    static_assert(kBytes == 4);
+    asm volatile("ld.global.u32 %0, [%1];" : "=r"(value) : "l"(address));
+  }
+  return value;
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// Copies kBytes to shared memory in the background, or zeros if `valid` is false.
+template <int kBytes>
+__device__ inline void copy_async(void* to, const void* from, bool valid) {
+  const uint32_t address = shared_address(to);
+  const int size = valid ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "r"(size)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from),
+                 "r"(size), "n"(kBytes)
+                 : "memory");
+  }
+}
+
+// A barrier among some of a CTA's warps. Barrier 0 is __syncthreads's.
+__device__ inline void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+}  // namespace nvfp4

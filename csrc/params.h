@@ -1,0 +1,53 @@
+// Problems as kernels see them: pointers, sizes and strides. No torch.
+#pragma once
+
+#include <cstdint>
+
+namespace nvfp4 {
+
+constexpr int kBlockSize = 16;  // values that share one scale
+
+enum class ScaleLayout : int { kLinear, kBlocked };
+enum class FloatType : int { kFloat16, kBFloat16, kFloat32 };
+
+// A batch of NVFP4 matrices with K contiguous. Strides are in bytes.
+struct Fp4Matrix {
+  const uint8_t* codes;
+  int64_t row_stride;
+  int64_t batch_stride;
+  const uint8_t* scales;
+  ScaleLayout scale_layout;
+  int64_t scale_row_stride;  // linear: from row to row; blocked: from one 128-row band to the next
+  int64_t scale_batch_stride;
+};
+
+// Strides are in elements.
+struct OutputMatrix {
+  void* data;
+  FloatType type;
+  int64_t row_stride;
+  int64_t column_stride;
+  int64_t batch_stride;
+};
+
+// A factor given by value, or in device memory, which wins.
+struct Factor {
+  float value = 1.0f;
+  const float* pointer = nullptr;
+};
+
+// out[m, n, batches] = alpha * a[m, k, batches] x b[n, k, batches]^T + beta * out.
+// The GEMV kernels read row 0 of b, and ignore n and beta.
+struct ProductParams {
+  Fp4Matrix a;
+  Fp4Matrix b;
+  OutputMatrix out;
+  int64_t m;
+  int64_t n;
+  int64_t k;
+  int64_t batches;
+  Factor alpha;
+  float beta = 0.0f;
+};
+
+}  // namespace nvfp4

@@ -1,0 +1,226 @@
+// GEMV with plain loads.
+//
+// A CTA is cut into groups of `lanes_per_row` threads, from one lane at short K to the whole CTA
+// at long K. A group owns two or four neighbouring rows; the CTA's groups together own a tile. Its
+// lanes take turns along K, in chunks of two blocks (one where alignment allows no more), so that
+// a chunk of the vector is decoded once for all the rows. The vector comes through L1, or is
+// staged in shared memory already decoded. Sums meet by shuffles, and in shared memory when a
+// group is wider than a warp.
+#include "sm80/gemv_portable.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "common/addressing.cuh"
+#include "common/block_dot.cuh"
+#include "common/epilogue.cuh"
+#include "common/launch.cuh"
+#include "common/math.h"
+
+namespace nvfp4 {
+namespace {
+
+constexpr int kMaxThreads = 512;
+constexpr int kLoadsInFlight = 8;
+constexpr int kMaxStagedK = 8192;
+
+template <class Dot, int kBlocks, int kRows, bool kStaged>
+struct PortableGemv {
+  using Packed = PackedChunk<kBlocks>;
+  using Vector = VectorChunk<Dot, kBlocks>;
+  static constexpr int kUnroll = kLoadsInFlight / kRows;
+  static constexpr int kChunkBytes = 8 * kBlocks;
+
+  const ProductParams& p;
+  const int lanes;
+  const int lane = threadIdx.x & (lanes - 1);
+  const int chunks = p.k / (kBlockSize * kBlocks);
+
+  struct Rows {
+    const uint8_t* codes[kRows];
+    const uint8_t* scales[kRows];
+  };
+
+  // Rows past the end repeat the last one, which keeps the loop free of row checks.
+  __device__ Rows locate(int64_t batch, int64_t first_row) const {
+    Rows rows;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const int64_t row = min(first_row + r, p.m - 1);
+      rows.codes[r] = code_row(p.a, batch, row);
+      rows.scales[r] = scale_row(p.a, batch, row);
+    }
+    return rows;
+  }
+
+  __device__ void prefetch(const Rows& rows) const {
+    for (int chunk = lane; chunk < min(chunks, kUnroll * lanes); chunk += lanes) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        prefetch_to_l2(rows.codes[r] + chunk * kChunkBytes);
+        prefetch_to_l2(rows.scales[r] + scale_column(p.a, chunk * kBlocks));
+      }
+    }
+  }
+
+  __device__ Packed load_vector(int64_t batch, int chunk) const {
+    Packed packed;
+    load_and_keep(packed.codes, code_row(p.b, batch, 0) + chunk * kChunkBytes);
+    packed.scales =
+        load_bytes<kBlocks>(scale_row(p.b, batch, 0) + scale_column(p.b, chunk * kBlocks));
+    return packed;
+  }
+
+  __device__ void stage_vector(int64_t batch, Vector* staged) const {
+    __syncthreads();
+    for (int chunk = threadIdx.x; chunk < chunks; chunk += blockDim.x) {
+      const Packed packed = load_vector(batch, chunk);
+      staged[chunk].decode(packed, Dot::scales(packed.scales));
+    }
+    __syncthreads();
+  }
+
+  __device__ void multiply(int64_t batch, const Rows& rows, const Vector* staged,
+                           float (&sums)[kRows]) const {
+    for (int first = lane; first < chunks; first += kUnroll * lanes) {
+      Packed matrix[kUnroll][kRows], packed[kUnroll];
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) {
+        const int chunk = first + u * lanes;
+        if (chunk >= chunks) break;
+        const int64_t column = scale_column(p.a, chunk * kBlocks);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          load_once(matrix[u][r].codes, rows.codes[r] + chunk * kChunkBytes);
+          matrix[u][r].scales = load_bytes<kBlocks>(rows.scales[r] + column);
+        }
+        if constexpr (!kStaged) packed[u] = load_vector(batch, chunk);
+      }
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) {
+        const int chunk = first + u * lanes;
+        if (chunk >= chunks) break;
+        Vector vector;
+        if constexpr (kStaged) {
+          vector = staged[chunk];
+        } else {
+          vector.decode(packed[u], Dot::scales(packed[u].scales));
+        }
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          vector.accumulate(sums[r], matrix[u][r], Dot::scales(matrix[u][r].scales));
+        }
+      }
+    }
+  }
+
+  // Leaves each row's total in the group's lane 0.
+  __device__ void reduce(float (&sums)[kRows]) const {
+    for (int distance = min(lanes, 32) / 2; distance > 0; distance /= 2) {
+#pragma unroll
+      for (float& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+    }
+    if (lanes <= 32) return;
+    __shared__ float warp_sums[kMaxThreads / 32][kRows];
+    const int warp = threadIdx.x / 32;
+    if (threadIdx.x % 32 == 0) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) warp_sums[warp][r] = sums[r];
+    }
+    __syncthreads();
+    if (lane == 0) {
+      for (int other = warp + 1; other < warp + lanes / 32; ++other) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) sums[r] += warp_sums[other][r];
+      }
+    }
+    __syncthreads();
+  }
+
+  __device__ void run(Vector* staged) const {
+    const int tile_rows = blockDim.x / lanes * kRows;
+    const int row_in_tile = threadIdx.x / lanes * kRows;
+    const int64_t first_tile = int64_t(blockIdx.x) * tile_rows;
+    prefetch(locate(blockIdx.y, first_tile + row_in_tile));
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
+    const float alpha = read_factor(p.alpha);
+
+    for (int64_t batch = blockIdx.y; batch < p.batches; batch += gridDim.y) {
+      if constexpr (kStaged) stage_vector(batch, staged);
+      for (int64_t tile = first_tile; tile < p.m; tile += int64_t(gridDim.x) * tile_rows) {
+        const int64_t row = tile + row_in_tile;
+        float sums[kRows] = {};
+        if (row < p.m) multiply(batch, locate(batch, row), staged, sums);
+        reduce(sums);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          if (lane == 0 && row + r < p.m) store_output(p.out, batch, row + r, 0, alpha * sums[r]);
+        }
+      }
+    }
+  }
+};
+
+template <class Gemv>
+__global__ void __launch_bounds__(kMaxThreads)
+    gemv_portable_kernel(const __grid_constant__ ProductParams params, int lanes_per_row) {
+  extern __shared__ uint4 staged_vector[];
+  Gemv{params, lanes_per_row}.run(reinterpret_cast<typename Gemv::Vector*>(staged_vector));
+}
+
+template <class Dot, int kBlocks, int kRows>
+void launch(const ProductParams& p, const PortableGemvConfig& config, cudaStream_t stream) {
+  const int64_t tiles = ceil_div(p.m, config.threads / config.lanes_per_row * kRows);
+  const dim3 grid(std::min<int64_t>(ceil_div(tiles, config.tiles_per_cta), INT_MAX),
+                  std::min<int64_t>(p.batches, 65535));
+  if (config.stage_vector) {
+    using Gemv = PortableGemv<Dot, kBlocks, kRows, true>;
+    const int bytes = p.k / (kBlockSize * kBlocks) * sizeof(typename Gemv::Vector);
+    launch_dependent<gemv_portable_kernel<Gemv>>({grid, config.threads, bytes}, stream, p,
+                                                 config.lanes_per_row);
+  } else {
+    launch_dependent<gemv_portable_kernel<PortableGemv<Dot, kBlocks, kRows, false>>>(
+        {grid, config.threads}, stream, p, config.lanes_per_row);
+  }
+}
+
+bool allows_chunks_of(int blocks, const Fp4Matrix& x) {
+  return aligned_to(8 * blocks, x.codes, x.row_stride, x.batch_stride) &&
+         aligned_to(blocks, x.scales, x.scale_row_stride, x.scale_batch_stride);
+}
+
+template <class Dot>
+void launch_with(const ProductParams& p, const PortableGemvConfig& config, cudaStream_t stream) {
+  if (p.k % 32 != 0 || !allows_chunks_of(2, p.a) || !allows_chunks_of(2, p.b)) {
+    (config.rows_per_lane == 4 ? launch<Dot, 1, 4> : launch<Dot, 1, 2>)(p, config, stream);
+  } else {
+    (config.rows_per_lane == 4 ? launch<Dot, 2, 4> : launch<Dot, 2, 2>)(p, config, stream);
+  }
+}
+
+bool is_power_of_two_within(int value, int low, int high) {
+  return value >= low && value <= high && (value & (value - 1)) == 0;
+}
+
+}  // namespace
+
+void gemv_portable(const ProductParams& p, const PortableGemvConfig& config, cudaStream_t stream) {
+  require(is_power_of_two_within(config.threads, 32, kMaxThreads) &&
+              is_power_of_two_within(config.lanes_per_row, 1, config.threads) &&
+              is_power_of_two_within(config.rows_per_lane, 2, 4) && config.tiles_per_cta >= 1 &&
+              (!config.stage_vector || p.k <= kMaxStagedK),
+          "invalid configuration for the portable GEMV");
+  require(p.k % kBlockSize == 0 && p.k <= INT_MAX, "K must be a multiple of 16 below 2^31");
+  require(allows_chunks_of(1, p.a) && allows_chunks_of(1, p.b),
+          "the portable GEMV needs codes aligned to 8 bytes");
+  if (p.m == 0 || p.batches == 0) return;
+  if (!config.hardware_conversion) return launch_with<IntegerDot>(p, config, stream);
+#ifdef NVFP4_HAS_FP4_HEADER
+  launch_with<ConvertingDot>(p, config, stream);
+#else
+  throw std::invalid_argument("the e2m1 conversion needs a build with CUDA 12.8 or later");
+#endif
+}
+
+}  // namespace nvfp4

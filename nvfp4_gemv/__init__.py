@@ -1,0 +1,22 @@
+"""NVFP4 matrix products for PyTorch. docs/api.md is the reference."""
+
+from . import gpumode
+from ._native import set_launch_overlap
+from ._version import VERSION as __version__
+from .dispatch import kernels
+from .layouts import from_blocked, to_blocked
+from .ops.gemv import gemv
+from .quantization import quantize
+from .tensor import NVFP4Tensor
+
+__all__ = [
+    "NVFP4Tensor",
+    "__version__",
+    "from_blocked",
+    "gemv",
+    "gpumode",
+    "kernels",
+    "quantize",
+    "set_launch_overlap",
+    "to_blocked",
+]

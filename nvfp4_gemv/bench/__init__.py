@@ -1,0 +1,1 @@
+"""Benchmarks. docs/benchmarks.md has the method and the results."""

@@ -1,0 +1,92 @@
+"""Timing by graph replay, with a cold L2."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from .._native import ops, set_launch_overlap
+from ..formats import ceil_div
+
+ROTATION_BYTES = 500_000_000
+MIN_CALLS = 40
+MAX_COPIES = 400
+REPLAYS = 15
+
+# Threads, loads in flight, and CTAs an SM (0: as many as cover the data).
+_READ_CONFIGS = [
+    (threads, loads, ctas)
+    for threads, persistent in ((256, 8), (512, 4), (1024, 2))
+    for loads in (4, 8)
+    for ctas in (0, persistent)
+]
+
+Call = Callable[[], object]
+
+
+def copies_for(size: int) -> int:
+    """How many copies of `size` bytes to rotate over, so that none is still in L2 when reused."""
+    return min(MAX_COPIES, max(2, ceil_div(ROTATION_BYTES, size)))
+
+
+def graph_time(calls: Sequence[Call], replays: int = REPLAYS) -> float:
+    """Microseconds a call: the median replay of a graph that holds them back to back."""
+    sequence = list(calls) * ceil_div(MIN_CALLS, len(calls))
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        for call in sequence:
+            call()
+        graph.capture_end()
+        # No wait between replays, so that the GPU never idles for the host.
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        graph.replay()
+        for mark in marks:
+            graph.replay()
+            mark.record()
+    stream.synchronize()
+    laps = [start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False)]
+    return 1000 * float(statistics.median(laps)) / len(sequence)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside it, this library's launches do not overlap their neighbours."""
+    previous = set_launch_overlap(False)
+    try:
+        yield
+    finally:
+        set_launch_overlap(previous)
+
+
+@functools.cache
+def pure_read_time(size: int) -> float:
+    """The fastest plain kernel that loads `size` bytes and does nothing else."""
+    padded = ceil_div(size, 512) * 512
+    buffers = torch.randint(256, (copies_for(size), padded), dtype=torch.uint8, device="cuda")
+    sink = torch.zeros(1, dtype=torch.int32, device="cuda")
+    return min(
+        graph_time([functools.partial(ops.pure_read, row[:size], sink, *config) for row in buffers])
+        for config in _READ_CONFIGS
+    )
+
+
+def host_time(call: Call, synchronize: Call, calls: int = 200, rounds: int = 15) -> float:
+    """Microseconds of host time a call, in rounds too short to fill the launch queue."""
+    laps = []
+    for _ in range(rounds):
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        laps.append(time.perf_counter() - start)
+    synchronize()
+    return 1e6 * statistics.median(laps) / calls

@@ -1,0 +1,75 @@
+"""Which kernel serves a GEMV, and with what configuration."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..formats import ceil_div
+from .target import Choice, Kernel, Target, choose
+
+
+class GemvProblem(NamedTuple):
+    m: int
+    k: int
+    batches: int
+    blocked: bool  # both operands' scales
+
+
+class PortableConfig(NamedTuple):
+    threads: int
+    lanes_per_row: int
+    rows_per_lane: int
+    tiles_per_cta: int
+    stage_vector: bool
+
+
+def portable_config(problem: GemvProblem, target: Target) -> PortableConfig:
+    return PortableConfig(256, 32, 4, 1, False)
+
+
+def _suits_cutlass(problem: GemvProblem, target: Target) -> bool:
+    return problem.blocked and problem.k % 64 == 0
+
+
+def _suits_two_sms(problem: GemvProblem, target: Target) -> bool:
+    # A pair of SMs shares the padded B, but an odd number of row tiles leaves one of them idle.
+    return _suits_cutlass(problem, target) and ceil_div(problem.m, 128) % 2 == 0
+
+
+def _suits_ring(problem: GemvProblem, target: Target) -> bool:
+    return target.major == 9
+
+
+GEMV_KERNELS: tuple[Kernel[GemvProblem], ...] = (
+    Kernel("cpu", lambda target: target.capability is None),
+    Kernel(
+        "cutlass_2sm",
+        lambda target: target.major == 10,
+        k_multiple=32,
+        preferred=_suits_two_sms,
+        configure=lambda problem, target: (2,),
+    ),
+    Kernel(
+        "cutlass_1sm",
+        lambda target: target.major == 10,
+        k_multiple=32,
+        preferred=_suits_cutlass,
+        configure=lambda problem, target: (1,),
+    ),
+    Kernel("ring", lambda target: target.major >= 9, k_multiple=64, preferred=_suits_ring, configure=lambda p,t: ([5,1,5,0,0,1],)),
+    Kernel(
+        "portable",
+        lambda target: target.major >= 8,
+        configure=lambda problem, target: (*portable_config(problem, target), target.major >= 10),
+    ),
+    # What "portable" runs on Blackwell, by a name that lets earlier GPUs test it.
+    Kernel(
+        "portable_cvt",
+        lambda target: target.major in (8, 9) and (target.cuda_version or (0, 0)) >= (12, 8),
+        configure=lambda problem, target: (*portable_config(problem, target), True),
+    ),
+)
+
+
+def choose_gemv(problem: GemvProblem, target: Target, name: str = "auto") -> Choice:
+    return choose(GEMV_KERNELS, problem, problem.k, target, name)

@@ -1,0 +1,85 @@
+"""Conversions between linear and blocked scales. docs/formats.md describes both."""
+
+from __future__ import annotations
+
+import torch
+
+from .checks import require_dtype, require_tensor
+from .formats import SCALE_DTYPES, as_bytes, ceil_div
+
+BAND_ROWS = 128
+QUAD_COLUMNS = 4
+
+
+def blocked_shape(rows: int, cols: int, batches: int) -> tuple[int, ...]:
+    """The shape of the 6-D view."""
+    return (32, 4, ceil_div(rows, BAND_ROWS), 4, ceil_div(cols, QUAD_COLUMNS), batches)
+
+
+def blocked_strides(rows: int, cols: int) -> tuple[int, ...]:
+    band = 512 * ceil_div(cols, QUAD_COLUMNS)
+    return (16, 4, band, 1, 512, band * ceil_div(rows, BAND_ROWS))
+
+
+def check_blocked(name: str, shape: tuple[int, ...], rows: int, cols: int, batches: int) -> None:
+    flat = (blocked_strides(rows, cols)[-1] * batches,)
+    view = blocked_shape(rows, cols, batches)
+    if tuple(shape) not in (flat, view):
+        raise ValueError(
+            f"{name} has shape {list(shape)}; expected {list(flat)} or {list(view)}, the blocked "
+            f"form of {batches} x {rows} rows x {cols} scales"
+        )
+
+
+def blocked_tiles(blocked: torch.Tensor, rows: int, cols: int, batches: int) -> torch.Tensor:
+    """Flat or 6-D blocked scales as bytes [batch, band, quad, 32, 4, 4]: their order in memory."""
+    if blocked.dim() == 6:
+        return as_bytes(blocked).permute(5, 2, 4, 0, 1, 3)
+    _, _, bands, _, quads, _ = blocked_shape(rows, cols, batches)
+    return as_bytes(blocked).view(batches, bands, quads, 32, 4, 4)
+
+
+def tiles_to_rows(tiles: torch.Tensor) -> torch.Tensor:
+    """The linear form [batch, row, column] of `blocked_tiles`, padding included."""
+    batches, bands, quads = tiles.shape[:3]
+    return tiles.permute(0, 1, 4, 3, 2, 5).reshape(batches, bands * BAND_ROWS, quads * QUAD_COLUMNS)
+
+
+def to_blocked(scales: torch.Tensor) -> torch.Tensor:
+    """Linear scales [R, C] or [R, C, L] as flat blocked ones, batch after batch. Padding is zero."""
+    require_tensor("scales", scales)
+    require_dtype("scales", scales.dtype, SCALE_DTYPES)
+    if scales.dim() not in (2, 3):
+        raise ValueError(f"scales has shape {list(scales.shape)}; expected [R, C] or [R, C, L]")
+    linear = as_bytes(scales)
+    linear = linear.permute(2, 0, 1) if scales.dim() == 3 else linear.unsqueeze(0)
+    return _block(linear).view(scales.dtype)
+
+
+def from_blocked(
+    blocked: torch.Tensor, rows: int, cols: int, batches: int | None = None
+) -> torch.Tensor:
+    """Flat or 6-D blocked scales as [rows, cols], or [rows, cols, batches] if that is given."""
+    require_tensor("blocked", blocked)
+    require_dtype("blocked", blocked.dtype, SCALE_DTYPES)
+    count = 1 if batches is None else batches
+    for name, size in (("rows", rows), ("cols", cols), ("batches", count)):
+        if not isinstance(size, int | torch.SymInt):
+            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
+        if size < 0:
+            raise ValueError(f"{name} is {size}; expected 0 or more")
+    check_blocked("blocked", blocked.shape, rows, cols, count)
+    linear = _unblock(blocked_tiles(blocked, rows, cols, count), rows, cols)
+    return (linear[0] if batches is None else linear.permute(1, 2, 0)).view(blocked.dtype)
+
+
+def _block(linear: torch.Tensor) -> torch.Tensor:
+    batches, rows, cols = linear.shape
+    _, _, bands, _, quads, _ = blocked_shape(rows, cols, batches)
+    padded = linear.new_zeros(batches, bands * BAND_ROWS, quads * QUAD_COLUMNS)
+    padded[:, :rows, :cols] = linear
+    return padded.view(batches, bands, 4, 32, quads, 4).permute(0, 1, 4, 3, 2, 5).flatten()
+
+
+def _unblock(tiles: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
+    return tiles_to_rows(tiles)[:, :rows, :cols].clone(memory_format=torch.contiguous_format)

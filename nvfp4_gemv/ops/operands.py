@@ -1,0 +1,196 @@
+"""Checks of raw operands. They see only metadata, so their verdicts can be cached."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+
+from ..checks import require_device, require_dtype, require_tensor, require_whole_blocks
+from ..formats import BLOCK, CODE_DTYPES, HALF_DTYPES, SCALE_DTYPES, as_bytes
+from ..layouts import blocked_strides, blocked_tiles, check_blocked
+from .overlap import overlaps_itself
+
+MAX_K = 2**30
+
+
+class Metadata(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    misalignment: int  # the address modulo 16
+
+
+Signature = tuple[Any, ...]
+
+
+def signature(name: str, tensor: torch.Tensor) -> Signature:
+    """The fields of `Metadata` as a plain tuple, which is quicker to build on every call."""
+    try:
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
+    except (AttributeError, RuntimeError, TypeError):
+        require_tensor(name, tensor)
+        raise
+
+
+class Operand(NamedTuple):
+    """A batch of NVFP4 matrices, and which of its tensors the kernels cannot read in place."""
+
+    rows: int
+    k: int
+    batches: int
+    blocked: bool
+    copy_codes: bool
+    copy_scales: bool
+
+
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """A shape of rank 1, 2 or 3 as (rows, columns, batches)."""
+    if len(shape) == 1:
+        return 1, shape[0], 1
+    return shape[0], shape[1], shape[2] if len(shape) == 3 else 1
+
+
+def batch_first(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a tensor of rank 1, 2 or 3 as [batches, rows, columns]."""
+    return tensor.permute(2, 0, 1) if tensor.dim() == 3 else tensor[(None,) * (3 - tensor.dim())]
+
+
+def _columns_are_contiguous(meta: Metadata) -> bool:
+    axis = min(1, len(meta.shape) - 1)
+    return meta.shape[axis] <= 1 or meta.strides[axis] == 1
+
+
+def _rows_are_aligned(meta: Metadata, widest_load: int) -> bool:
+    """Whether rows are as well aligned as a compact copy's. If so, both get the same kernel."""
+    alignment = math.gcd(matrix_shape(meta.shape)[1], widest_load)
+    axes = [axis for axis in (0, 2) if axis < len(meta.shape) > 1 and meta.shape[axis] > 1]
+    offsets = (meta.misalignment, *(meta.strides[axis] for axis in axes))
+    return _columns_are_contiguous(meta) and all(offset % alignment == 0 for offset in offsets)
+
+
+def _blocked_is_compact(meta: Metadata, rows: int, cols: int) -> bool:
+    expected = blocked_strides(rows, cols) if len(meta.shape) == 6 else (1,)
+    return meta.misalignment == 0 and all(
+        size <= 1 or stride == compact
+        for size, stride, compact in zip(meta.shape, meta.strides, expected, strict=True)
+    )
+
+
+@functools.cache
+def _warn_of_strided_k(name: str) -> None:
+    warnings.warn(
+        f"K is not contiguous in {name}, so every call copies it. Store it as [L, rows, K/2] and "
+        f"pass {name}.permute(1, 2, 0); .contiguous() on a batch-last tensor undoes that order.",
+        stacklevel=5,
+    )
+
+
+def check_operand(name: str, codes: Metadata, scales: Metadata) -> Operand:
+    """Checks the codes `name` against their scales, `sf<name>`."""
+    scales_name = f"sf{name}"
+    require_dtype(name, codes.dtype, CODE_DTYPES)
+    require_dtype(scales_name, scales.dtype, SCALE_DTYPES)
+    require_device(scales_name, scales.device, name, codes.device)
+    rows, row_bytes, batches = matrix_shape(codes.shape)
+    k = 2 * row_bytes
+    require_whole_blocks(name, k)
+    if k > MAX_K:
+        raise ValueError(f"{name} has K = {k}; expected at most 2^30")
+
+    cols, rank = k // BLOCK, len(scales.shape)
+    vector_scales = len(codes.shape) == 1 and tuple(scales.shape) == (cols,)
+    blocked = rank in (1, 6) and not vector_scales
+    if blocked:
+        check_blocked(scales_name, scales.shape, rows, cols, batches)
+        scales_in_place = _blocked_is_compact(scales, rows, cols)
+    elif rank in (1, 2, 3) and matrix_shape(scales.shape) == (rows, cols, batches):
+        scales_in_place = _rows_are_aligned(scales, 4)
+    else:
+        linear = [cols] if len(codes.shape) == 1 else [rows, cols, *codes.shape[2:]]
+        raise ValueError(
+            f"{scales_name} has shape {list(scales.shape)}; expected {linear}, the linear scales "
+            f"of {name} {list(codes.shape)}, or blocked scales, flat (.view(-1)) or 6-D"
+        )
+    if rows > 1 and batches > 0 and not _columns_are_contiguous(codes):
+        _warn_of_strided_k(name)
+    return Operand(rows, k, batches, blocked, not _rows_are_aligned(codes, 16), not scales_in_place)
+
+
+def check_pair(a: Metadata, b: Metadata, sfa: Metadata, sfb: Metadata) -> tuple[Operand, Operand]:
+    if len(a.shape) not in (2, 3):
+        raise ValueError(f"a has shape {list(a.shape)}; expected [M, K/2] or [M, K/2, L]")
+    if len(b.shape) not in (1, 2, 3):
+        raise ValueError(f"b has shape {list(b.shape)}; expected [K/2], [N, K/2] or [N, K/2, L]")
+    require_device("b", b.device, "a", a.device)
+    left = check_operand("a", a, sfa)
+    _, row_bytes, batches = matrix_shape(b.shape)
+    if 2 * row_bytes != left.k:
+        raise ValueError(f"b has K = {2 * row_bytes}; expected {left.k}, the K of a")
+    if batches != left.batches:
+        raise ValueError(f"b has L = {batches}; expected {left.batches}, the L of a")
+    return left, check_operand("b", b, sfb)
+
+
+def check_output(
+    out: Metadata | None, out_dtype: object, shape: tuple[int, ...], device: torch.device
+) -> torch.dtype:
+    """Checks `out` and `out_dtype`, and returns the result's dtype."""
+    if out_dtype is not None:
+        require_dtype("out_dtype", out_dtype, HALF_DTYPES)
+    if out is None:
+        return out_dtype if isinstance(out_dtype, torch.dtype) else torch.float16
+    require_dtype("out", out.dtype, HALF_DTYPES)
+    require_device("out", out.device, "a", device)
+    if out_dtype not in (None, out.dtype):
+        raise ValueError(f"out is {out.dtype}; expected {out_dtype}, the out_dtype given")
+    if tuple(out.shape) != shape:
+        raise ValueError(f"out has shape {list(out.shape)}; expected {list(shape)}")
+    if overlaps_itself(out.shape, out.strides):
+        raise ValueError(
+            f"out overlaps itself (shape {list(out.shape)}, strides {out.strides}); "
+            "expected each element to have its own memory"
+        )
+    return out.dtype
+
+
+def split_alpha(alpha: object, device: torch.device) -> tuple[torch.Tensor | None, float]:
+    """`alpha` as the operators take it: a tensor, or else a number."""
+    if isinstance(alpha, float):
+        return None, alpha
+    if isinstance(alpha, torch.Tensor):
+        require_dtype("alpha", alpha.dtype, (torch.float32,))
+        require_device("alpha", alpha.device, "a", device)
+        if alpha.numel() != 1:
+            raise ValueError(f"alpha has shape {list(alpha.shape)}; expected one element")
+        return alpha.detach(), 1.0
+    if isinstance(alpha, numbers.Real):
+        return None, float(alpha)
+    raise TypeError(f"alpha must be a number or a float32 tensor, got {type(alpha).__name__}")
+
+
+def _compact_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return as_bytes(tensor).clone(memory_format=torch.contiguous_format)
+
+
+def _copy_with_k_contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    return _compact_copy(batch_first(tensor)).permute(1, 2, 0)
+
+
+def readable(
+    operand: Operand, codes: torch.Tensor, scales: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The operand's tensors, with a compact copy in place of any that kernels cannot read."""
+    if operand.copy_codes:
+        codes = _copy_with_k_contiguous(codes)
+    if operand.copy_scales and operand.blocked:
+        tiles = blocked_tiles(scales, operand.rows, operand.k // BLOCK, operand.batches)
+        scales = _compact_copy(tiles).view(-1)
+    elif operand.copy_scales:
+        scales = _copy_with_k_contiguous(scales)
+    return codes, scales

@@ -1,0 +1,107 @@
+"""Random problems, float64 results and the accuracy bound, for `check`, `bench` and the tests.
+
+Nothing here shares code with the paths that it judges.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+_CHUNK_VALUES = 1 << 24
+
+
+class Expected(NamedTuple):
+    """A float64 result, and the sum of the magnitudes that went into each element."""
+
+    values: torch.Tensor
+    magnitudes: torch.Tensor
+
+    def error(self, result: torch.Tensor) -> float:
+        """The largest error as a share of the promised bound: 1 or less passes, a NaN never."""
+        info = torch.finfo(result.dtype)
+        values = self.values.reshape(result.shape)
+        if not bool((values.abs() <= info.max).all()):
+            raise ValueError(f"the float64 result is not finite in {result.dtype}")
+        if result.numel() == 0:
+            return 0.0
+        ulp = info.eps * values.abs().clamp(min=info.tiny).log2().floor().exp2()
+        bound = ulp + 2.0**-18 * self.magnitudes.reshape(result.shape)
+        shares = (result.double() - values).abs() / bound
+        return float(shares.nan_to_num(nan=math.inf, posinf=math.inf).max())
+
+
+def _minifloat(bits: int, mantissa_bits: int, bias: int) -> float:
+    exponent, mantissa = divmod(bits, 1 << mantissa_bits)
+    significand = (exponent > 0) + mantissa / (1 << mantissa_bits)
+    return math.ldexp(significand, max(exponent, 1) - bias)
+
+
+@functools.cache
+def _tables(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    codes = [(-1) ** (code >> 3) * _minifloat(code & 7, 1, 1) for code in range(16)]
+    scales = [_minifloat(bits, 3, 7) for bits in range(0x7F)] + [math.nan]
+    make = functools.partial(torch.tensor, dtype=torch.float64, device=device)
+    return make(codes), make(scales)
+
+
+def exact_values(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Codes [..., K/2] and linear scales [..., K/16] as float64 [..., K]."""
+    code_table, scale_table = _tables(codes.device)
+    packed = codes.view(torch.uint8).int()
+    nibbles = torch.stack((packed & 15, packed >> 4), dim=-1).flatten(-2)
+    return code_table[nibbles] * scale_table[scales.view(torch.uint8).int()].repeat_interleave(
+        16, dim=-1
+    )
+
+
+def exact_product(codes: torch.Tensor, scales: torch.Tensor, other: torch.Tensor) -> Expected:
+    """NVFP4 [..., M, K] times float64 [..., N, K], as [..., M, N]."""
+    step = max(1, _CHUNK_VALUES // max(1, 2 * codes[..., :1, :].numel()))
+    values, magnitudes = [], []
+    for part in zip(codes.split(step, dim=-2), scales.split(step, dim=-2), strict=True):
+        matrix = exact_values(*part)
+        values.append(matrix @ other.mT)
+        magnitudes.append(matrix.abs() @ other.abs().mT)
+    return Expected(torch.cat(values, dim=-2), torch.cat(magnitudes, dim=-2))
+
+
+def random_fp4(
+    shape: tuple[int, ...], device: torch.device | str, seed: int = 0
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Codes and linear scales for values of `shape`, over every code and every finite scale."""
+    generator = torch.Generator(device).manual_seed(seed)
+    draw = functools.partial(torch.randint, dtype=torch.uint8, device=device, generator=generator)
+    *rows, k = shape
+    return draw(256, (*rows, k // 2)), draw(0x7F, (*rows, k // 16))
+
+
+class Operands(NamedTuple):
+    """The operands of `gemv`, batch last, with linear scales."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    sfa: torch.Tensor
+    sfb: torch.Tensor
+
+    @staticmethod
+    def random(
+        m: int, k: int, batches: int, device: torch.device | str, *, n: int = 1, seed: int = 0
+    ) -> Operands:
+        a, sfa = random_fp4((batches, m, k), device, 2 * seed)
+        b, sfb = random_fp4((batches, n, k), device, 2 * seed + 1)
+        return Operands(*(tensor.permute(1, 2, 0) for tensor in (a, b, sfa, sfb)))
+
+    def expected(self, alpha: float = 1.0) -> Expected:
+        """[M, N, L]."""
+        a, b, sfa, sfb = (tensor.permute(2, 0, 1) for tensor in self)
+        values, magnitudes = exact_product(a, sfa, exact_values(b, sfb))
+        return Expected(alpha * values.permute(1, 2, 0), abs(alpha) * magnitudes.permute(1, 2, 0))
+
+
+def safe_alpha(k: int) -> float:
+    """A factor that keeps full-range products well inside float16."""
+    return 0.003 / math.sqrt(max(k, 256))

@@ -1,0 +1,149 @@
+"""A quantised tensor in PyTorch's order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+from .checks import require_device, require_dtype, require_tensor, require_whole_blocks
+from .formats import (
+    BLOCK,
+    CHUNK_VALUES,
+    CODE_DTYPES,
+    FLOAT_DTYPES,
+    SCALE_DTYPES,
+    as_bytes,
+    decode,
+)
+
+_FIELDS = ("data", "scales", "global_scale")
+
+
+def checked_global_scale(
+    global_scale: torch.Tensor | float, owner: str, like: torch.Tensor
+) -> torch.Tensor:
+    """A global scale as a float32 tensor that broadcasts against `like`'s rows."""
+    if isinstance(global_scale, int | float):
+        if not 0 < global_scale <= torch.finfo(torch.float32).max:
+            raise ValueError(f"global_scale is {global_scale}; expected a positive, finite number")
+        return torch.full((), global_scale, dtype=torch.float32, device=like.device)
+    require_tensor("global_scale", global_scale)
+    require_dtype("global_scale", global_scale.dtype, (torch.float32,))
+    require_device("global_scale", global_scale.device, owner, like.device)
+    rows = (*like.shape[:-1], 1)
+    pairs = zip(reversed(global_scale.shape), reversed(rows), strict=False)
+    if global_scale.dim() > len(rows) or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(
+            f"global_scale has shape {list(global_scale.shape)}; expected one that broadcasts "
+            f"against {list(rows)}"
+        )
+    return global_scale
+
+
+def scale_per_row(global_scale: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A global scale as [rows, 1], for `like` flattened to rows. A single one is not copied."""
+    return global_scale.expand(*like.shape[:-1], 1).reshape(-1, 1)
+
+
+def row_chunks(rows: int, k: int) -> Iterator[slice]:
+    step = max(1, CHUNK_VALUES // max(1, k))
+    return (slice(first, first + step) for first in range(0, rows, step))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NVFP4Tensor:
+    """Values [..., N, K], each `e2m1(code) * e4m3(scale) * global_scale`.
+
+    `data` is [..., N, K/2], two codes a byte with the even k in the low nibble. `scales` is linear,
+    [..., N, K/16]. `global_scale` is float32 and broadcasts against [..., N, 1]; None means 1.
+    """
+
+    data: torch.Tensor
+    scales: torch.Tensor
+    global_scale: torch.Tensor | None = None
+
+    def __post_init__(self) -> None:
+        require_tensor("data", self.data)
+        require_tensor("scales", self.scales)
+        require_dtype("data", self.data.dtype, CODE_DTYPES)
+        require_dtype("scales", self.scales.dtype, SCALE_DTYPES)
+        require_device("scales", self.scales.device, "data", self.data.device)
+        if self.data.dim() == 0:
+            raise ValueError("data has shape []; expected [..., K/2]")
+        k = 2 * self.data.shape[-1]
+        require_whole_blocks("data", k)
+        expected = (*self.data.shape[:-1], k // BLOCK)
+        if self.scales.shape != expected:
+            raise ValueError(
+                f"scales has shape {list(self.scales.shape)}; expected {list(expected)}, the "
+                f"linear scales of data {list(self.data.shape)}"
+            )
+        if self.global_scale is not None:
+            checked = checked_global_scale(self.global_scale, "data", self.data)
+            object.__setattr__(self, "global_scale", checked)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.data.shape[:-1], 2 * self.data.shape[-1]))
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    def to(self, device: torch.device | str | int) -> NVFP4Tensor:
+        if not isinstance(device, torch.device | str | int):
+            raise TypeError(f"device must be a device, got {device!r}; dequantize changes dtype")
+        return NVFP4Tensor(
+            as_bytes(self.data).to(device).view(self.data.dtype),
+            self.scales.to(device),
+            None if self.global_scale is None else self.global_scale.to(device),
+        )
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The values: computed in float32, then rounded to `dtype`."""
+        require_dtype("dtype", dtype, (*FLOAT_DTYPES, torch.float64))
+        values = torch.empty(self.shape, dtype=dtype, device=self.device)
+        if values.numel() == 0:
+            return values
+        k = self.shape[-1]
+        rows = values.view(-1, k)
+        codes = as_bytes(self.data).reshape(-1, k // 2)
+        scales = as_bytes(self.scales).reshape(-1, k // BLOCK)
+        factors = None if self.global_scale is None else scale_per_row(self.global_scale, self.data)
+        for chunk in row_chunks(len(rows), k):
+            decoded = decode(codes[chunk], scales[chunk])
+            rows[chunk] = decoded if factors is None else decoded * factors[chunk]
+        return values
+
+    def __repr__(self) -> str:
+        return f"NVFP4Tensor(shape={list(self.shape)}, device='{self.device}')"
+
+
+def _flatten_with_keys(tensor: NVFP4Tensor) -> tuple[list[tuple[Any, Any]], list[str]]:
+    names = [name for name in _FIELDS if getattr(tensor, name) is not None]
+    return [(_pytree.GetAttrKey(name), getattr(tensor, name)) for name in names], names
+
+
+def _flatten(tensor: NVFP4Tensor) -> tuple[list[Any], list[str]]:
+    items, names = _flatten_with_keys(tensor)
+    return [leaf for _, leaf in items], names
+
+
+def _unflatten(leaves: Iterable[Any], names: list[str]) -> NVFP4Tensor:
+    # Unchecked, since a tree's leaves may be mapped to anything.
+    tensor = object.__new__(NVFP4Tensor)
+    tensor.__dict__.update(dict.fromkeys(_FIELDS) | dict(zip(names, leaves, strict=True)))
+    return tensor
+
+
+_pytree.register_pytree_node(
+    NVFP4Tensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name="nvfp4_gemv.NVFP4Tensor",
+    flatten_with_keys_fn=_flatten_with_keys,
+)

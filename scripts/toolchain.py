@@ -1,0 +1,150 @@
+"""What setup.py needs to know of the machine: nvcc, CUTLASS, and the architectures to build."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ARCHS_VARIABLE = "NVFP4_GEMV_ARCHS"
+
+# Each target, and the first nvcc that can build it.
+FIRST_NVCC = {"80": (12, 0), "90a": (12, 0), "100f": (12, 9), "110f": (13, 0), "120f": (12, 9)}
+DEFAULT_ARCHS = ("80", "90a", "100f", "120f")
+
+# The targets that each folder of kernels is compiled for.
+FOLDER_ARCHS = {
+    "sm80": tuple(FIRST_NVCC),
+    "sm90": ("90a", "100f", "110f", "120f"),
+    "sm100": ("100f",),
+}
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    home: Path
+    version: tuple[int, int]
+
+
+def say(message: str) -> None:
+    print(f"nvfp4_gemv: {message}", file=sys.stderr, flush=True)
+
+
+def _nvcc_candidates() -> list[Path]:
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    candidates = [Path(home, "bin", "nvcc") for home in homes if home]
+    if on_path := shutil.which("nvcc"):
+        candidates.append(Path(on_path))
+    candidates.append(Path("/usr/local/cuda/bin/nvcc"))
+    # NVIDIA's own wheels.
+    return candidates + [Path(entry, "nvidia/cu13/bin/nvcc") for entry in sys.path]
+
+
+def find_toolkit() -> Toolkit | None:
+    nvcc = next((path for path in _nvcc_candidates() if path.is_file()), None)
+    if nvcc is None:
+        return None
+
+    def search(pattern: str, *arguments: str) -> re.Match[str]:
+        result = subprocess.run([nvcc, *arguments], capture_output=True, text=True, check=False)
+        output = result.stdout + result.stderr
+        if (match := re.search(pattern, output)) is None:
+            raise SystemExit(f"nvfp4_gemv: {nvcc} does not work:\n{output}")
+        return match
+
+    release = search(r"release (\d+)\.(\d+)", "--version")
+    # Ask nvcc where it lives: the one on PATH may be a wrapper script.
+    home = Path(search(r"#\$ _HERE_=(.*)", "--dryrun", "-E", "-x", "cu", os.devnull)[1]).parent
+    return Toolkit(home.resolve(), (int(release[1]), int(release[2])))
+
+
+def _native_archs() -> list[str]:
+    if shutil.which("nvidia-smi") is None:
+        return []
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    output = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+    majors = {int(major) for major in re.findall(r"^(\d+)\.\d+$", output, re.MULTILINE)}
+    return [arch for arch in FIRST_NVCC if int(arch.rstrip("af")) // 10 in majors]
+
+
+def requested_archs(setting: str) -> list[str]:
+    """The targets that a value of NVFP4_GEMV_ARCHS names: "90a", "sm_90" and "9.0" are one."""
+    names = re.split(r"[\s,;]+", setting.strip().lower())
+    if names == [""]:
+        return list(DEFAULT_ARCHS)
+    if names == ["none"]:
+        return []
+    if names == ["native"]:
+        return _native_archs()
+    by_major = {int(arch.rstrip("af")) // 10: arch for arch in FIRST_NVCC}
+    chosen = set()
+    for name in filter(None, names):
+        match = re.fullmatch(r"(?:sm_?)?(\d+)\.?\d[af]?", name)
+        if match is None or int(match[1]) not in by_major:
+            raise SystemExit(
+                f"nvfp4_gemv: {ARCHS_VARIABLE} has {name!r}; expected some of "
+                f"{', '.join(FIRST_NVCC)}, or 'native', or 'none'"
+            )
+        chosen.add(by_major[int(match[1])])
+    return [arch for arch in FIRST_NVCC if arch in chosen]
+
+
+def choose_archs(toolkit: Toolkit | None, setting: str) -> list[str]:
+    """The requested targets that this nvcc can build. Says what it leaves out."""
+    requested = requested_archs(setting)
+    if toolkit is None:
+        say("no nvcc found, so only the CPU path is installed; set CUDA_HOME to build the kernels")
+        return []
+    archs = []
+    for arch in requested:
+        if toolkit.version >= FIRST_NVCC[arch]:
+            archs.append(arch)
+        else:
+            needed, found = ("{}.{}".format(*v) for v in (FIRST_NVCC[arch], toolkit.version))
+            say(f"leaving out sm_{arch}: it needs nvcc {needed}, and this is {found}")
+    if not archs:
+        say("no architecture to build for, so only the CPU path is installed")
+    return archs
+
+
+def find_cutlass() -> Path:
+    """CUTLASS's headers: the submodule's, or the identical ones of the nvidia-cutlass wheel."""
+    candidates = [ROOT / "third_party/cutlass/include"]
+    candidates += [Path(entry, "cutlass_library/source/include") for entry in sys.path]
+    for folder in candidates:
+        if (folder / "cutlass/cutlass.h").is_file():
+            return folder
+    raise SystemExit(
+        "nvfp4_gemv: sm_100f needs CUTLASS. Run `git submodule update --init --checkout` or "
+        f"`pip install nvidia-cutlass==4.2.0.0`, or leave 100f out of {ARCHS_VARIABLE}."
+    )
+
+
+def affordable_jobs(bytes_per_job: float) -> int:
+    """How many compilers fit this machine's cores and its (or its container's) memory."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.is_file() and (text := limit.read_text().strip()).isdigit():
+        memory = min(memory, int(text))
+    return max(1, min(len(os.sched_getaffinity(0)), int(memory // bytes_per_job)))
+
+
+def included_headers(sources: list[Path]) -> list[Path]:
+    """The project's headers that `sources` reach. Every include is written relative to csrc."""
+    found: set[Path] = set()
+    pending = list(sources)
+    while pending:
+        for name in re.findall(r'^#include "(.+)"', pending.pop().read_text(), re.MULTILINE):
+            if (header := ROOT / "csrc" / name) not in found:
+                found.add(header)
+                pending.append(header)
+    return sorted(found)
+
+
+if __name__ == "__main__":
+    sys.exit(find_toolkit() is None)

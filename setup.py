@@ -1,0 +1,111 @@
+"""Builds the CUDA extension. docs/building.md lists the settings."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from setuptools import Extension, setup
+
+ROOT = Path(__file__).resolve().parent
+sys.path.insert(0, str(ROOT / "scripts"))
+import toolchain  # noqa: E402
+
+# The stable ABI as of torch 2.11, the first with the FP4 dtype: one binary serves every later one.
+TORCH_TARGET = "-DTORCH_TARGET_VERSION=0x020B000000000000"
+COMMON_FLAGS = ["-O3", "-std=c++17", "-DNDEBUG"]
+MEMORY_PER_JOB = {"sm100": 5.5e9}
+
+
+def sources_in(folder: str) -> list[Path]:
+    return sorted(p for p in (ROOT / "csrc" / folder).iterdir() if p.suffix in (".cu", ".cpp"))
+
+
+def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, Any]:
+    import pybind11
+    from torch.utils import cpp_extension
+
+    # A CPU-only torch leaves this unset, and is all that the build needs.
+    cpp_extension.CUDA_HOME = str(toolkit.home)
+    folder_archs = {
+        folder: built
+        for folder, supported in toolchain.FOLDER_ARCHS.items()
+        if (built := [arch for arch in archs if arch in supported])
+    }
+
+    class BuildByFolder(cpp_extension.BuildExtension):
+        """Compiles each folder of csrc with its own targets, then links them into one module."""
+
+        def build_extensions(self) -> None:
+            # The runtime is linked statically, so nvcc need not match torch's CUDA version.
+            with mock.patch.object(cpp_extension, "_check_cuda_version", create=True):
+                super().build_extensions()
+
+        def compile_group(
+            self, name: str, sources: list[Path], includes: list[str], flags: list[str]
+        ) -> list[str]:
+            # Not every torch tracks nvcc's headers, but ninja rebuilds when a command changes.
+            headers = toolchain.included_headers(sources)
+            digest = hashlib.sha256(b"".join(path.read_bytes() for path in headers)).hexdigest()
+            flags = [*COMMON_FLAGS, *flags, f"-DNVFP4_HEADERS={digest[:16]}"]
+            jobs = toolchain.affordable_jobs(MEMORY_PER_JOB.get(name, 1.5e9))
+            with mock.patch.dict(os.environ, MAX_JOBS=os.environ.get("MAX_JOBS", str(jobs))):
+                objects: list[str] = self.compiler.compile(
+                    [str(path.relative_to(ROOT)) for path in sources],
+                    # pip's own folder is new each time, which would rebuild everything.
+                    output_dir=str(ROOT / "build" / "objects" / name),
+                    include_dirs=[str(ROOT / "csrc"), *includes],
+                    extra_postargs={
+                        "cxx": [*flags, "-g0", "-fvisibility=hidden"],
+                        "nvcc": [*flags, "-Xcompiler=-fvisibility=hidden"],
+                    },
+                    depends=[str(path) for path in headers],
+                )
+            return objects
+
+        def build_extension(self, ext: Extension) -> None:
+            python_includes = self.compiler.include_dirs
+            self.compiler.include_dirs = []
+            objects = []
+            for folder, built in folder_archs.items():
+                includes = [str(toolchain.find_cutlass())] if folder == "sm100" else []
+                gencodes = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in built]
+                objects += self.compile_group(folder, sources_in(folder), includes, gencodes)
+
+            module = ROOT / "csrc/api/module.cpp"
+            objects += self.compile_group(
+                "api",
+                [path for path in sources_in("api") if path != module],
+                ext.include_dirs,
+                [TORCH_TARGET, *(f"-DNVFP4_WITH_{folder.upper()}" for folder in folder_archs)],
+            )
+            objects += self.compile_group(
+                "module",
+                [module],
+                [*python_includes, pybind11.get_include(), *ext.include_dirs],
+                [f"-DNVFP4_ARCHITECTURES={'+'.join(archs)}"],
+            )
+            self.compiler.link_shared_object(
+                objects,
+                self.get_ext_fullpath(ext.name),
+                libraries=["torch_cpu", "cudart_static", "dl", "rt"],
+                library_dirs=ext.library_dirs,
+                extra_postargs=["-s", "-Wl,--exclude-libs,ALL"],
+                target_lang="c++",
+            )
+
+    toolchain.say(f"building for {', '.join('sm_' + arch for arch in archs)}")
+    sources = [p for folder in ("api", *folder_archs) for p in sources_in(folder)]
+    extension = cpp_extension.CUDAExtension(
+        "nvfp4_gemv._C", [str(path.relative_to(ROOT)) for path in sources]
+    )
+    return {"ext_modules": [extension], "cmdclass": {"build_ext": BuildByFolder}}
+
+
+found = toolchain.find_toolkit()
+chosen = toolchain.choose_archs(found, os.environ.get(toolchain.ARCHS_VARIABLE, ""))
+setup(**(cuda_extension(found, chosen) if found and chosen else {}))
