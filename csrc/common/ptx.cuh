@@ -16,6 +16,9 @@ __device__ inline To bit_cast(From from) {
   return to;
 }
 
+// The shuffle tells the compiler that branches on this never split a warp.
+__device__ inline int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / 32, 0); }
+
 // Unlike __byte_perm, this honours bit 3 of a selector: fill the byte with the pick's top bit.
 __device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selectors) {
   uint32_t bytes;
@@ -86,15 +89,17 @@ __device__ inline void copy_async(void* to, const void* from, bool valid) {
   const uint32_t address = shared_address(to);
   const int size = valid ? kBytes : 0;
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
                  "r"(size)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from),
+    asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], %3, %2;" ::"r"(address), "l"(from),
                  "r"(size), "n"(kBytes)
                  : "memory");
   }
 }
+
+__device__ inline void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A barrier among some of a CTA's warps. Barrier 0 is __syncthreads's.
 __device__ inline void sync_threads(int barrier, int threads) {

@@ -1,10 +1,4 @@
 // The TMA ring: streams an NVFP4 matrix through shared memory, once, as it is stored.
-//
-// Rows are dealt out to persistent CTAs in octets. A CTA cuts its share into panels of up to 64
-// rows of one batch, and walks each panel along K in slabs of 1,024. A slab of a panel is one or
-// two stages of 32 rows. One producer warp fills the stages: codes by TMA, and scales by cp.async,
-// which takes both layouts and any row stride. Each of eight consumer warps owns 128 k of every
-// stage; its lane 4g + t reads 32 of them from row g of each octet.
 #pragma once
 
 #include <algorithm>
@@ -14,31 +8,35 @@
 #include "common/block_dot.cuh"
 #include "common/device.h"
 #include "common/math.h"
-#include "common/tma.cuh"
+#include "common/pipe.cuh"
 
 namespace nvfp4::ring {
 
 constexpr int kConsumerWarps = 8;
 constexpr int kConsumers = 32 * kConsumerWarps;
-constexpr int kThreads = kConsumers + 32;
-constexpr int kWarpK = 128;
-constexpr int kSlabK = kConsumerWarps * kWarpK;
-constexpr int kStageOctets = 4;
-constexpr int kPanelStages = 2;
-constexpr int kPanelOctets = kPanelStages * kStageOctets;
+constexpr int kThreads = kConsumers + 64;
+constexpr int kPanelOctets = 8;
 constexpr int kPanelRows = 8 * kPanelOctets;
-constexpr int kMaxStages = 12;
 
+// A lane takes kChunks chunks of 32 values from each of its rows in a stage.
+template <int kChunks>
 struct alignas(128) Stage {
-  uint8_t codes[8 * kStageOctets][kSlabK / 2];
-  uint8_t scales[8 * kStageOctets][kSlabK / kBlockSize + 16];  // padded against bank conflicts
+  static constexpr int kSlabK = kConsumerWarps * 4 * 32 * kChunks;
+  static constexpr int kOctets = 4 / kChunks;
+
+  uint8_t codes[8 * kOctets][kSlabK / 2];
+  uint8_t scales[8 * kOctets][kSlabK / kBlockSize + 16];  // padded against bank conflicts
+
+  // Where this consumer lane's chunk starts in a slab.
+  __device__ static int lane_k(int chunk) {
+    return ((chunk * kConsumerWarps + threadIdx.x / 32) * 4 + threadIdx.x % 4) * 32;
+  }
 };
 
 struct Tuning {
-  int stages, ctas, lead, ahead, trigger, flags;
+  int stages, ctas, lead, chunks, trigger, flags;
 };
 
-// The matrix, and how the grid shares it.
 struct Source {
   CUtensorMap codes;
   Fp4Matrix matrix;
@@ -50,19 +48,18 @@ struct Source {
   Tuning tuning;
 };
 
-inline Source make_source(const Fp4Matrix& matrix, int64_t rows, int64_t k, int64_t batches,
-                          int stages) {
-  require(k % 64 == 0 && k <= INT_MAX / 2 && ceil_div(rows, 8) * batches <= INT_MAX / 8,
+template <int kChunks>
+Source make_source(const Fp4Matrix& matrix, int64_t rows, int64_t k, int64_t batches, int stages) {
+  require(k > 0 && k % 64 == 0 && k <= 1 << 30 && ceil_div(rows, 8) * batches <= INT_MAX / 8,
           "the TMA ring needs K to be a multiple of 64, and sizes that fit 32 bits");
   require(aligned_to(16, matrix.codes, matrix.row_stride, matrix.batch_stride) &&
               aligned_to(4, matrix.scales, matrix.scale_row_stride, matrix.scale_batch_stride),
           "the TMA ring needs codes aligned to 16 bytes and scales to 4");
-  const WordRows codes{matrix.codes,      k / 2, rows, batches,
-                       matrix.row_stride, matrix.batch_stride};
+  const WordRows codes{matrix.codes, k / 2, rows, batches, matrix.row_stride, matrix.batch_stride};
   const bool wide_scales =
       matrix.scale_layout == ScaleLayout::kLinear &&
       aligned_to(16, matrix.scales, matrix.scale_row_stride, matrix.scale_batch_stride, k / 16);
-  return {make_tensor_map(codes, kSlabK / 2, 8), matrix, int(rows), int(k), int(batches), stages,
+  return {make_tensor_map(codes, Stage<kChunks>::kSlabK / 2, 8), matrix, int(rows), int(k), int(batches), stages,
           wide_scales};
 }
 
@@ -86,20 +83,16 @@ class Panels {
   }
 
   __device__ bool done() const { return left_ == 0; }
-  __device__ int left() const { return left_; }
 
-  __device__ Panel current() const {
-    return {batch_, 8 * octet_, min(min(left_, batch_octets_ - octet_), kPanelOctets)};
-  }
-
-  __device__ void advance() {
-    const int octets = current().octets;
-    left_ -= octets;
-    octet_ += octets;
+  __device__ Panel next() {
+    const Panel panel{batch_, 8 * octet_, min(min(left_, batch_octets_ - octet_), kPanelOctets)};
+    left_ -= panel.octets;
+    octet_ += panel.octets;
     if (octet_ == batch_octets_) {
       octet_ = 0;
       ++batch_;
     }
+    return panel;
   }
 
  private:
@@ -109,181 +102,114 @@ class Panels {
   int octet_;
 };
 
-// Walks this CTA's stages, in the order in which the consumers take them.
-struct StageCursor {
-  Panels panels;
-  int k = 0;
-  int first_octet = 0;
-
-  __device__ int row() const { return panels.current().row + 8 * first_octet; }
-  __device__ int octets() const { return min(panels.current().octets - first_octet, kStageOctets); }
-
-  __device__ void advance(int k_extent) {
-    first_octet += kStageOctets;
-    if (first_octet < panels.current().octets) return;
-    first_octet = 0;
-    k += kSlabK;
-    if (k < k_extent) return;
-    k = 0;
-    panels.advance();
-  }
-};
-
-struct alignas(128) Barriers {
-  Barrier full[kMaxStages];
-  Barrier empty[kMaxStages];
-};
-
-// The ring's shared memory: the barriers, the kernel's own `Scratch`, and then the stages.
-template <class Scratch>
-struct Storage {
-  Barriers barriers;
-  alignas(128) Scratch scratch;
-
-  __device__ Stage* stages() { return reinterpret_cast<Stage*>(this + 1); }
-  static int bytes(int stages) { return sizeof(Storage) + stages * sizeof(Stage); }
-
-  __device__ void init(int stages) {
-    if (threadIdx.x < stages) {
-      barriers.full[threadIdx.x].init(32 + 1);  // each lane's scales, and the codes
-      barriers.empty[threadIdx.x].init(kConsumerWarps);
-      fence_async_proxy();
-    }
-    __syncthreads();
-  }
-};
-
-// Calls visit(row in the stage, byte in its slab, address, whether it exists) for each piece of
-// kBytes scales that this lane is responsible for.
-template <int kBytes, class Visit>
-__device__ void visit_scales(const Source& source, const StageCursor& at, Visit visit) {
-  const int lane = threadIdx.x % 32;
-  const int first_block = at.k / kBlockSize + lane % 4 * kBytes;
-  const int step = kBytes * scale_quad_stride(source.matrix);
-  const int64_t column = scale_column(source.matrix, first_block);
-  const int octets = at.octets();
-#pragma unroll
-  for (int octet = 0; octet < kStageOctets; ++octet) {
-    if (octet >= octets) break;
-    const int row = 8 * octet + lane / 4;
-    const uint8_t* start =
-        scale_row(source.matrix, at.panels.current().batch, min(at.row() + row, source.rows - 1));
-#pragma unroll
-    for (int i = 0; i < kSlabK / kBlockSize / (4 * kBytes); ++i) {
-      const bool valid = first_block + 4 * kBytes * i < source.k / kBlockSize;
-      visit(row, (4 * i + lane % 4) * kBytes, valid ? start + column + i * step : start, valid);
-    }
-  }
-}
-
-__device__ inline BoxCorner corner_of(const StageCursor& at, int octet) {
-  return {at.k / 8, at.row() + 8 * octet, at.panels.current().batch};
-}
-
-__device__ inline void prefetch_stage(const Source& source, const StageCursor& at) {
-  if (elect_one()) {
-    for (int octet = 0; octet < at.octets(); ++octet) {
-      prefetch_box(source.codes, corner_of(at, octet));
-    }
-  }
-  const auto prefetch = [](int, int, const uint8_t* address, bool) { prefetch_to_l2(address); };
-  if (source.tuning.flags & 8) return;
-  if (source.matrix.scale_layout == ScaleLayout::kLinear) {
-    visit_scales<16>(source, at, prefetch);
+// Called by the consumers, which have nothing else to do until earlier kernels finish.
+__device__ inline void prefetch_start(const Source& source, const Panel& panel) {
+  const Fp4Matrix& matrix = source.matrix;
+  const int rows = min(8 * panel.octets, source.rows - panel.row);
+  const int k = min(source.k, source.tuning.lead * 2048 / rows / 1024 * 1024);
+  if (k == 0) return;
+  const int row = threadIdx.x / 4;
+  if (row >= rows) return;
+  const uint8_t* codes = code_row(matrix, panel.batch, panel.row + row);
+  if (source.tuning.flags & 4) {
+    if (threadIdx.x % 4 == 0) prefetch_range(codes, k / 2);
   } else {
-    visit_scales<4>(source, at, prefetch);
+    for (int byte = threadIdx.x % 4 * 128; byte < k / 2; byte += 512) prefetch_to_l2(codes + byte);
+  }
+  const uint8_t* scales = scale_row(matrix, panel.batch, panel.row + row);
+  const int step = matrix.scale_layout == ScaleLayout::kLinear ? 64 : 4;
+  if (matrix.scale_layout == ScaleLayout::kLinear || row % 8 == 0)
+  for (int block = threadIdx.x % 4 * step; block < k / kBlockSize; block += 4 * step) {
+    prefetch_to_l2(scales + scale_column(matrix, block));
   }
 }
 
-template <int kBytes>
-__device__ void load_scales(const Source& source, const StageCursor& at, Stage& stage) {
-  visit_scales<kBytes>(source, at, [&](int row, int byte, const uint8_t* address, bool valid) {
-    copy_async<kBytes>(&stage.scales[row][byte], address, valid);
-  });
-}
-
-__device__ inline void load_stage(const Source& source, const StageCursor& at, Stage& stage,
-                                  Barrier& full) {
-  if (elect_one()) {
-    full.arrive_and_expect(at.octets() * 8 * sizeof(stage.codes[0]));
-    for (int octet = 0; octet < at.octets(); ++octet) {
-      load_box(stage.codes[8 * octet], source.codes, corner_of(at, octet), full,
-               source.tuning.flags & 1 ? L2Policy::kEvictFirst : L2Policy::kNormal);
+// Lane 4g + t copies every fourth piece of kPiece scales, from row g of each octet.
+template <int kChunks, int kPiece, int kQuadStride>
+__device__ void produce_with(const Source& source, Pipe<Stage<kChunks>> pipe, Panels panels) {
+  using Shape = Stage<kChunks>;
+  const int lane_row = threadIdx.x % 32 / 4, lane_block = threadIdx.x % 4 * kPiece;
+  const L2Policy policy = source.tuning.flags & 1 ? L2Policy::kEvictFirst : L2Policy::kNormal;
+  while (!panels.done()) {
+    const Panel panel = panels.next();
+    const uint8_t* scales[kPanelOctets];
+#pragma unroll
+    for (int octet = 0; octet < kPanelOctets; ++octet) {
+      const int row = min(panel.row + 8 * octet + lane_row, source.rows - 1);
+      scales[octet] = scale_row(source.matrix, panel.batch, row) + lane_block / 4 * kQuadStride;
     }
-  }
-  if (source.wide_scales) {
-    load_scales<16>(source, at, stage);
-  } else {
-    load_scales<4>(source, at, stage);
-  }
-  full.arrive_after_copies();
-}
-
-// The producer warp's whole life.
-template <class Scratch>
-__device__ void produce(const Source& source, Storage<Scratch>& storage, const Panels& panels) {
-  const Tuning& tuning = source.tuning;
-  StageCursor loads{panels}, prefetches{panels};
-  int distance = 0;
-  if (tuning.trigger < 0) let_next_kernel_start();
-  for (; distance < tuning.lead && !prefetches.panels.done(); ++distance) {
-    prefetch_stage(source, prefetches);
-    prefetches.advance(source.k);
-  }
-  wait_for_earlier_kernels();
-
-  for (RingPosition position; !loads.panels.done(); position.advance(source.stages)) {
-    if (tuning.trigger > 0 && loads.panels.left() <= kPanelOctets &&
-        (source.k - loads.k) / 256 * loads.panels.left() <= 16 * tuning.trigger) {
-      let_next_kernel_start();
-    }
-    storage.barriers.empty[position.slot].wait(position.parity ^ 1);
-    load_stage(source, loads, storage.stages()[position.slot],
-               storage.barriers.full[position.slot]);
-    loads.advance(source.k);
-    if (tuning.ahead && --distance < tuning.ahead && !prefetches.panels.done()) {
-      prefetch_stage(source, prefetches);
-      prefetches.advance(source.k);
-      ++distance;
+    for (int k = 0; k < source.k; k += Shape::kSlabK) {
+      const int blocks_left = (source.k - k) / kBlockSize - lane_block;
+      if (source.tuning.trigger > 0 && panels.done() && (source.k - k) * panel.octets <= source.tuning.trigger * 4096) let_next_kernel_start();
+#pragma unroll
+      for (int first = 0; first < kPanelOctets; first += Shape::kOctets) {
+        if (first >= panel.octets) break;
+        Shape& stage = pipe.wait_until_free();
+        if (elect_one()) {
+          const int octets = min(panel.octets - first, Shape::kOctets);
+          pipe.full_barrier().arrive_and_expect(octets * 8 * sizeof(stage.codes[0]));
+#pragma unroll
+          for (int i = 0; i < Shape::kOctets; ++i) {
+            if (i >= octets) break;
+            const BoxCorner corner{k / 2 / kWordBytes, panel.row + 8 * (first + i), panel.batch};
+            load_box(stage.codes[8 * i], source.codes, corner, pipe.full_barrier(), policy);
+          }
+        }
+#pragma unroll
+        for (int i = 0; i < Shape::kOctets; ++i) {
+          if (first + i >= panel.octets) break;
+#pragma unroll
+          for (int block = 0; block < Shape::kSlabK / kBlockSize; block += 4 * kPiece) {
+            copy_async<kPiece>(&stage.scales[8 * i + lane_row][block + lane_block],
+                               scales[first + i] + block / 4 * kQuadStride, block < blocks_left);
+          }
+          scales[first + i] += Shape::kSlabK / 64 * kQuadStride;
+        }
+        pipe.full_barrier().arrive_after_copies();
+        pipe.advance();
+      }
     }
   }
   let_next_kernel_start();
-  // Copies must not outlive the threads that issued them.
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_own_copies();
 }
 
-// A consumer lane's end of the ring.
-template <class Scratch>
-class Reader {
- public:
-  __device__ Reader(Storage<Scratch>& storage, int stages) : storage_(storage), stages_(stages) {}
+constexpr int kProducerArrivals = 32 + 1;  // each lane's scales, and the codes
 
-  // Where this lane's 32 values start in a slab.
-  __device__ static int lane_k() { return threadIdx.x / 32 * kWarpK + threadIdx.x % 4 * 32; }
-
-  // Moves this lane's part of the next stage into registers, and frees the stage. Octets that the
-  // stage lacks come back as noise.
-  __device__ void take(PackedChunk<2> (&rows)[kStageOctets]) {
-    storage_.barriers.full[position_.slot].wait(position_.parity);
-    const Stage& stage = storage_.stages()[position_.slot];
-#pragma unroll
-    for (int octet = 0; octet < kStageOctets; ++octet) {
-      const int row = 8 * octet + threadIdx.x % 32 / 4;
-      const uint4 codes = *reinterpret_cast<const uint4*>(&stage.codes[row][lane_k() / 2]);
-      rows[octet] = {{codes.x, codes.y, codes.z, codes.w},
-                     *reinterpret_cast<const uint16_t*>(&stage.scales[row][lane_k() / kBlockSize])};
-    }
-    // Without the fence, TMA may refill the stage before these reads have happened.
-    fence_async_proxy();
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) storage_.barriers.empty[position_.slot].arrive();
-    position_.advance(stages_);
+template <int kChunks>
+__device__ void produce(const Source& source, const Pipe<Stage<kChunks>>& pipe, const Panels& panels) {
+  if (source.wide_scales) {
+    produce_with<kChunks, 16, 4>(source, pipe, panels);
+  } else if (source.matrix.scale_layout == ScaleLayout::kLinear) {
+    produce_with<kChunks, 4, 4>(source, pipe, panels);
+  } else {
+    produce_with<kChunks, 4, 512>(source, pipe, panels);
   }
+}
 
- private:
-  Storage<Scratch>& storage_;
-  int stages_;
-  RingPosition position_;
-};
+__device__ inline PackedChunk<2> read_chunk(const uint8_t* codes, const uint8_t* scales, int k) {
+  const uint4 words = *reinterpret_cast<const uint4*>(codes + k / 2);
+  return {{words.x, words.y, words.z, words.w},
+          *reinterpret_cast<const uint16_t*>(scales + k / kBlockSize)};
+}
+
+// Moves this lane's part of the next stage into registers, and frees the stage. Octets that the
+// stage lacks come back as noise.
+template <int kChunks>
+__device__ void take(Pipe<Stage<kChunks>>& pipe,
+                     PackedChunk<2> (&rows)[Stage<kChunks>::kOctets][kChunks]) {
+  const Stage<kChunks>& stage = pipe.wait_until_full();
+#pragma unroll
+  for (int octet = 0; octet < Stage<kChunks>::kOctets; ++octet) {
+    const int row = 8 * octet + threadIdx.x % 32 / 4;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      rows[octet][chunk] = read_chunk(stage.codes[row], stage.scales[row], stage.lane_k(chunk));
+    }
+  }
+  fence_async_proxy();
+  pipe.release();
+  pipe.advance();
+}
 
 }  // namespace nvfp4::ring

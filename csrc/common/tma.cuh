@@ -8,7 +8,9 @@
 
 namespace nvfp4 {
 
-// Batches of rows of 32-bit words. Words, not bytes, since a box is at most 256 elements wide.
+// Batches of rows of 64-bit words. Words, not bytes, since a box is at most 256 elements wide.
+constexpr int kWordBytes = 8;
+
 struct WordRows {
   const void* data;
   int64_t row_bytes;
@@ -39,14 +41,14 @@ inline decltype(&cuTensorMapEncodeTiled) tensor_map_encoder() {
 // The map has the rows' true width, so whatever a box covers past an edge arrives as zeros.
 inline CUtensorMap make_tensor_map(const WordRows& source, int box_bytes, int box_rows,
                                    CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE) {
-  const cuuint64_t extents[] = {cuuint64_t(source.row_bytes / 4), cuuint64_t(source.rows),
+  const cuuint64_t extents[] = {cuuint64_t(source.row_bytes / kWordBytes), cuuint64_t(source.rows),
                                 cuuint64_t(source.batches)};
   const cuuint64_t strides[] = {cuuint64_t(source.row_stride), cuuint64_t(source.batch_stride)};
-  const cuuint32_t box[] = {cuuint32_t(box_bytes / 4), cuuint32_t(box_rows), 1};
+  const cuuint32_t box[] = {cuuint32_t(box_bytes / kWordBytes), cuuint32_t(box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
   CUtensorMap map;
   const auto encode = [&] {
-    return tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, 3,
+    return tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3,
                                 const_cast<void*>(source.data), extents, strides, box, steps,
                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -141,9 +143,9 @@ __device__ inline void load_box(void* to, const CUtensorMap& map, BoxCorner corn
                : "memory");
 }
 
-__device__ inline void prefetch_box(const CUtensorMap& map, BoxCorner corner) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-               "r"(corner.word), "r"(corner.row), "r"(corner.batch));
+// Both the address and the size are multiples of 16.
+__device__ inline void prefetch_range(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
 // True in one lane of a converged warp. The compiler knows that, and keeps TMA's operands uniform.
@@ -152,18 +154,5 @@ __device__ inline bool elect_one() {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
 }
-
-// A position in a ring of stages, with the parity of the lap.
-struct RingPosition {
-  int slot = 0;
-  int parity = 0;
-
-  __device__ void advance(int slots) {
-    if (++slot == slots) {
-      slot = 0;
-      parity ^= 1;
-    }
-  }
-};
 
 }  // namespace nvfp4
