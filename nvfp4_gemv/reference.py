@@ -1,6 +1,6 @@
 """Random problems, float64 results and the accuracy bound, for `check`, `bench` and the tests.
 
-Nothing here shares code with the paths that it judges.
+The float64 results share no code with the paths that they judge.
 """
 
 from __future__ import annotations
@@ -10,6 +10,8 @@ import math
 from typing import NamedTuple
 
 import torch
+
+from .layouts import to_blocked
 
 _CHUNK_VALUES = 1 << 24
 
@@ -94,6 +96,10 @@ class Operands(NamedTuple):
         a, sfa = random_fp4((batches, m, k), device, 2 * seed)
         b, sfb = random_fp4((batches, n, k), device, 2 * seed + 1)
         return Operands(*(tensor.permute(1, 2, 0) for tensor in (a, b, sfa, sfb)))
+
+    def blocked(self) -> Operands:
+        """The same problem with blocked scales, to pass to a kernel. `expected` needs linear."""
+        return Operands(self.a, self.b, to_blocked(self.sfa), to_blocked(self.sfb))
 
     def expected(self, alpha: float = 1.0) -> Expected:
         """[M, N, L]."""

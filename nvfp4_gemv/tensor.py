@@ -94,6 +94,12 @@ class NVFP4Tensor:
     def device(self) -> torch.device:
         return self.data.device
 
+    def scale_or_one(self) -> torch.Tensor:
+        """The global scale, as a tensor even where there is none."""
+        if self.global_scale is None:
+            return self.data.new_ones((), dtype=torch.float32)
+        return self.global_scale
+
     def to(self, device: torch.device | str | int) -> NVFP4Tensor:
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device must be a device, got {device!r}; dequantize changes dtype")

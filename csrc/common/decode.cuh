@@ -16,7 +16,13 @@ constexpr int kCodeBias = 192;
 // the codes swaps the signs and reverses the index: a positive code gives 0 from the second table,
 // and a negative one 63 + 2 * magnitude. No byte borrows in the subtraction.
 __device__ inline uint32_t biased_bytes(uint32_t codes) {
-  return prmt(0xC3C2C1C0u, 0xCCC8C6C4u, codes) - prmt(0x4345474Bu, 0x3F404142u, ~codes);
+  // Every CTA here has one row of threads, so this is a 0 that the assembler cannot see through.
+  // It keeps the tables in registers, and turns the inversion into a multiply-add, which runs
+  // beside prmt instead of competing for its unit.
+  const uint32_t zero = threadIdx.y;
+  const uint32_t inverted = multiply_add(codes, zero - 1, zero - 1);
+  return prmt(0xC3C2C1C0u + zero, 0xCCC8C6C4u, codes) -
+         prmt(0x4345474Bu + zero, 0x3F404142u, inverted);
 }
 
 // The same four codes as signed bytes of 2 * value.

@@ -5,39 +5,41 @@
 
 namespace nvfp4 {
 
-constexpr int kMaxSlots = 16;
+constexpr int kMaxSlots = 8;
 
-struct PipeBarriers {
+struct alignas(128) PipeBarriers {
   Barrier full[kMaxSlots];
   Barrier empty[kMaxSlots];
 
-  // Called by the CTA's first warp, ahead of a barrier.
-  __device__ void init(int producer_arrivals, int consumer_warps) {
-    if (threadIdx.x < kMaxSlots) {
-      full[threadIdx.x].init(producer_arrivals);
-      empty[threadIdx.x].init(consumer_warps);
-      fence_async_proxy();
+  // Called by every warp, ahead of a barrier. Warps share the work, not lanes: those would set up
+  // their barriers one after another, at 30 ns each.
+  __device__ void init(int slots, int producer_arrivals, int consumer_warps) {
+#pragma unroll 1
+    for (int slot = warp_index(); slot < slots; slot += blockDim.x / 32) {
+      if (!elect_one()) continue;
+      full[slot].init(producer_arrivals);
+      empty[slot].init(consumer_warps);
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
   }
 };
 
 // One thread's place in the queue. A thread either only produces or only consumes.
-template <class Slot>
 class Pipe {
  public:
-  __device__ Pipe(PipeBarriers& barriers, Slot* slots, int count)
-      : barriers_(barriers), slots_(slots), count_(count) {}
+  __device__ Pipe(PipeBarriers& barriers, uint8_t* slots, int slot_bytes, int count)
+      : barriers_(barriers), slots_(slots), slot_bytes_(slot_bytes), count_(count) {}
 
-  __device__ Slot& wait_until_free() {
+  __device__ uint8_t* wait_until_free() {
     barriers_.empty[index_].wait(parity_ ^ 1);
-    return slots_[index_];
+    return slots_ + index_ * slot_bytes_;
   }
 
   __device__ Barrier& full_barrier() { return barriers_.full[index_]; }
 
-  __device__ const Slot& wait_until_full() {
+  __device__ const uint8_t* wait_until_full() {
     barriers_.full[index_].wait(parity_);
-    return slots_[index_];
+    return slots_ + index_ * slot_bytes_;
   }
 
   // Called by a whole warp. If TMA fills the slot and the warp has read it with ordinary loads,
@@ -56,7 +58,8 @@ class Pipe {
 
  private:
   PipeBarriers& barriers_;
-  Slot* slots_;
+  uint8_t* slots_;
+  int slot_bytes_;
   int count_;
   int index_ = 0;
   int parity_ = 0;

@@ -26,6 +26,12 @@ __device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selectors)
   return bytes;
 }
 
+__device__ inline uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
 __device__ inline int dp4a_unsigned_signed(uint32_t a, uint32_t b, int sum) {
   asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   return sum;
@@ -38,6 +44,20 @@ __device__ inline void wait_for_earlier_kernels() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// For loops: waits the first time, so that all the set-up ahead of that happens early.
+class WaitOnce {
+ public:
+  __device__ explicit WaitOnce(bool needed = true) : needed_(needed) {}
+
+  __device__ void operator()() {
+    if (needed_) wait_for_earlier_kernels();
+    needed_ = false;
+  }
+
+ private:
+  bool needed_;
+};
 
 __device__ inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900

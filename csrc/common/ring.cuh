@@ -1,4 +1,12 @@
 // The TMA ring: streams an NVFP4 matrix through shared memory, once, as it is stored.
+//
+// A CTA walks each of its panels (panels.cuh) along K in slabs, and down each slab in stages of 16
+// rows. Each consumer warp owns 128 k of the slab; its lane 4g + t reads 32 of them, from rows g
+// and g + 8. Three more warps produce: one brings codes by TMA; one brings scales by cp.async,
+// which takes both layouts and any row stride; and one is the kernel's, for the other operand.
+//
+// A CTA claims its whole share of an SM, so the next kernel's CTA starts there when this one ends,
+// and prefetches while the rest of this grid drains.
 #pragma once
 
 #include <algorithm>
@@ -6,207 +14,201 @@
 
 #include "common/addressing.cuh"
 #include "common/block_dot.cuh"
-#include "common/device.h"
-#include "common/math.h"
+#include "common/launch.cuh"
+#include "common/panels.cuh"
 #include "common/pipe.cuh"
+#include "common/ring_config.h"
 
 namespace nvfp4::ring {
 
-constexpr int kConsumerWarps = 8;
-constexpr int kConsumers = 32 * kConsumerWarps;
-constexpr int kThreads = kConsumers + 64;
-constexpr int kPanelOctets = 8;
-constexpr int kPanelRows = 8 * kPanelOctets;
+constexpr int kMaxWarps = 16;
+constexpr int kMaxThreads = 32 * (kMaxWarps + 3);
+constexpr int kWarpK = 128;
+constexpr int kMaxSlabK = kMaxWarps * kWarpK;
+constexpr int kStageRows = 16;
+constexpr int kPanelStages = kPanelRows / kStageRows;
+constexpr int kScalePitch = kMaxSlabK / kBlockSize + 16;  // padded against bank conflicts
+constexpr int kScaleBytes = kStageRows * kScalePitch;     // a stage's codes follow its scales
+// About what memory can deliver to an SM between two kernels. More only delays the first loads.
+constexpr int kPrefetchBytes = 48 * 1024;
 
-// A lane takes kChunks chunks of 32 values from each of its rows in a stage.
-template <int kChunks>
-struct alignas(128) Stage {
-  static constexpr int kSlabK = kConsumerWarps * 4 * 32 * kChunks;
-  static constexpr int kOctets = 4 / kChunks;
-
-  uint8_t codes[8 * kOctets][kSlabK / 2];
-  uint8_t scales[8 * kOctets][kSlabK / kBlockSize + 16];  // padded against bank conflicts
-
-  // Where this consumer lane's chunk starts in a slab.
-  __device__ static int lane_k(int chunk) {
-    return ((chunk * kConsumerWarps + threadIdx.x / 32) * 4 + threadIdx.x % 4) * 32;
-  }
-};
-
-struct Tuning {
-  int stages, ctas, lead, chunks, trigger, flags;
-};
-
+// The matrix, and the ring's shape.
 struct Source {
   CUtensorMap codes;
   Fp4Matrix matrix;
+  Partition partition;
   int rows;
   int k;
-  int batches;
+  int warps;
   int stages;
-  bool wide_scales;  // 16 scales of a row can be copied at once
-  Tuning tuning;
+  int stages_offset;  // in shared memory, after what the kernel keeps there
+  bool wide_scales;   // 16 scales of a row can be copied at once
+  bool early_loads;   // no earlier kernel writes the matrix
+
+  __host__ __device__ int slab_k() const { return warps * kWarpK; }
+  __host__ __device__ int code_pitch() const { return slab_k() / 2; }
+  __host__ __device__ int stage_bytes() const { return kScaleBytes + kStageRows * code_pitch(); }
 };
 
-template <int kChunks>
-Source make_source(const Fp4Matrix& matrix, int64_t rows, int64_t k, int64_t batches, int stages) {
-  require(k > 0 && k % 64 == 0 && k <= 1 << 30 && ceil_div(rows, 8) * batches <= INT_MAX / 8,
+struct Launch {
+  Source source;
+  LaunchShape shape;
+};
+
+// `kernel_bytes` is the shared memory that the kernel keeps ahead of the stages.
+inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int64_t batches,
+                          const RingConfig& config, int kernel_bytes) {
+  require(config.warps >= 1 && config.warps <= kMaxWarps && config.stages <= kMaxSlots &&
+              config.ctas_per_sm >= 1,
+          "invalid configuration for the TMA ring");
+  require(k > 0 && k % 64 == 0 && k <= 1 << 30 && ceil_div(rows, 8) * batches <= INT_MAX / 16,
           "the TMA ring needs K to be a multiple of 64, and sizes that fit 32 bits");
   require(aligned_to(16, matrix.codes, matrix.row_stride, matrix.batch_stride) &&
               aligned_to(4, matrix.scales, matrix.scale_row_stride, matrix.scale_batch_stride),
           "the TMA ring needs codes aligned to 16 bytes and scales to 4");
-  const WordRows codes{matrix.codes, k / 2, rows, batches, matrix.row_stride, matrix.batch_stride};
-  const bool wide_scales =
-      matrix.scale_layout == ScaleLayout::kLinear &&
-      aligned_to(16, matrix.scales, matrix.scale_row_stride, matrix.scale_batch_stride, k / 16);
-  return {make_tensor_map(codes, Stage<kChunks>::kSlabK / 2, 8), matrix, int(rows), int(k), int(batches), stages,
-          wide_scales};
+  const DeviceInfo& device = current_device();
+  const int ctas = config.ctas_per_sm * device.sm_count;
+
+  Source source{{}, matrix, Partition::of(rows, batches, ctas), int(rows), int(k), config.warps};
+  source.codes = make_tensor_map(
+      {matrix.codes, k / 2, rows, batches, matrix.row_stride, matrix.batch_stride},
+      source.code_pitch(), 8);
+  source.wide_scales = matrix.scale_layout == ScaleLayout::kLinear &&
+                       aligned_to(16, matrix.scales, matrix.scale_row_stride,
+                                  matrix.scale_batch_stride, k / 16, source.slab_k() / 16);
+  source.stages_offset = ceil_div(kernel_bytes, 128) * 128;
+  const int room = device.shared_bytes_per_cta - source.stages_offset;
+  source.stages = std::min(config.stages, room / source.stage_bytes());
+  require(source.stages >= 2, "the TMA ring needs room for two stages");
+
+  const int bytes = std::max(source.stages_offset + source.stages * source.stage_bytes(),
+                             device.shared_bytes_per_cta / (config.ctas_per_sm + 1) + 1024);
+  const unsigned grid = std::min(ctas, source.partition.panels);
+  return {source, {grid, 32 * (config.warps + 3), bytes}};
 }
 
-// Up to 64 rows of one batch.
-struct Panel {
-  int batch;
-  int row;
-  int octets;
-};
-
-// Walks this CTA's panels.
-class Panels {
- public:
-  __device__ Panels(int rows, int batches) : batch_octets_(ceil_div(rows, 8)) {
-    const unsigned total = batch_octets_ * batches;
-    const unsigned share = total / gridDim.x, extra = total % gridDim.x;
-    const unsigned first = blockIdx.x * share + min(blockIdx.x, extra);
-    left_ = share + (blockIdx.x < extra);
-    batch_ = first / batch_octets_;
-    octet_ = first % batch_octets_;
-  }
-
-  __device__ bool done() const { return left_ == 0; }
-
-  __device__ Panel next() {
-    const Panel panel{batch_, 8 * octet_, min(min(left_, batch_octets_ - octet_), kPanelOctets)};
-    left_ -= panel.octets;
-    octet_ += panel.octets;
-    if (octet_ == batch_octets_) {
-      octet_ = 0;
-      ++batch_;
-    }
-    return panel;
-  }
-
- private:
-  int batch_octets_;
-  int left_;
-  int batch_;
-  int octet_;
-};
+// Called by every thread, ahead of a barrier.
+__device__ inline Pipe open_ring(const Source& source, PipeBarriers& barriers, uint8_t* shared) {
+  barriers.init(source.stages, 32 + 1, source.warps);  // each lane's scales, and the codes
+  return {barriers, shared + source.stages_offset, source.stage_bytes(), source.stages};
+}
 
 // Called by the consumers, which have nothing else to do until earlier kernels finish.
 __device__ inline void prefetch_start(const Source& source, const Panel& panel) {
   const Fp4Matrix& matrix = source.matrix;
   const int rows = min(8 * panel.octets, source.rows - panel.row);
-  const int k = min(source.k, source.tuning.lead * 2048 / rows / 1024 * 1024);
-  if (k == 0) return;
-  const int row = threadIdx.x / 4;
-  if (row >= rows) return;
-  const uint8_t* codes = code_row(matrix, panel.batch, panel.row + row);
-  if (source.tuning.flags & 4) {
-    if (threadIdx.x % 4 == 0) prefetch_range(codes, k / 2);
-  } else {
-    for (int byte = threadIdx.x % 4 * 128; byte < k / 2; byte += 512) prefetch_to_l2(codes + byte);
-  }
-  const uint8_t* scales = scale_row(matrix, panel.batch, panel.row + row);
-  const int step = matrix.scale_layout == ScaleLayout::kLinear ? 64 : 4;
-  if (matrix.scale_layout == ScaleLayout::kLinear || row % 8 == 0)
-  for (int block = threadIdx.x % 4 * step; block < k / kBlockSize; block += 4 * step) {
-    prefetch_to_l2(scales + scale_column(matrix, block));
+  const int k = min(source.k, 2 * kPrefetchBytes / rows / 256 * 256);
+  const bool linear = matrix.scale_layout == ScaleLayout::kLinear;
+  const int step = linear ? 64 : 4;
+  for (int row = threadIdx.x / 4; row < rows; row += 8 * source.warps) {
+    if (threadIdx.x % 4 == 0) prefetch_range(code_row(matrix, panel.batch, panel.row + row), k / 2);
+    if (!linear && row % 8 != 0) continue;  // an octet's blocked scales share their lines
+    const uint8_t* scales = scale_row(matrix, panel.batch, panel.row + row);
+    for (int block = threadIdx.x % 4 * step; block < k / kBlockSize; block += 4 * step) {
+      prefetch_to_l2(scales + scale_column(matrix, block));
+    }
   }
 }
 
-// Lane 4g + t copies every fourth piece of kPiece scales, from row g of each octet.
-template <int kChunks, int kPiece, int kQuadStride>
-__device__ void produce_with(const Source& source, Pipe<Stage<kChunks>> pipe, Panels panels) {
-  using Shape = Stage<kChunks>;
-  const int lane_row = threadIdx.x % 32 / 4, lane_block = threadIdx.x % 4 * kPiece;
-  const L2Policy policy = source.tuning.flags & 1 ? L2Policy::kEvictFirst : L2Policy::kNormal;
+// A stage's part of the matrix.
+struct Tile {
+  int batch;
+  int row;
+  int rows;  // 8 or 16
+  int k;
+};
+
+// Calls fill(stage, tile) for this CTA's stages, in the order in which the consumers take them.
+// Nothing is unrolled: code that runs for the first time runs slowly, and this starts the loads.
+template <class Walk, class Fill>
+__device__ void fill_stages(const Source& source, Pipe& pipe, Walk panels, Fill fill) {
+  WaitOnce wait(!source.early_loads);
   while (!panels.done()) {
     const Panel panel = panels.next();
-    const uint8_t* scales[kPanelOctets];
-#pragma unroll
-    for (int octet = 0; octet < kPanelOctets; ++octet) {
-      const int row = min(panel.row + 8 * octet + lane_row, source.rows - 1);
-      scales[octet] = scale_row(source.matrix, panel.batch, row) + lane_block / 4 * kQuadStride;
-    }
-    for (int k = 0; k < source.k; k += Shape::kSlabK) {
-      const int blocks_left = (source.k - k) / kBlockSize - lane_block;
-      if (source.tuning.trigger > 0 && panels.done() && (source.k - k) * panel.octets <= source.tuning.trigger * 4096) let_next_kernel_start();
-#pragma unroll
-      for (int first = 0; first < kPanelOctets; first += Shape::kOctets) {
-        if (first >= panel.octets) break;
-        Shape& stage = pipe.wait_until_free();
-        if (elect_one()) {
-          const int octets = min(panel.octets - first, Shape::kOctets);
-          pipe.full_barrier().arrive_and_expect(octets * 8 * sizeof(stage.codes[0]));
-#pragma unroll
-          for (int i = 0; i < Shape::kOctets; ++i) {
-            if (i >= octets) break;
-            const BoxCorner corner{k / 2 / kWordBytes, panel.row + 8 * (first + i), panel.batch};
-            load_box(stage.codes[8 * i], source.codes, corner, pipe.full_barrier(), policy);
-          }
-        }
-#pragma unroll
-        for (int i = 0; i < Shape::kOctets; ++i) {
-          if (first + i >= panel.octets) break;
-#pragma unroll
-          for (int block = 0; block < Shape::kSlabK / kBlockSize; block += 4 * kPiece) {
-            copy_async<kPiece>(&stage.scales[8 * i + lane_row][block + lane_block],
-                               scales[first + i] + block / 4 * kQuadStride, block < blocks_left);
-          }
-          scales[first + i] += Shape::kSlabK / 64 * kQuadStride;
-        }
-        pipe.full_barrier().arrive_after_copies();
+#pragma unroll 1
+    for (int k = 0; k < source.k; k += source.slab_k()) {
+#pragma unroll 1
+      for (int row = 0; row < 8 * panel.octets; row += kStageRows) {
+        uint8_t* stage = pipe.wait_until_free();
+        wait();
+        fill(stage, Tile{panel.batch, panel.row + row, min(8 * panel.octets - row, kStageRows), k});
         pipe.advance();
       }
     }
   }
-  let_next_kernel_start();
+}
+
+template <class Walk>
+__device__ void copy_codes(const Source& source, Pipe pipe, const Walk& panels) {
+  if (!elect_one()) return;
+  prefetch_map(source.codes);
+  fill_stages(source, pipe, panels, [&](uint8_t* stage, const Tile& tile) {
+    pipe.full_barrier().arrive_and_expect(tile.rows * source.code_pitch());
+#pragma unroll 1
+    for (int row = 0; row < tile.rows; row += 8) {
+      load_box(stage + kScaleBytes + row * source.code_pitch(), source.codes,
+               {tile.k / 2 / kWordBytes, tile.row + row, tile.batch}, pipe.full_barrier());
+    }
+  });
+}
+
+// Lane 4g + t copies every fourth piece of kPiece scales from rows g and g + 8. Scales past the
+// matrix become zeros, so that no stale NaN meets the zeros that TMA puts there.
+template <int kPiece, ScaleLayout kLayout, class Walk>
+__device__ void copy_scales_as(const Source& source, Pipe& pipe, const Walk& panels) {
+  Fp4Matrix matrix = source.matrix;
+  matrix.scale_layout = kLayout;  // a constant, so that the addressing folds
+  const int lane_block = threadIdx.x % 4 * kPiece;
+  fill_stages(source, pipe, panels, [&](uint8_t* stage, const Tile& tile) {
+    const int rows = min(tile.rows, source.rows - tile.row);
+    const int blocks = min(source.k - tile.k, source.slab_k()) / kBlockSize;
+#pragma unroll
+    for (int octet = 0; octet < 2; ++octet) {
+      const int row = 8 * octet + threadIdx.x % 32 / 4;
+      const uint8_t* from = scale_row(matrix, tile.batch, tile.row + row) +
+                            scale_column(matrix, tile.k / kBlockSize + lane_block);
+      const int blocks_left = row < rows ? blocks - lane_block : 0;
+#pragma unroll
+      for (int block = 0; block < kMaxSlabK / kBlockSize; block += 4 * kPiece) {
+        copy_async<kPiece>(stage + row * kScalePitch + lane_block + block,
+                           from + scale_column(matrix, block), block < blocks_left);
+      }
+    }
+    pipe.full_barrier().arrive_after_copies();
+  });
   wait_for_own_copies();
 }
 
-constexpr int kProducerArrivals = 32 + 1;  // each lane's scales, and the codes
-
-template <int kChunks>
-__device__ void produce(const Source& source, const Pipe<Stage<kChunks>>& pipe, const Panels& panels) {
+template <class Walk>
+__device__ void copy_scales(const Source& source, Pipe pipe, const Walk& panels) {
   if (source.wide_scales) {
-    produce_with<kChunks, 16, 4>(source, pipe, panels);
+    copy_scales_as<16, ScaleLayout::kLinear>(source, pipe, panels);
   } else if (source.matrix.scale_layout == ScaleLayout::kLinear) {
-    produce_with<kChunks, 4, 4>(source, pipe, panels);
+    copy_scales_as<4, ScaleLayout::kLinear>(source, pipe, panels);
   } else {
-    produce_with<kChunks, 4, 512>(source, pipe, panels);
+    copy_scales_as<4, ScaleLayout::kBlocked>(source, pipe, panels);
   }
 }
 
+// The 32 values from k on of a row in shared memory.
 __device__ inline PackedChunk<2> read_chunk(const uint8_t* codes, const uint8_t* scales, int k) {
-  const uint4 words = *reinterpret_cast<const uint4*>(codes + k / 2);
+  const uint4 words = *reinterpret_cast<const uint4*>(codes + (k >> 1));
   return {{words.x, words.y, words.z, words.w},
-          *reinterpret_cast<const uint16_t*>(scales + k / kBlockSize)};
+          *reinterpret_cast<const uint16_t*>(scales + (k >> 4))};
 }
 
-// Moves this lane's part of the next stage into registers, and frees the stage. Octets that the
-// stage lacks come back as noise.
-template <int kChunks>
-__device__ void take(Pipe<Stage<kChunks>>& pipe,
-                     PackedChunk<2> (&rows)[Stage<kChunks>::kOctets][kChunks]) {
-  const Stage<kChunks>& stage = pipe.wait_until_full();
+// Moves this lane's part of the next stage into registers, and frees the stage. If the stage has
+// only eight rows, rows[1] is noise.
+__device__ inline void take_stage(const Source& source, Pipe& pipe, int lane_k,
+                                  PackedChunk<2> (&rows)[2]) {
+  const uint8_t* stage = pipe.wait_until_full();
 #pragma unroll
-  for (int octet = 0; octet < Stage<kChunks>::kOctets; ++octet) {
+  for (int octet = 0; octet < 2; ++octet) {
     const int row = 8 * octet + threadIdx.x % 32 / 4;
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      rows[octet][chunk] = read_chunk(stage.codes[row], stage.scales[row], stage.lane_k(chunk));
-    }
+    rows[octet] = read_chunk(stage + kScaleBytes + row * source.code_pitch(),
+                             stage + row * kScalePitch, lane_k);
   }
+  // The fence also waits for the thread's global loads, which is why consumers make none.
   fence_async_proxy();
   pipe.release();
   pipe.advance();

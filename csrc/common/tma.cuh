@@ -115,11 +115,6 @@ __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-enum class L2Policy : uint64_t {
-  kNormal = 0x1000000000000000,
-  kEvictFirst = 0x12F0000000000000,
-};
-
 struct BoxCorner {
   int word;
   int row;
@@ -134,13 +129,25 @@ struct BoxCorner {
 #endif
 
 __device__ inline void load_box(void* to, const CUtensorMap& map, BoxCorner corner,
-                                Barrier& barrier, L2Policy policy) {
+                                Barrier& barrier) {
   asm volatile("cp.async.bulk.tensor.3d." NVFP4_TMA_TARGET
-               ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+               ".global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
                "l"(&map), "r"(corner.word), "r"(corner.row), "r"(corner.batch),
-               "r"(barrier.address()), "l"(uint64_t(policy))
+               "r"(barrier.address())
                : "memory");
+}
+
+// Both addresses and the size are multiples of 16.
+__device__ inline void load_range(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk." NVFP4_TMA_TARGET
+               ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+               "l"(from), "r"(bytes), "r"(barrier.address())
+               : "memory");
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 // Both the address and the size are multiples of 16.

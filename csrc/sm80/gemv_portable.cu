@@ -1,7 +1,7 @@
 // GEMV with plain loads.
 //
 // A CTA is cut into groups of `lanes_per_row` threads, from one lane at short K to the whole CTA
-// at long K. A group owns two or four neighbouring rows; the CTA's groups together own a tile. Its
+// at long K. A group owns two to four neighbouring rows; the CTA's groups together own a tile. Its
 // lanes take turns along K, in chunks of two blocks (one where alignment allows no more), so that
 // a chunk of the vector is decoded once for all the rows. The vector comes through L1, or is
 // staged in shared memory already decoded. Sums meet by shuffles, and in shared memory when a
@@ -21,14 +21,13 @@ namespace nvfp4 {
 namespace {
 
 constexpr int kMaxThreads = 512;
-constexpr int kLoadsInFlight = 8;
+constexpr int kUnroll = 2;
 constexpr int kMaxStagedK = 8192;
 
 template <class Dot, int kBlocks, int kRows, bool kStaged>
 struct PortableGemv {
   using Packed = PackedChunk<kBlocks>;
   using Vector = VectorChunk<Dot, kBlocks>;
-  static constexpr int kUnroll = kLoadsInFlight / kRows;
   static constexpr int kChunkBytes = 8 * kBlocks;
 
   const ProductParams& p;
@@ -53,13 +52,14 @@ struct PortableGemv {
     return rows;
   }
 
+  // The first step's loads, with one request for each 128 bytes of codes.
   __device__ void prefetch(const Rows& rows) const {
-    for (int chunk = lane; chunk < min(chunks, kUnroll * lanes); chunk += lanes) {
+    const int chunk = lane * (128 / kChunkBytes);
+    if (chunk >= min(chunks, kUnroll * lanes)) return;
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        prefetch_to_l2(rows.codes[r] + chunk * kChunkBytes);
-        prefetch_to_l2(rows.scales[r] + scale_column(p.a, chunk * kBlocks));
-      }
+    for (int r = 0; r < kRows; ++r) {
+      prefetch_to_l2(rows.codes[r] + chunk * kChunkBytes);
+      prefetch_to_l2(rows.scales[r] + scale_column(p.a, chunk * kBlocks));
     }
   }
 
@@ -169,20 +169,23 @@ __global__ void __launch_bounds__(kMaxThreads)
   Gemv{params, lanes_per_row}.run(reinterpret_cast<typename Gemv::Vector*>(staged_vector));
 }
 
-template <class Dot, int kBlocks, int kRows>
+template <class Dot, int kBlocks, int kRows, bool kStaged>
 void launch(const ProductParams& p, const PortableGemvConfig& config, cudaStream_t stream) {
   const int64_t tiles = ceil_div(p.m, config.threads / config.lanes_per_row * kRows);
   const dim3 grid(std::min<int64_t>(ceil_div(tiles, config.tiles_per_cta), INT_MAX),
                   std::min<int64_t>(p.batches, 65535));
-  if (config.stage_vector) {
-    using Gemv = PortableGemv<Dot, kBlocks, kRows, true>;
-    const int bytes = p.k / (kBlockSize * kBlocks) * sizeof(typename Gemv::Vector);
-    launch_dependent<gemv_portable_kernel<Gemv>>({grid, config.threads, bytes}, stream, p,
-                                                 config.lanes_per_row);
-  } else {
-    launch_dependent<gemv_portable_kernel<PortableGemv<Dot, kBlocks, kRows, false>>>(
-        {grid, config.threads}, stream, p, config.lanes_per_row);
-  }
+  using Gemv = PortableGemv<Dot, kBlocks, kRows, kStaged>;
+  const int bytes = kStaged ? p.k / (kBlockSize * kBlocks) * sizeof(typename Gemv::Vector) : 0;
+  launch_dependent<gemv_portable_kernel<Gemv>>({grid, config.threads, bytes}, stream, p,
+                                               config.lanes_per_row);
+}
+
+template <class Dot, int kBlocks>
+auto launcher_for(const PortableGemvConfig& config) {
+  if (config.stage_vector) return launch<Dot, kBlocks, 2, true>;
+  if (config.rows_per_lane == 2) return launch<Dot, kBlocks, 2, false>;
+  if (config.rows_per_lane == 3) return launch<Dot, kBlocks, 3, false>;
+  return launch<Dot, kBlocks, 4, false>;
 }
 
 bool allows_chunks_of(int blocks, const Fp4Matrix& x) {
@@ -192,11 +195,8 @@ bool allows_chunks_of(int blocks, const Fp4Matrix& x) {
 
 template <class Dot>
 void launch_with(const ProductParams& p, const PortableGemvConfig& config, cudaStream_t stream) {
-  if (p.k % 32 != 0 || !allows_chunks_of(2, p.a) || !allows_chunks_of(2, p.b)) {
-    (config.rows_per_lane == 4 ? launch<Dot, 1, 4> : launch<Dot, 1, 2>)(p, config, stream);
-  } else {
-    (config.rows_per_lane == 4 ? launch<Dot, 2, 4> : launch<Dot, 2, 2>)(p, config, stream);
-  }
+  const bool wide = p.k % 32 == 0 && allows_chunks_of(2, p.a) && allows_chunks_of(2, p.b);
+  (wide ? launcher_for<Dot, 2>(config) : launcher_for<Dot, 1>(config))(p, config, stream);
 }
 
 bool is_power_of_two_within(int value, int low, int high) {
@@ -208,8 +208,8 @@ bool is_power_of_two_within(int value, int low, int high) {
 void gemv_portable(const ProductParams& p, const PortableGemvConfig& config, cudaStream_t stream) {
   require(is_power_of_two_within(config.threads, 32, kMaxThreads) &&
               is_power_of_two_within(config.lanes_per_row, 1, config.threads) &&
-              is_power_of_two_within(config.rows_per_lane, 2, 4) && config.tiles_per_cta >= 1 &&
-              (!config.stage_vector || p.k <= kMaxStagedK),
+              config.rows_per_lane >= 2 && config.rows_per_lane <= 4 && config.tiles_per_cta >= 1 &&
+              (!config.stage_vector || (p.k <= kMaxStagedK && config.rows_per_lane == 2)),
           "invalid configuration for the portable GEMV");
   require(p.k % kBlockSize == 0 && p.k <= INT_MAX, "K must be a multiple of 16 below 2^31");
   require(allows_chunks_of(1, p.a) && allows_chunks_of(1, p.b),

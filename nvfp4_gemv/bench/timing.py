@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ import torch
 
 from .._native import ops, set_launch_overlap
 from ..formats import ceil_div
+from ..reference import Expected
 
 ROTATION_BYTES = 500_000_000
 MIN_CALLS = 40
@@ -53,7 +55,7 @@ def graph_time(calls: Sequence[Call], replays: int = REPLAYS) -> float:
             graph.replay()
             mark.record()
     stream.synchronize()
-    laps = [start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False)]
+    laps = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
     return 1000 * float(statistics.median(laps)) / len(sequence)
 
 
@@ -77,6 +79,11 @@ def pure_read_time(size: int) -> float:
         graph_time([functools.partial(ops.pure_read, row[:size], sink, *config) for row in buffers])
         for config in _READ_CONFIGS
     )
+
+
+def require_correct(what: str, expected: Expected, result: torch.Tensor) -> None:
+    if not (error := expected.error(result)) <= 1:
+        raise RuntimeError(f"{what} is wrong: its error is {error:.3g} times the bound")
 
 
 def host_time(call: Call, synchronize: Call, calls: int = 200, rounds: int = 15) -> float:

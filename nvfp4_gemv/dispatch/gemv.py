@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..formats import ceil_div
+from .ring import ring_config
 from .target import Choice, Kernel, Target, choose
 
 
@@ -24,7 +25,27 @@ class PortableConfig(NamedTuple):
 
 
 def portable_config(problem: GemvProblem, target: Target) -> PortableConfig:
-    return PortableConfig(256, 32, 4, 1, False)
+    chunks = max(1, problem.k // (16 if problem.k % 32 else 32))
+    rows = problem.m * problem.batches
+    if problem.k < 512 and problem.m >= 512:
+        # Rows this short leave a lane too little work to pay for decoding the vector.
+        return PortableConfig(256, min(4, _power_of_two_below(chunks)), 2, 4, True)
+    # About four steps along K for each lane.
+    lanes = _power_of_two_below(max(chunks // 4, min(chunks, 4)))
+    rows_per_sm = ceil_div(rows, target.sm_count)
+    if rows_per_sm <= 4:
+        return _whole_groups(min(lanes, 512), max(2, rows_per_sm))
+    if rows_per_sm <= 8:
+        return _whole_groups(min(lanes, 256), ceil_div(rows_per_sm, 2))
+    return _whole_groups(min(lanes, 128), 3 if rows_per_sm <= 12 else 4)
+
+
+def _power_of_two_below(value: int) -> int:
+    return 1 << (value.bit_length() - 1)
+
+
+def _whole_groups(lanes: int, rows_per_lane: int) -> PortableConfig:
+    return PortableConfig(max(lanes, 128), lanes, rows_per_lane, 1, False)
 
 
 def _suits_cutlass(problem: GemvProblem, target: Target) -> bool:
@@ -37,7 +58,7 @@ def _suits_two_sms(problem: GemvProblem, target: Target) -> bool:
 
 
 def _suits_ring(problem: GemvProblem, target: Target) -> bool:
-    return target.major == 9
+    return target.major == 9 and problem.k >= 1024 and problem.m * problem.batches >= 2048
 
 
 GEMV_KERNELS: tuple[Kernel[GemvProblem], ...] = (
@@ -56,7 +77,13 @@ GEMV_KERNELS: tuple[Kernel[GemvProblem], ...] = (
         preferred=_suits_cutlass,
         configure=lambda problem, target: (1,),
     ),
-    Kernel("ring", lambda target: target.major >= 9, k_multiple=64, preferred=_suits_ring, configure=lambda p,t: ([5,1,5,0,0,1],)),
+    Kernel(
+        "ring",
+        lambda target: target.major >= 9,
+        k_multiple=64,
+        preferred=_suits_ring,
+        configure=lambda problem, target: ring_config(problem.k),
+    ),
     Kernel(
         "portable",
         lambda target: target.major >= 8,

@@ -74,6 +74,12 @@ def gemv(
     return _run(a, b, sfa, sfb, out, alpha, out_dtype, kernel)
 
 
+def kernel_for(a: torch.Tensor, b: torch.Tensor, sfa: torch.Tensor, sfb: torch.Tensor) -> str:
+    """The kernel that "auto" picks for these operands."""
+    signatures = map(signature, _INPUTS, (a, b, sfa, sfb))
+    return plan_gemv(*signatures, None, None, "auto").choice.name
+
+
 def _run(
     a: torch.Tensor,
     b: torch.Tensor,

@@ -87,7 +87,7 @@ def _warn_of_strided_k(name: str) -> None:
     warnings.warn(
         f"K is not contiguous in {name}, so every call copies it. Store it as [L, rows, K/2] and "
         f"pass {name}.permute(1, 2, 0); .contiguous() on a batch-last tensor undoes that order.",
-        stacklevel=5,
+        stacklevel=6,
     )
 
 
@@ -179,6 +179,8 @@ def _compact_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _copy_with_k_contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dim() < 3:
+        return _compact_copy(tensor)
     return _compact_copy(batch_first(tensor)).permute(1, 2, 0)
 
 

@@ -1,0 +1,70 @@
+"""Time the kernels on this GPU, beside the floor and the peers."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..bench import gemv
+from ..bench.suite import Row, Suite, format_table
+from ..dispatch import kernels
+from .info import describe_build, describe_device
+
+SUITES = gemv.SUITES
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="also write the results to FILE; with none, print them in place of the tables",
+    )
+
+
+def _run_suite(name: str, suite: Suite) -> list[Row]:
+    rows = []
+    for index, case in enumerate(suite.cases):
+        print(f"\r{name}: {index + 1}/{len(suite.cases)}", end="", file=sys.stderr, flush=True)
+        rows.append(case())
+    print(file=sys.stderr)
+    return rows
+
+
+def run(args: argparse.Namespace) -> int:
+    for name in args.suites:
+        if name not in SUITES:
+            raise ValueError(f"the suite is {name!r}; expected one of {', '.join(SUITES)}")
+    if not torch.cuda.is_available():
+        raise ValueError("bench needs a GPU, and torch sees none; `demo` times the CPU path")
+    kernels("gemv", "cuda")  # says so if this build cannot run here
+    if args.json not in (None, "-"):
+        Path(args.json).touch()  # so that a bad path fails before the work, not after
+
+    tables = args.json != "-"
+    report: dict[str, Any] = {
+        "build": describe_build(),
+        "device": describe_device(torch.device("cuda")),
+        "suites": {},
+    }
+    if tables:
+        print(f"{report['build']}\n{report['device']}")
+    for name in args.suites or SUITES:
+        rows = _run_suite(name, SUITES[name])
+        summary = SUITES[name].summarize(rows)
+        report["suites"][name] = {"title": SUITES[name].title, "rows": rows, "summary": summary}
+        if tables:
+            parts = [format_table(part) for part in (rows, summary) if part]
+            print("", SUITES[name].title, *parts, sep="\n\n", flush=True)
+    if args.json == "-":
+        print(json.dumps(report, indent=1))
+    elif args.json:
+        Path(args.json).write_text(json.dumps(report, indent=1) + "\n")
+    return 0

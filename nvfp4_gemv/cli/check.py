@@ -1,0 +1,52 @@
+"""Run every kernel that the device can take against float64, and print a report."""
+
+from __future__ import annotations
+
+import argparse
+
+import torch
+
+from ..bench.suite import Row, format_table
+from ..dispatch import OPERATIONS, kernels
+from ..selftest import CASES, Case
+from .info import describe_build, describe_device, parse_device
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", type=parse_device, help="default: the GPU, if there is one")
+    parser.add_argument("--quick", action="store_true", help="small problems only")
+
+
+def _judge(case: Case) -> tuple[float, str | None]:
+    """The case's error as a share of the bound, and what went wrong, if anything did."""
+    try:
+        result = case.run()
+        error = case.expected.error(result)
+        if not error <= 1:
+            return error, f"the error is {error:.3g} times the bound"
+        return error, None if torch.equal(result, case.run()) else "two runs differ"
+    except (RuntimeError, ValueError) as exception:
+        return float("inf"), f"{type(exception).__name__}: {exception}"
+
+
+def run(args: argparse.Namespace) -> int:
+    device = args.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    print(f"{describe_build()}\n{describe_device(device)}\n", flush=True)
+    rows: list[Row] = []
+    total_failed = 0
+    for op in OPERATIONS:
+        for kernel in kernels(op, device):
+            errors, failed = [], 0
+            for case in CASES[op](kernel, device, args.quick or device.type == "cpu"):
+                error, failure = _judge(case)
+                errors.append(error)
+                if failure:
+                    # At once: after a fault on the device, the next case may not even start.
+                    print(f"FAILED {op}, {kernel}, {case.label}: {failure}", flush=True)
+                    failed += 1
+            row: Row = {"operation": op, "kernel": kernel, "cases": len(errors), "failed": failed}
+            rows.append(row | {"worst error / bound": max(errors)})
+            total_failed += failed
+    print(format_table(rows))
+    print(f"\n{total_failed} cases FAILED" if total_failed else "\nAll cases match float64.")
+    return 1 if total_failed else 0

@@ -1,0 +1,101 @@
+"""Helpers that several test files share."""
+
+import importlib
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import nvfp4_gemv as nv
+from nvfp4_gemv import dispatch
+from nvfp4_gemv.dispatch import Target
+
+NAN_SCALE = 0x7F
+ONE_SCALE = 0x38
+
+
+class Backend(NamedTuple):
+    """A kernel on a device. A CUTLASS kernel on the CPU is the whole wrapper over the host walk."""
+
+    op: str
+    device: str
+    kernel: str
+
+    @property
+    def is_host_walk(self):
+        return self.device == "cpu" and self.kernel.startswith("cutlass")
+
+    def takes(self, k):
+        return k % dispatch.k_multiple(self.op, self.kernel) == 0
+
+    def __call__(self, *args, **kwargs):
+        return getattr(nv, self.op)(*args, kernel=self.kernel, **kwargs)
+
+
+def backend_params(op, gpu_only=False):
+    names = dispatch.all_kernels(op)
+    gpu = [("cuda", name, pytest.mark.gpu) for name in ("auto", *names) if name != "cpu"]
+    walks = [("cpu", name, pytest.mark.sm100_build) for name in names if "cutlass" in name]
+    chosen = gpu if gpu_only else [("cpu", "cpu", ()), *walks, *gpu]
+    return [pytest.param((d, name), marks=marks, id=f"{d}-{name}") for d, name, marks in chosen]
+
+
+def use_backend(op, param, monkeypatch):
+    backend = Backend(op, *param)
+    module = importlib.import_module(f"nvfp4_gemv.ops.{op}")
+    if backend.is_host_walk:
+        monkeypatch.setattr(module, "target_of", lambda device: Target((10, 0), 148))
+    elif backend.kernel not in nv.kernels(op, backend.device):
+        pytest.skip(f"this GPU cannot run {backend.kernel}")
+    yield backend
+    getattr(module, f"plan_{op}").cache_clear()
+
+
+def assert_accurate(result, expected):
+    assert result.numel() == expected.values.numel()
+    assert expected.error(result) <= 1
+
+
+def shifted(tensor, offset):
+    """A copy with the same strides, `offset` elements into a buffer full of 0xFF."""
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    size = (offset + span + 16) * tensor.element_size()
+    buffer = torch.full((size,), 0xFF, dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
+    return buffer.as_strided(tensor.shape, tensor.stride(), offset).copy_(tensor)
+
+
+def capture(call):
+    """A CUDA graph of `call`, with no warm-up, and the tensor that replays write."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return graph, result
+
+
+def assert_same_bits_over_runs(call, runs=1000):
+    """Back to back, so that each launch overlaps the last."""
+    first = call()
+    graph, results = capture(lambda: [call() for _ in range(50)])
+    for _ in range(runs // 50):
+        graph.replay()
+        assert bool((torch.stack(results) == first).all())
+
+
+_LATE_WRITER = r"""
+extern "C" __global__ void late_copy(unsigned char* to, const unsigned char* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  for (const long long start = clock64(); clock64() - start < 4000000;) {}
+  for (int i = threadIdx.x; i < bytes; i += blockDim.x) to[i] = from[i];
+}
+"""
+_late_writers = []
+
+
+def copy_late(to, source):
+    """Copies in a kernel that lets the next one launch, sleeps for 2 ms, and only then writes."""
+    if not _late_writers:
+        _late_writers.append(torch.cuda._compile_kernel(_LATE_WRITER, "late_copy"))
+    assert to.stride() == source.stride()
+    _late_writers[0](grid=(1, 1, 1), block=(256, 1, 1), args=[to, source, to.nbytes])

@@ -1,0 +1,84 @@
+"""What the built module holds, read from its SASS and its symbols."""
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nvfp4_gemv import _native
+
+SPEC = importlib.util.find_spec("nvfp4_gemv._C")
+pytestmark = pytest.mark.skipif(SPEC is None, reason="built without CUDA")
+
+
+def run_tool(name, *arguments):
+    folders = [str(Path(entry, "nvidia/cu13/bin")) for entry in sys.path]
+    path = os.pathsep.join([*folders, os.environ["PATH"]])
+    tool = shutil.which(name, path=path)
+    assert tool, f"{name} is missing: install the test extra"
+    environment = os.environ | {"PATH": path}
+    return subprocess.check_output([tool, *arguments, SPEC.origin], text=True, env=environment)
+
+
+@functools.cache
+def sass(arch):
+    """Each kernel's code, by its mangled name."""
+    if arch not in _native.ARCHITECTURES:
+        pytest.skip(f"built without sm_{arch}")
+    listing = run_tool("cuobjdump", "--dump-sass", f"--gpu-architecture=sm_{arch}")
+    parts = re.split(r"Function : (\S+)", listing)[1:]
+    assert parts
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def kernels_named(arch, part):
+    found = [code for name, code in sass(arch).items() if part in name]
+    assert found
+    return found
+
+
+@pytest.mark.sm100_build
+@pytest.mark.parametrize("output", ["6half_t", "10bfloat16_t"])
+def test_cutlass_kernels_hold_the_block_scaled_mma(output):
+    kernels = [code for name, code in sass("100f").items() if "cutlass" in name and output in name]
+    found = sorted(sorted(set(re.findall(r"UTC\w*MMA[.\w]*", code))) for code in kernels)
+    assert found == [["UTCOMMA.2CTA.4X"], ["UTCOMMA.4X"]]
+
+
+@pytest.mark.parametrize("arch", ["100f", "120f"])
+def test_blackwell_converts_e2m1_in_hardware(arch):
+    for code in kernels_named(arch, "ConvertingDot"):
+        assert "F2FP.F16.E2M1.UNPACK_B" in code
+
+
+@pytest.mark.parametrize("arch", ["90a", "100f", "120f"])
+def test_the_ring_uses_tma_and_fences_its_reads(arch):
+    for code in kernels_named(arch, "ring_kernel"):
+        assert "UTMALDG" in code
+        assert "FENCE.VIEW.ASYNC" in code
+
+
+@pytest.mark.parametrize("arch", ["90a", "100f", "120f"])
+def test_kernels_that_start_early_wait_and_have_no_movable_loads(arch):
+    for name, code in sass(arch).items():
+        if "cutlass" not in name and "pure_read" not in name:
+            assert "ACQBULK" in code, name
+            assert not re.search(r"LDG\S*CONSTANT", code), name
+
+
+def test_ampere_has_the_portable_kernel():
+    assert all("IDP.4A" in code for code in kernels_named("80", "IntegerDot"))
+
+
+def test_needs_only_the_stable_abi_and_no_driver():
+    undefined = run_tool("nm", "--dynamic", "--undefined-only", "--demangle")
+    assert "aoti_torch_" in undefined
+    assert not re.findall(r"\b(?:at|c10|torch)::.*", undefined)
+    needed = re.findall(r"NEEDED.*\[(.*)\]", run_tool("readelf", "--dynamic"))
+    assert [name for name in needed if re.search("torch|c10|cuda", name)] == ["libtorch_cpu.so"]

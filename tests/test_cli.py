@@ -1,0 +1,65 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from nvfp4_gemv import selftest
+from nvfp4_gemv.bench.suite import format_table, geometric_means
+from nvfp4_gemv.cli import main
+
+
+def test_info_as_a_module():
+    output = subprocess.check_output([sys.executable, "-m", "nvfp4_gemv", "info"], text=True)
+    assert f"torch {torch.__version__}" in output
+    assert "gemv: auto, cpu" in output
+
+
+def test_demo(capsys):
+    assert main(["demo", "-m", "300", "-k", "512"]) == 0
+    labels = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert {"device", "kernel", "error", "speed"} <= set(labels)
+
+
+def test_check_passes(device, capsys):
+    assert main(["check", "--quick", "--device", device]) == 0
+    assert "All cases match" in capsys.readouterr().out
+
+
+def test_check_catches_a_wrong_kernel(monkeypatch, capsys):
+    right = selftest.gemv
+    monkeypatch.setattr(selftest, "gemv", lambda *a, **k: right(*a, **k) * 1.02)
+    assert main(["check", "--device", "cpu"]) == 1
+    assert "FAILED gemv, cpu, M=7 K=80 L=3 linear torch.float16" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["demo", "-k", "40"], "K = 40"),
+        (["bench", "nonsense"], "the suite is 'nonsense'"),
+        (["check", "--device", "cuda:99"], "cuda:99"),
+    ],
+)
+def test_bad_arguments(arguments, message, capsys):
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_bench_json(capsys):
+    assert main(["bench", "gemv", "--json"]) == 0
+    suite = json.loads(capsys.readouterr().out)["suites"]["gemv"]
+    assert len(suite["rows"]) == 6
+    assert [row["scales"] for row in suite["summary"]] == ["linear", "blocked"]
+
+
+def test_summary_table():
+    rows = [{"n": 1, "t": 2.0}, {"n": 1, "t": 8.0}, {"n": 2, "t": None}]
+    assert format_table(geometric_means(rows, "n", ["t"])).splitlines() == [
+        "| n | geomean t |",
+        "| - | --------- |",
+        "| 1 |      4.00 |",
+        "| 2 |         - |",
+    ]

@@ -1,0 +1,100 @@
+"""Kernel choice for every GPU, with none present."""
+
+import itertools
+
+import pytest
+
+import nvfp4_gemv as nv
+from nvfp4_gemv.dispatch import Target
+from nvfp4_gemv.dispatch.gemv import GemvProblem, choose_gemv, portable_config
+from nvfp4_gemv.dispatch.ring import ring_config
+
+DEFAULT_BUILD = ("80", "90a", "100f", "120f")
+LARGE = GemvProblem(7168, 16384, 1, blocked=True)
+
+
+def gpu(major, minor=0, architectures=DEFAULT_BUILD):
+    return Target((major, minor), 132, architectures, (13, 0))
+
+
+@pytest.mark.parametrize(
+    ("capability", "kernel"),
+    [
+        ((8, 0), "portable"),
+        ((8, 6), "portable"),
+        ((8, 9), "portable"),
+        ((9, 0), "ring"),
+        ((10, 0), "cutlass_2sm"),
+        ((10, 3), "cutlass_2sm"),
+        ((12, 0), "portable"),
+        ((12, 1), "portable"),
+    ],
+)
+def test_default_for_each_gpu(capability, kernel):
+    assert choose_gemv(LARGE, gpu(*capability)).name == kernel
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        (gpu(7, 5), "capability 7.5; expected 8.0 to 12.x"),
+        (gpu(13), "capability 13.0; expected 8.0 to 12.x"),
+        (gpu(11), "NVFP4_GEMV_ARCHS=110f"),
+        (gpu(9, architectures=("80",)), "built for sm_80; .*NVFP4_GEMV_ARCHS=90a"),
+        (gpu(10, architectures=()), "built for the CPU only"),
+    ],
+)
+def test_a_gpu_with_no_code_gets_an_error(target, message):
+    for name in ("auto", "portable"):
+        with pytest.raises(ValueError, match=message):
+            choose_gemv(LARGE, target, name)
+
+
+def test_cutlass_is_the_default_for_blocked_scales_and_whole_quads():
+    assert choose_gemv(LARGE._replace(m=100), gpu(10)) == ("cutlass_1sm", (1,))
+    assert choose_gemv(LARGE._replace(m=256), gpu(10)) == ("cutlass_2sm", (2,))
+    for problem in (LARGE._replace(blocked=False), LARGE._replace(k=96)):
+        assert choose_gemv(problem, gpu(10)).name == "portable"
+        assert choose_gemv(problem, gpu(10), "cutlass_1sm").name == "cutlass_1sm"
+
+
+def test_a_named_kernel_never_falls_back():
+    with pytest.raises(ValueError, match="K is 48; kernel 'cutlass_2sm' expects a multiple of 32"):
+        choose_gemv(LARGE._replace(k=48), gpu(10), "cutlass_2sm")
+    for name, major in (("cutlass_1sm", 9), ("cutlass_1sm", 12), ("ring", 8), ("cpu", 9)):
+        with pytest.raises(ValueError, match=f"kernel is '{name}'"):
+            choose_gemv(LARGE, gpu(major), name)
+
+
+def test_only_blackwell_converts_in_hardware():
+    converts = [choose_gemv(LARGE, gpu(major), "portable").config[-1] for major in (8, 9, 10, 12)]
+    assert converts == [False, False, True, True]
+
+
+def test_portable_configurations_are_valid_and_varied():
+    sizes = itertools.product((1, 300, 700, 1500, 10**6), (0, 16, 80, 256, 4096, 2**20), (1, 70000))
+    configs = {portable_config(GemvProblem(*size, False), gpu(8)) for size in sizes}
+    for config in configs:
+        assert config.threads % config.lanes_per_row == 0
+        assert config.threads in (128, 256, 512)
+        assert config.rows_per_lane in ((2,) if config.stage_vector else (2, 3, 4))
+    assert any(config.stage_vector for config in configs)
+    assert any(config.lanes_per_row < 32 for config in configs)
+    assert any(config.lanes_per_row == config.threads for config in configs)
+
+
+def test_ring_slabs_fit_k():
+    for k in range(1024, 40000, 64):
+        warps = ring_config(k).warps
+        assert warps <= 16
+        assert -k % (128 * warps) <= k // 8
+
+
+def test_kernels():
+    assert nv.kernels("gemv", "cpu") == ["auto", "cpu"]
+    with pytest.raises(ValueError, match="op is 'conv'"):
+        nv.kernels("conv", "cpu")
+    with pytest.raises(ValueError, match="the device is meta"):
+        nv.kernels("gemv", "meta")
+    with pytest.raises(ValueError, match="the device is cuda:99"):
+        nv.kernels("gemv", "cuda:99")

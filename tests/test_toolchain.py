@@ -1,0 +1,48 @@
+"""The build's choice of architectures."""
+
+from pathlib import Path
+
+import pytest
+
+import toolchain
+
+
+def nvcc(*version):
+    return toolchain.Toolkit(Path("cuda"), version)
+
+
+@pytest.mark.parametrize(
+    ("setting", "archs"),
+    [
+        ("", ["80", "90a", "100f", "120f"]),
+        ("90a", ["90a"]),
+        ("12.0;8.9, sm_90", ["80", "90a", "120f"]),
+        ("103 110f", ["100f", "110f"]),
+        ("none", []),
+    ],
+)
+def test_the_variable_narrows_the_build(setting, archs):
+    assert toolchain.choose_archs(nvcc(13, 0), setting) == archs
+
+
+@pytest.mark.parametrize("setting", ["75", "hopper", "9"])
+def test_an_unknown_architecture_stops_the_build(setting):
+    with pytest.raises(SystemExit, match=f"NVFP4_GEMV_ARCHS has '{setting}'"):
+        toolchain.choose_archs(nvcc(13, 0), setting)
+
+
+def test_an_old_nvcc_builds_less_and_says_so(capsys):
+    assert toolchain.choose_archs(nvcc(12, 6), "") == ["80", "90a"]
+    assert "leaving out sm_100f: it needs nvcc 12.9, and this is 12.6" in capsys.readouterr().err
+
+
+def test_no_nvcc_installs_the_cpu_path_and_says_so(capsys):
+    assert toolchain.choose_archs(None, "") == []
+    assert "only the CPU path" in capsys.readouterr().err
+
+
+def test_header_edits_reach_the_files_that_include_them():
+    headers = toolchain.included_headers([toolchain.ROOT / "csrc/sm90/gemv_ring.cu"])
+    names = {header.name for header in headers}
+    assert {"ring.cuh", "ptx.cuh", "params.h"} <= names
+    assert "kernel_types.cuh" not in names
