@@ -46,7 +46,7 @@ def tiles_to_rows(tiles: torch.Tensor) -> torch.Tensor:
 
 
 def to_blocked(scales: torch.Tensor) -> torch.Tensor:
-    """Linear scales [R, C] or [R, C, L] as flat blocked ones, batch after batch. Padding is zero."""
+    """Linear scales [R, C] or [R, C, L] as flat blocked ones, batch after batch, zero-padded."""
     require_tensor("scales", scales)
     require_dtype("scales", scales.dtype, SCALE_DTYPES)
     if scales.dim() not in (2, 3):

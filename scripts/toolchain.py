@@ -147,4 +147,6 @@ def included_headers(sources: list[Path]) -> list[Path]:
 
 
 if __name__ == "__main__":
-    sys.exit(find_toolkit() is None)
+    if (found := find_toolkit()) is None:
+        sys.exit(1)
+    print(found.home)

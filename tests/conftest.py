@@ -2,9 +2,9 @@ import os
 
 import pytest
 import torch
+from support import backend_params, use_backend
 
 from nvfp4_gemv import _native
-from support import backend_params, use_backend
 
 
 def pytest_runtest_setup(item):

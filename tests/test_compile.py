@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from support import assert_accurate
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.reference import Operands
-from support import assert_accurate
 
 # torch's own, raised while it loads the compiler.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

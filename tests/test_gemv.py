@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from support import NAN_SCALE, ONE_SCALE, assert_accurate, shifted
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.reference import Operands, exact_values, safe_alpha
-from support import NAN_SCALE, ONE_SCALE, assert_accurate, shifted
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

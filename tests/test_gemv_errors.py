@@ -5,12 +5,12 @@ import warnings
 
 import pytest
 import torch
+from support import assert_accurate
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.ops import operands as operand_checks
 from nvfp4_gemv.ops.overlap import overlaps_itself
 from nvfp4_gemv.reference import Operands
-from support import assert_accurate
 
 
 def u8(*shape):

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from support import assert_accurate, assert_same_bits_over_runs, capture, copy_late
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.reference import Operands, safe_alpha
-from support import assert_accurate, assert_same_bits_over_runs, capture, copy_late
 
 pytestmark = pytest.mark.gpu
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from support import NAN_SCALE, assert_accurate
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.reference import Expected, Operands
-from support import NAN_SCALE, assert_accurate
 
 pytestmark = [pytest.mark.sm100_build, pytest.mark.parametrize("sm_count", [1, 2])]
 

@@ -19,9 +19,11 @@ void portable(Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor out,
 
 #ifdef NVFP4_WITH_SM90
 void ring(Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor out,
-          std::optional<Tensor> alpha_tensor, double alpha, int64_t warps, int64_t stages, int64_t ctas_per_sm) {
+          std::optional<Tensor> alpha_tensor, double alpha, int64_t warps, int64_t stages,
+          int64_t ctas_per_sm) {
   const LaunchScope scope(a);
-  gemv_ring(product_params(a, b, sfa, sfb, out, alpha_tensor, alpha), {int(warps), int(stages), int(ctas_per_sm)}, scope.stream());
+  gemv_ring(product_params(a, b, sfa, sfb, out, alpha_tensor, alpha),
+            {int(warps), int(stages), int(ctas_per_sm)}, scope.stream());
 }
 #endif
 

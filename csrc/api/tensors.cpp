@@ -27,7 +27,8 @@ bool is_compact_blocked(const Tensor& scales, int64_t bands, int64_t quads, int6
   const int64_t sizes[] = {32, 4, bands, 4, quads, batches};
   const int64_t strides[] = {16, 4, 512 * quads, 1, 512, 512 * quads * bands};
   for (int i = 0; i < 6; ++i) {
-    if (scales.size(i) != sizes[i] || (sizes[i] > 1 && scales.stride(i) != strides[i])) return false;
+    if (scales.size(i) != sizes[i] || (sizes[i] > 1 && scales.stride(i) != strides[i]))
+      return false;
   }
   return true;
 }

@@ -26,8 +26,8 @@ struct IntegerDot {
   };
 
   __device__ static Vector decode(uint32_t low, uint32_t high, float scale) {
-    Vector vector{{signed_bytes(low), signed_bytes(low >> 16), signed_bytes(high),
-                   signed_bytes(high >> 16)}};
+    Vector vector{
+        {signed_bytes(low), signed_bytes(low >> 16), signed_bytes(high), signed_bytes(high >> 16)}};
     int bias = 0;
 #pragma unroll
     for (uint32_t bytes : vector.bytes) {

@@ -15,7 +15,8 @@ struct LaunchShape {
 // Launches a kernel that calls wait_for_earlier_kernels() before it touches global memory.
 // No PTX is embedded, so a device from Hopper on always runs code that holds the wait.
 template <auto kKernel, class... Arguments>
-void launch_dependent(const LaunchShape& shape, cudaStream_t stream, const Arguments&... arguments) {
+void launch_dependent(const LaunchShape& shape, cudaStream_t stream,
+                      const Arguments&... arguments) {
   const DeviceInfo& device = current_device();
   static std::array<std::once_flag, kMaxDevices> limit_raised;
   if (shape.shared_bytes > 48 * 1024) {

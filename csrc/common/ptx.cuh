@@ -70,16 +70,16 @@ __device__ inline void prefetch_to_l2(const void* address) {
 }
 
 // No load here is .nc: the assembler may move those above the wait for earlier kernels.
-#define NVFP4_DEFINE_LOADS(name, hint)                                        \
-  __device__ inline void name(uint32_t (&words)[4], const void* address) {    \
-    asm volatile("ld.global." hint ".v4.u32 {%0, %1, %2, %3}, [%4];"          \
+#define NVFP4_DEFINE_LOADS(name, hint)                                            \
+  __device__ inline void name(uint32_t (&words)[4], const void* address) {        \
+    asm volatile("ld.global." hint ".v4.u32 {%0, %1, %2, %3}, [%4];"              \
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) \
-                 : "l"(address));                                             \
-  }                                                                           \
-  __device__ inline void name(uint32_t (&words)[2], const void* address) {    \
-    asm volatile("ld.global." hint ".v2.u32 {%0, %1}, [%2];"                  \
-                 : "=r"(words[0]), "=r"(words[1])                             \
-                 : "l"(address));                                             \
+                 : "l"(address));                                                 \
+  }                                                                               \
+  __device__ inline void name(uint32_t (&words)[2], const void* address) {        \
+    asm volatile("ld.global." hint ".v2.u32 {%0, %1}, [%2];"                      \
+                 : "=r"(words[0]), "=r"(words[1])                                 \
+                 : "l"(address));                                                 \
   }
 NVFP4_DEFINE_LOADS(load_once, "L1::no_allocate")
 NVFP4_DEFINE_LOADS(load_and_keep, "L1::evict_last")

@@ -70,9 +70,9 @@ inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int6
   const int ctas = config.ctas_per_sm * device.sm_count;
 
   Source source{{}, matrix, Partition::of(rows, batches, ctas), int(rows), int(k), config.warps};
-  source.codes = make_tensor_map(
-      {matrix.codes, k / 2, rows, batches, matrix.row_stride, matrix.batch_stride},
-      source.code_pitch(), 8);
+  source.codes =
+      make_tensor_map({matrix.codes, k / 2, rows, batches, matrix.row_stride, matrix.batch_stride},
+                      source.code_pitch(), 8);
   source.wide_scales = matrix.scale_layout == ScaleLayout::kLinear &&
                        aligned_to(16, matrix.scales, matrix.scale_row_stride,
                                   matrix.scale_batch_stride, k / 16, source.slab_k() / 16);

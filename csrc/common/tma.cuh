@@ -48,11 +48,10 @@ inline CUtensorMap make_tensor_map(const WordRows& source, int box_bytes, int bo
   const cuuint32_t steps[] = {1, 1, 1};
   CUtensorMap map;
   const auto encode = [&] {
-    return tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3,
-                                const_cast<void*>(source.data), extents, strides, box, steps,
-                                CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return tensor_map_encoder()(
+        &map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3, const_cast<void*>(source.data), extents, strides,
+        box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {
@@ -140,10 +139,11 @@ __device__ inline void load_box(void* to, const CUtensorMap& map, BoxCorner corn
 
 // Both addresses and the size are multiples of 16.
 __device__ inline void load_range(void* to, const void* from, int bytes, Barrier& barrier) {
-  asm volatile("cp.async.bulk." NVFP4_TMA_TARGET
-               ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
-               "l"(from), "r"(bytes), "r"(barrier.address())
-               : "memory");
+  asm volatile(
+      "cp.async.bulk." NVFP4_TMA_TARGET
+      ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(barrier.address())
+      : "memory");
 }
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {

@@ -31,9 +31,11 @@ inline void check_operand(const Fp4Matrix& operand, int64_t rows, const ProductP
           "the CUTLASS kernels need compact blocked scales");
   require(rows <= INT_MAX && batch_bytes <= INT_MAX,
           "the CUTLASS kernels take at most 2 GiB of scales a batch");
-  require((reinterpret_cast<uintptr_t>(operand.codes) |
-           reinterpret_cast<uintptr_t>(operand.scales)) % 16 == 0,
-          "the CUTLASS kernels need 16-byte aligned operands");
+  require(
+      (reinterpret_cast<uintptr_t>(operand.codes) | reinterpret_cast<uintptr_t>(operand.scales)) %
+              16 ==
+          0,
+      "the CUTLASS kernels need 16-byte aligned operands");
 }
 
 template <class Types>
@@ -57,13 +59,12 @@ typename Types::Arguments make_arguments(const ProductParams& p, int64_t first_b
   auto* out = static_cast<typename Types::Output*>(p.out.data) + first_batch * p.out.batch_stride;
   const auto out_stride = cute::make_stride(p.out.row_stride, cute::_1{}, p.out.batch_stride);
 
-  typename Types::Arguments arguments{
-      cutlass::gemm::GemmUniversalMode::kGemm,
-      shape,
-      {codes(p.a), stride(p.a), codes(p.b), stride(p.b), scales(p.a),
-       ScaleConfig::tile_atom_to_shape_SFA(shape), scales(p.b),
-       ScaleConfig::tile_atom_to_shape_SFB(shape)},
-      {{}, out, out_stride, out, out_stride}};
+  typename Types::Arguments arguments{cutlass::gemm::GemmUniversalMode::kGemm,
+                                      shape,
+                                      {codes(p.a), stride(p.a), codes(p.b), stride(p.b),
+                                       scales(p.a), ScaleConfig::tile_atom_to_shape_SFA(shape),
+                                       scales(p.b), ScaleConfig::tile_atom_to_shape_SFB(shape)},
+                                      {{}, out, out_stride, out, out_stride}};
   arguments.epilogue.thread.alpha = p.alpha.value;
   arguments.epilogue.thread.alpha_ptr = p.alpha.pointer;
   arguments.epilogue.thread.beta = p.beta;  // at 0 the epilogue loads no source tile

@@ -21,7 +21,7 @@ namespace nvfp4 {
 namespace {
 
 constexpr int kMaxThreads = 512;
-constexpr int kUnroll = 2;
+constexpr int kSteps = 2;  // in flight
 constexpr int kMaxStagedK = 8192;
 
 template <class Dot, int kBlocks, int kRows, bool kStaged>
@@ -52,10 +52,10 @@ struct PortableGemv {
     return rows;
   }
 
-  // The first step's loads, with one request for each 128 bytes of codes.
+  // The first steps' loads, with one request for each 128 bytes of codes.
   __device__ void prefetch(const Rows& rows) const {
     const int chunk = lane * (128 / kChunkBytes);
-    if (chunk >= min(chunks, kUnroll * lanes)) return;
+    if (chunk >= min(chunks, kSteps * lanes)) return;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       prefetch_to_l2(rows.codes[r] + chunk * kChunkBytes);
@@ -80,36 +80,45 @@ struct PortableGemv {
     __syncthreads();
   }
 
+  // One chunk of each row, and of the vector.
+  struct Step {
+    Packed matrix[kRows];
+    Packed vector;
+  };
+
+  __device__ void load(Step& step, int64_t batch, const Rows& rows, int chunk) const {
+    if (chunk >= chunks) return;
+    const int64_t column = scale_column(p.a, chunk * kBlocks);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      load_once(step.matrix[r].codes, rows.codes[r] + chunk * kChunkBytes);
+      step.matrix[r].scales = load_bytes<kBlocks>(rows.scales[r] + column);
+    }
+    if constexpr (!kStaged) step.vector = load_vector(batch, chunk);
+  }
+
+  // A step's registers are refilled as soon as it is done, so loads stay in flight throughout.
   __device__ void multiply(int64_t batch, const Rows& rows, const Vector* staged,
                            float (&sums)[kRows]) const {
-    for (int first = lane; first < chunks; first += kUnroll * lanes) {
-      Packed matrix[kUnroll][kRows], packed[kUnroll];
+    Step steps[kSteps];
 #pragma unroll
-      for (int u = 0; u < kUnroll; ++u) {
-        const int chunk = first + u * lanes;
-        if (chunk >= chunks) break;
-        const int64_t column = scale_column(p.a, chunk * kBlocks);
+    for (int i = 0; i < kSteps; ++i) load(steps[i], batch, rows, lane + i * lanes);
+    for (int chunk = lane; chunk < chunks;) {
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) {
-          load_once(matrix[u][r].codes, rows.codes[r] + chunk * kChunkBytes);
-          matrix[u][r].scales = load_bytes<kBlocks>(rows.scales[r] + column);
-        }
-        if constexpr (!kStaged) packed[u] = load_vector(batch, chunk);
-      }
-#pragma unroll
-      for (int u = 0; u < kUnroll; ++u) {
-        const int chunk = first + u * lanes;
+      for (Step& step : steps) {
         if (chunk >= chunks) break;
         Vector vector;
         if constexpr (kStaged) {
           vector = staged[chunk];
         } else {
-          vector.decode(packed[u], Dot::scales(packed[u].scales));
+          vector.decode(step.vector, Dot::scales(step.vector.scales));
         }
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
-          vector.accumulate(sums[r], matrix[u][r], Dot::scales(matrix[u][r].scales));
+          vector.accumulate(sums[r], step.matrix[r], Dot::scales(step.matrix[r].scales));
         }
+        load(step, batch, rows, chunk + kSteps * lanes);
+        chunk += lanes;
       }
     }
   }

@@ -7,9 +7,9 @@
 namespace nvfp4 {
 
 struct PortableGemvConfig {
-  int threads = 256;        // a power of two from 32 to 512
-  int lanes_per_row = 32;   // a power of two up to `threads`
-  int rows_per_lane = 4;    // 2, 3 or 4
+  int threads = 256;       // a power of two from 32 to 512
+  int lanes_per_row = 32;  // a power of two up to `threads`
+  int rows_per_lane = 4;   // 2, 3 or 4
   int tiles_per_cta = 1;
   bool stage_vector = false;         // decode it once, into shared memory: 2 rows, K up to 8,192
   bool hardware_conversion = false;  // fast on Blackwell, emulated before it; needs CUDA 12.8

@@ -73,8 +73,8 @@ __device__ void store_panel(const Source& source, const OutputMatrix& out, const
   }
 }
 
-__device__ void consume(const Source& source, const ProductParams& p, Storage& storage,
-                        Pipe matrix, Pipe vectors, Panels panels) {
+__device__ void consume(const Source& source, const ProductParams& p, Storage& storage, Pipe matrix,
+                        Pipe vectors, Panels panels) {
   // With an even number of warps all rows start in one bank. Odd rows then swap with the
   // neighbouring warp, which avoids the conflict.
   const int swap = source.warps % 2 == 0 && threadIdx.x / 4 % 2 == 1;
@@ -114,8 +114,9 @@ __device__ void consume(const Source& source, const ProductParams& p, Storage& s
 }
 
 // The bound leaves registers for two CTAs of up to nine consumer warps, or for one of sixteen.
-__global__ void __launch_bounds__(2 * 32 * (9 + 3)) gemv_ring_kernel(const __grid_constant__ Source source,
-                                                 const __grid_constant__ ProductParams params) {
+__global__ void __launch_bounds__(2 * 32 * (9 + 3))
+    gemv_ring_kernel(const __grid_constant__ Source source,
+                     const __grid_constant__ ProductParams params) {
   extern __shared__ __align__(128) uint8_t shared[];
   auto& storage = *reinterpret_cast<Storage*>(shared);
   let_next_kernel_start();

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..formats import ceil_div
-from .ring import ring_config
+from .ring import WARP_K, RingConfig, ring_config
 from .target import Choice, Kernel, Target, choose
 
 
@@ -58,7 +58,17 @@ def _suits_two_sms(problem: GemvProblem, target: Target) -> bool:
 
 
 def _suits_ring(problem: GemvProblem, target: Target) -> bool:
-    return target.major == 9 and problem.k >= 1024 and problem.m * problem.batches >= 2048
+    # The ring never splits a row or mixes batches in a panel, so it needs rows for every SM.
+    enough_rows = problem.m >= 16 and problem.m * problem.batches >= 9 * target.sm_count
+    return target.major == 9 and problem.k >= 768 and enough_rows
+
+
+def _ring_config(problem: GemvProblem, target: Target) -> RingConfig:
+    config = ring_config(problem.k)
+    if problem.k <= 9 * WARP_K:
+        # Short rows make few warps, and a second CTA hides their latency.
+        return config._replace(stages=4, ctas_per_sm=2)
+    return config
 
 
 GEMV_KERNELS: tuple[Kernel[GemvProblem], ...] = (
@@ -82,7 +92,7 @@ GEMV_KERNELS: tuple[Kernel[GemvProblem], ...] = (
         lambda target: target.major >= 9,
         k_multiple=64,
         preferred=_suits_ring,
-        configure=lambda problem, target: ring_config(problem.k),
+        configure=_ring_config,
     ),
     Kernel(
         "portable",

@@ -68,7 +68,7 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel(Generic[Problem]):
-    """A row of an operation's table. "auto" takes the first row that runs, fits and is preferred."""
+    """A row of an operation's table. "auto" takes the first that runs, fits and is preferred."""
 
     name: str
     runs_on: Callable[[Target], bool]

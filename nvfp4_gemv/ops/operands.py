@@ -87,7 +87,7 @@ def _warn_of_strided_k(name: str) -> None:
     warnings.warn(
         f"K is not contiguous in {name}, so every call copies it. Store it as [L, rows, K/2] and "
         f"pass {name}.permute(1, 2, 0); .contiguous() on a batch-last tensor undoes that order.",
-        stacklevel=6,
+        stacklevel=7,
     )
 
 

@@ -1,0 +1,53 @@
+# Needs a self-hosted runner labelled "blackwell", with a B200 or B300, nvcc 12.9 or later and
+# compute-sanitizer. It does not run on pull requests, which would give forks that machine.
+name: Blackwell wheel
+
+on:
+  push:
+    branches: [main]
+    tags: ["v*"]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: blackwell
+
+jobs:
+  wheel:
+    runs-on: [self-hosted, linux, blackwell]
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - name: Install the dependencies
+        run: |
+          git submodule update --init --checkout
+          python -m venv .venv
+          .venv/bin/pip install -r requirements-dev.txt
+          echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
+      - name: Build and install the wheel
+        run: |
+          python -m build --no-isolation --wheel
+          pip install dist/*.whl
+      - name: Test the wheel
+        # Without the sources, nothing can import them in place of the wheel.
+        run: |
+          rm -r nvfp4_gemv
+          python -c "import nvfp4_gemv; assert 'cutlass_2sm' in nvfp4_gemv.kernels('gemv', 'cuda')"
+          python -m pytest
+      - name: Check every kernel
+        shell: bash
+        run: |
+          python -m nvfp4_gemv check | tee dist/check.txt
+          scripts/sanitize memcheck
+      - name: Benchmark
+        run: python -m nvfp4_gemv bench --json dist/bench.json
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: wheel-and-reports
+          path: dist/
