@@ -48,6 +48,7 @@ endfunction()
 
 add_kernels(sm80 "80|90a|100f|110f|120f")
 add_kernels(sm90 "90a|100f|110f|120f")
+add_kernels(sm90a "90a")
 add_kernels(sm100 "100f")
 
 if("100f" IN_LIST archs)

@@ -50,4 +50,38 @@ struct ProductParams {
   float beta = 0.0f;
 };
 
+// A batch of matrices of plain floats with K contiguous. Strides are in elements.
+struct DenseMatrix {
+  const void* data;
+  FloatType type;
+  int64_t row_stride;
+  int64_t batch_stride;
+};
+
+// One optional value for each row of each batch. A stride of 0 repeats a value.
+struct RowValues {
+  const void* data = nullptr;
+  FloatType type = FloatType::kFloat32;
+  int64_t row_stride = 0;
+  int64_t batch_stride = 0;
+};
+
+// out[tokens, n, batches] = scale * x[tokens, k, batches] x weight[n, k, batches]^T + bias +
+// beta * out, where scale is alpha * row_scales[n] * token_scales[tokens].
+struct LinearParams {
+  DenseMatrix x;  // 16-bit, with rows aligned to 16 bytes
+  Fp4Matrix weight;
+  OutputMatrix out;
+  int64_t tokens;
+  int64_t n;
+  int64_t k;
+  int64_t batches;
+  RowValues row_scales;
+  RowValues token_scales;
+  RowValues bias;
+  float alpha = 1.0f;
+  float beta = 0.0f;
+  bool static_weight = false;  // no work in flight writes the weight, so it may be loaded early
+};
+
 }  // namespace nvfp4

@@ -5,17 +5,21 @@ from ._native import set_launch_overlap
 from ._version import VERSION as __version__
 from .dispatch import kernels
 from .layouts import from_blocked, to_blocked
+from .nn import NVFP4Linear
 from .ops.gemv import gemv
+from .ops.linear import linear
 from .quantization import quantize
 from .tensor import NVFP4Tensor
 
 __all__ = [
+    "NVFP4Linear",
     "NVFP4Tensor",
     "__version__",
     "from_blocked",
     "gemv",
     "gpumode",
     "kernels",
+    "linear",
     "quantize",
     "set_launch_overlap",
     "to_blocked",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 
@@ -15,6 +16,20 @@ CUDA_VERSION: tuple[int, int] | None = (
     (_module.cuda_version // 1000, _module.cuda_version % 1000 // 10) if _module else None
 )
 ops = torch.ops.nvfp4_gemv
+
+
+# Each target's code runs on every GPU of one major compute capability, and on no other.
+ARCH_BY_MAJOR = {8: "80", 9: "90a", 10: "100f", 11: "110f", 12: "120f"}
+
+
+@functools.cache
+def _is_built_for(device: torch.device) -> bool:
+    return ARCH_BY_MAJOR.get(torch.cuda.get_device_capability(device)[0]) in ARCHITECTURES
+
+
+def has_kernels(tensor: torch.Tensor) -> bool:
+    """Whether the extension has code for this tensor's device."""
+    return tensor.is_cuda and _is_built_for(tensor.device)
 
 
 def set_launch_overlap(enabled: bool) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ._native import has_kernels, ops
 from .checks import require_dtype, require_tensor
 from .formats import SCALE_DTYPES, as_bytes, ceil_div
 
@@ -73,13 +74,26 @@ def from_blocked(
     return (linear[0] if batches is None else linear.permute(1, 2, 0)).view(blocked.dtype)
 
 
+def _uses_kernels(tensor: torch.Tensor) -> bool:
+    # A compiler traces the torch path, and may fuse it with its neighbours.
+    return not torch.compiler.is_compiling() and has_kernels(tensor)
+
+
 def _block(linear: torch.Tensor) -> torch.Tensor:
     batches, rows, cols = linear.shape
     _, _, bands, _, quads, _ = blocked_shape(rows, cols, batches)
+    if _uses_kernels(linear):
+        blocked = linear.new_empty(batches * bands * quads * 512)
+        ops.block_scales.default(linear.permute(1, 2, 0), blocked)
+        return blocked
     padded = linear.new_zeros(batches, bands * BAND_ROWS, quads * QUAD_COLUMNS)
     padded[:, :rows, :cols] = linear
     return padded.view(batches, bands, 4, 32, quads, 4).permute(0, 1, 4, 3, 2, 5).flatten()
 
 
 def _unblock(tiles: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
+    if _uses_kernels(tiles) and tiles.is_contiguous() and tiles.data_ptr() % 4 == 0:
+        linear = tiles.new_empty(len(tiles), rows, cols)
+        ops.unblock_scales.default(tiles, linear.permute(1, 2, 0))
+        return linear
     return tiles_to_rows(tiles)[:, :rows, :cols].clone(memory_format=torch.contiguous_format)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from .layouts import to_blocked
+from .tensor import NVFP4Tensor
 
 _CHUNK_VALUES = 1 << 24
 
@@ -111,3 +112,29 @@ class Operands(NamedTuple):
 def safe_alpha(k: int) -> float:
     """A factor that keeps full-range products well inside float16."""
     return 0.003 / math.sqrt(max(k, 256))
+
+
+def random_values(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, seed: int = 0
+) -> torch.Tensor:
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(shape, device=device, generator=generator).to(dtype)
+
+
+def random_weight(
+    shape: tuple[int, ...], device: torch.device | str, seed: int = 0, *, per_row: bool = False
+) -> NVFP4Tensor:
+    """Full-range codes and scales, under a global scale that keeps products near 1."""
+    spread = random_values((*shape[:-1], 1) if per_row else (), torch.float32, device, seed).sin()
+    return NVFP4Tensor(*random_fp4(shape, device, seed), (1.5 + spread) * safe_alpha(shape[-1]))
+
+
+def exact_linear(
+    x: torch.Tensor, weight: NVFP4Tensor, bias: torch.Tensor | None = None
+) -> Expected:
+    """[tokens, N]."""
+    rows = x.detach().double().reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    values, magnitudes = exact_product(weight.data, weight.scales, rows)
+    scale = weight.scale_or_one().double()
+    offset = values.new_zeros(()) if bias is None else bias.detach().double()
+    return Expected((scale * values).T + offset, (scale.abs() * magnitudes).T + offset.abs())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,13 @@ import torch
 from torch.utils import _pytree
 
 from .checks import require_device, require_dtype, require_tensor, require_whole_blocks
+from .conversions import dequantize_op
 from .formats import (
     BLOCK,
-    CHUNK_VALUES,
     CODE_DTYPES,
     FLOAT_DTYPES,
     SCALE_DTYPES,
     as_bytes,
-    decode,
 )
 
 _FIELDS = ("data", "scales", "global_scale")
@@ -42,16 +41,6 @@ def checked_global_scale(
             f"against {list(rows)}"
         )
     return global_scale
-
-
-def scale_per_row(global_scale: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """A global scale as [rows, 1], for `like` flattened to rows. A single one is not copied."""
-    return global_scale.expand(*like.shape[:-1], 1).reshape(-1, 1)
-
-
-def row_chunks(rows: int, k: int) -> Iterator[slice]:
-    step = max(1, CHUNK_VALUES // max(1, k))
-    return (slice(first, first + step) for first in range(0, rows, step))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,6 +75,17 @@ class NVFP4Tensor:
             checked = checked_global_scale(self.global_scale, "data", self.data)
             object.__setattr__(self, "global_scale", checked)
 
+    @classmethod
+    def unchecked(
+        cls, data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None = None
+    ) -> NVFP4Tensor:
+        """Skips the checks, which take microseconds, for tensors that have passed them before."""
+        tensor = object.__new__(cls)
+        object.__setattr__(tensor, "data", data)
+        object.__setattr__(tensor, "scales", scales)
+        object.__setattr__(tensor, "global_scale", global_scale)
+        return tensor
+
     @property
     def shape(self) -> torch.Size:
         return torch.Size((*self.data.shape[:-1], 2 * self.data.shape[-1]))
@@ -112,18 +112,21 @@ class NVFP4Tensor:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values: computed in float32, then rounded to `dtype`."""
         require_dtype("dtype", dtype, (*FLOAT_DTYPES, torch.float64))
-        values = torch.empty(self.shape, dtype=dtype, device=self.device)
-        if values.numel() == 0:
-            return values
-        k = self.shape[-1]
-        rows = values.view(-1, k)
-        codes = as_bytes(self.data).reshape(-1, k // 2)
-        scales = as_bytes(self.scales).reshape(-1, k // BLOCK)
-        factors = None if self.global_scale is None else scale_per_row(self.global_scale, self.data)
-        for chunk in row_chunks(len(rows), k):
-            decoded = decode(codes[chunk], scales[chunk])
-            rows[chunk] = decoded if factors is None else decoded * factors[chunk]
+        global_scale = None if self.global_scale is None else self.global_scale.detach()
+        values: torch.Tensor = dequantize_op(
+            as_bytes(self.data), as_bytes(self.scales), global_scale, dtype
+        )
         return values
+
+    def columns(self, start: int, stop: int) -> NVFP4Tensor:
+        """A view of the values [..., start:stop]. Both bounds are multiples of 16."""
+        if start % BLOCK or stop % BLOCK:
+            raise ValueError(f"the columns are {start}:{stop}; expected multiples of {BLOCK}")
+        return NVFP4Tensor(
+            self.data[..., start // 2 : stop // 2],
+            self.scales[..., start // BLOCK : stop // BLOCK],
+            self.global_scale,
+        )
 
     def __repr__(self) -> str:
         return f"NVFP4Tensor(shape={list(self.shape)}, device='{self.device}')"
@@ -141,9 +144,7 @@ def _flatten(tensor: NVFP4Tensor) -> tuple[list[Any], list[str]]:
 
 def _unflatten(leaves: Iterable[Any], names: list[str]) -> NVFP4Tensor:
     # Unchecked, since a tree's leaves may be mapped to anything.
-    tensor = object.__new__(NVFP4Tensor)
-    tensor.__dict__.update(dict.fromkeys(_FIELDS) | dict(zip(names, leaves, strict=True)))
-    return tensor
+    return NVFP4Tensor.unchecked(**dict(zip(names, leaves, strict=True)))
 
 
 _pytree.register_pytree_node(

@@ -21,6 +21,7 @@ DEFAULT_ARCHS = ("80", "90a", "100f", "120f")
 FOLDER_ARCHS = {
     "sm80": tuple(FIRST_NVCC),
     "sm90": ("90a", "100f", "110f", "120f"),
+    "sm90a": ("90a",),
     "sm100": ("100f",),
 }
 

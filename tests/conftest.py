@@ -21,11 +21,15 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=backend_params("gemv"))
-def gemv_backend(request, monkeypatch):
-    yield from use_backend("gemv", request.param, monkeypatch)
+def backend_fixture(op, gpu_only=False):
+    @pytest.fixture(params=backend_params(op, gpu_only))
+    def fixture(request, monkeypatch):
+        yield from use_backend(op, request.param, monkeypatch)
+
+    return fixture
 
 
-@pytest.fixture(params=backend_params("gemv", gpu_only=True))
-def gemv_gpu(request, monkeypatch):
-    yield from use_backend("gemv", request.param, monkeypatch)
+gemv_backend = backend_fixture("gemv")
+gemv_gpu = backend_fixture("gemv", gpu_only=True)
+linear_backend = backend_fixture("linear")
+linear_gpu = backend_fixture("linear", gpu_only=True)

@@ -25,8 +25,8 @@ class Backend(NamedTuple):
     def is_host_walk(self):
         return self.device == "cpu" and self.kernel.startswith("cutlass")
 
-    def takes(self, k):
-        return k % dispatch.k_multiple(self.op, self.kernel) == 0
+    def takes(self, k, tokens=1):
+        return dispatch.takes(self.op, self.kernel, k, tokens)
 
     def __call__(self, *args, **kwargs):
         return getattr(nv, self.op)(*args, kernel=self.kernel, **kwargs)

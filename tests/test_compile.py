@@ -5,7 +5,7 @@ import torch
 from support import assert_accurate
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.reference import Operands
+from nvfp4_gemv.reference import Operands, random_values, random_weight
 
 # torch's own, raised while it loads the compiler.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -45,3 +45,32 @@ def test_gemv_opcheck(device):
     options = (None, 1e-4, None, "auto")
     torch.library.opcheck(torch.ops.nvfp4_gemv.gemv, (*operands, *options))
     torch.library.opcheck(torch.ops.nvfp4_gemv.gemv_out, (*operands, out, *options))
+
+
+def test_a_layer_compiles_whole_with_its_gradient(device):
+    weight = random_weight((24, 464), device, per_row=True)
+    module = nv.NVFP4Linear(weight, random_values((24,), torch.bfloat16, device))
+    compiled = torch.compile(module, fullgraph=True)
+    for tokens in (3, 40):
+        x = random_values((2, tokens, 464), torch.bfloat16, device).requires_grad_()
+        results = compiled(x), module(x)
+        assert torch.equal(*results)
+        assert torch.equal(*(torch.autograd.grad(y, x, torch.ones_like(y))[0] for y in results))
+
+
+def test_quantize_and_linear_compile_whole(device):
+    def run(x, dense, packed):
+        return nv.linear(x, nv.quantize(dense)), nv.linear(x, packed), packed.dequantize()
+
+    x, dense = (random_values((rows, 64), torch.float16, device) for rows in (3, 24))
+    arguments = (x, dense, random_weight((8, 64), device))
+    assert all(map(torch.equal, torch.compile(run, fullgraph=True)(*arguments), run(*arguments)))
+
+
+def test_linear_and_conversions_opcheck(device):
+    weight = random_weight((24, 64), device)
+    packed = (weight.data, weight.scales, weight.global_scale)
+    x, bias = (random_values(s, torch.float16, device).requires_grad_() for s in ((3, 64), (24,)))
+    torch.library.opcheck(torch.ops.nvfp4_gemv.linear, (x, *packed, bias, False, "auto"))
+    torch.library.opcheck(torch.ops.nvfp4_gemv.quantize, (x.detach(), weight.global_scale))
+    torch.library.opcheck(torch.ops.nvfp4_gemv.dequantize, (*packed, torch.bfloat16))

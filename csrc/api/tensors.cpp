@@ -99,6 +99,21 @@ Fp4Matrix fp4_matrix(const Tensor& codes, const Tensor& scales) {
   return matrix;
 }
 
+RowValues row_values(const std::optional<Tensor>& values, int64_t rows, int64_t batches,
+                     const Tensor& beside) {
+  if (!values) return {};
+  require_same_device(*values, beside);
+  RowValues result{values->const_data_ptr(), float_type(*values)};
+  const auto sizes = values->sizes();
+  const int64_t expected[] = {rows, 1, batches};
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (sizes[axis] == 1) continue;
+    require(axis < 3 && sizes[axis] == expected[axis], "expected one value, or one for each row");
+    (axis == 0 ? result.row_stride : result.batch_stride) = values->stride(axis);
+  }
+  return result;
+}
+
 ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa, const Tensor& sfb,
                              const Tensor& out, const std::optional<Tensor>& alpha_tensor,
                              double alpha) {

@@ -44,6 +44,10 @@ void require_same_device(const Tensor& tensor, const Tensor& other);
 // `codes` and `scales` in gemv's forms: batch last, and the scales linear or blocked.
 Fp4Matrix fp4_matrix(const Tensor& codes, const Tensor& scales);
 
+// One float, or one for each row: [rows], [rows, 1] or [rows, 1, batches], where any size may be 1.
+RowValues row_values(const std::optional<Tensor>& values, int64_t rows, int64_t batches,
+                     const Tensor& beside);
+
 // The problem's N is the output's, so that a GEMV can be handed a padded `b`.
 ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa, const Tensor& sfb,
                              const Tensor& out, const std::optional<Tensor>& alpha_tensor,

@@ -10,6 +10,40 @@ struct LaunchShape {
   dim3 grid;
   int threads;
   int shared_bytes = 0;
+  unsigned cluster = 1;  // CTAs along x
+};
+
+template <auto kKernel>
+void allow_all_shared_memory(const DeviceInfo& device) {
+  static std::array<std::once_flag, kMaxDevices> done;
+  std::call_once(done[device.index], [&] {
+    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    device.shared_bytes_per_cta),
+               "raising a kernel's shared memory limit");
+  });
+}
+
+class LaunchConfig : public cudaLaunchConfig_t {
+ public:
+  LaunchConfig(const LaunchShape& shape, cudaStream_t on, bool overlap) : cudaLaunchConfig_t{} {
+    gridDim = shape.grid;
+    blockDim = shape.threads;
+    dynamicSmemBytes = shape.shared_bytes;
+    stream = on;
+    attrs = attributes_;
+    if (overlap) {
+      attrs[numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attrs[numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (shape.cluster > 1) {
+      attrs[numAttrs].id = cudaLaunchAttributeClusterDimension;
+      attrs[numAttrs++].val.clusterDim = {shape.cluster, 1, 1};
+    }
+  }
+  LaunchConfig(const LaunchConfig&) = delete;
+
+ private:
+  cudaLaunchAttribute attributes_[2] = {};
 };
 
 // Launches a kernel that calls wait_for_earlier_kernels() before it touches global memory.
@@ -18,26 +52,8 @@ template <auto kKernel, class... Arguments>
 void launch_dependent(const LaunchShape& shape, cudaStream_t stream,
                       const Arguments&... arguments) {
   const DeviceInfo& device = current_device();
-  static std::array<std::once_flag, kMaxDevices> limit_raised;
-  if (shape.shared_bytes > 48 * 1024) {
-    std::call_once(limit_raised[device.index], [&] {
-      check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                      device.shared_bytes_per_cta),
-                 "raising a kernel's shared memory limit");
-    });
-  }
-
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-
-  cudaLaunchConfig_t config{};
-  config.gridDim = shape.grid;
-  config.blockDim = shape.threads;
-  config.dynamicSmemBytes = shape.shared_bytes;
-  config.stream = stream;
-  config.attrs = &overlap;
-  config.numAttrs = device.major >= 9 && overlap_launches.load(std::memory_order_relaxed);
+  if (shape.shared_bytes > 48 * 1024) allow_all_shared_memory<kKernel>(device);
+  const LaunchConfig config(shape, stream, device.major >= 9 && overlap_launches);
   check_cuda(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
 }
 

@@ -83,6 +83,7 @@ __device__ inline void prefetch_to_l2(const void* address) {
   }
 NVFP4_DEFINE_LOADS(load_once, "L1::no_allocate")
 NVFP4_DEFINE_LOADS(load_and_keep, "L1::evict_last")
+NVFP4_DEFINE_LOADS(load_shared_line, "L1::evict_first")  // neighbouring loads want the rest of it
 #undef NVFP4_DEFINE_LOADS
 
 template <int kBytes>
@@ -117,6 +118,13 @@ __device__ inline void copy_async(void* to, const void* from, bool valid) {
                  "r"(size), "n"(kBytes)
                  : "memory");
   }
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+__device__ inline void wait_for_committed_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 __device__ inline void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

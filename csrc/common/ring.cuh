@@ -14,6 +14,7 @@
 
 #include "common/addressing.cuh"
 #include "common/block_dot.cuh"
+#include "common/fp4_copies.cuh"
 #include "common/launch.cuh"
 #include "common/panels.cuh"
 #include "common/pipe.cuh"
@@ -29,8 +30,6 @@ constexpr int kStageRows = 16;
 constexpr int kPanelStages = kPanelRows / kStageRows;
 constexpr int kScalePitch = kMaxSlabK / kBlockSize + 16;  // padded against bank conflicts
 constexpr int kScaleBytes = kStageRows * kScalePitch;     // a stage's codes follow its scales
-// About what memory can deliver to an SM between two kernels. More only delays the first loads.
-constexpr int kPrefetchBytes = 48 * 1024;
 
 // The matrix, and the ring's shape.
 struct Source {
@@ -61,21 +60,13 @@ inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int6
   require(config.warps >= 1 && config.warps <= kMaxWarps && config.stages <= kMaxSlots &&
               config.ctas_per_sm >= 1,
           "invalid configuration for the TMA ring");
-  require(k > 0 && k % 64 == 0 && k <= 1 << 30 && ceil_div(rows, 8) * batches <= INT_MAX / 16,
-          "the TMA ring needs K to be a multiple of 64, and sizes that fit 32 bits");
-  require(aligned_to(16, matrix.codes, matrix.row_stride, matrix.batch_stride) &&
-              aligned_to(4, matrix.scales, matrix.scale_row_stride, matrix.scale_batch_stride),
-          "the TMA ring needs codes aligned to 16 bytes and scales to 4");
+  require(ceil_div(rows, 8) * batches <= INT_MAX / 16, "too many rows for the TMA ring");
   const DeviceInfo& device = current_device();
   const int ctas = config.ctas_per_sm * device.sm_count;
 
   Source source{{}, matrix, Partition::of(rows, batches, ctas), int(rows), int(k), config.warps};
-  source.codes =
-      make_tensor_map({matrix.codes, k / 2, rows, batches, matrix.row_stride, matrix.batch_stride},
-                      source.code_pitch(), 8);
-  source.wide_scales = matrix.scale_layout == ScaleLayout::kLinear &&
-                       aligned_to(16, matrix.scales, matrix.scale_row_stride,
-                                  matrix.scale_batch_stride, k / 16, source.slab_k() / 16);
+  source.codes = map_codes(matrix, rows, k, batches, source.code_pitch(), 8);
+  source.wide_scales = allows_wide_scales(matrix, k) && source.slab_k() % 256 == 0;
   source.stages_offset = ceil_div(kernel_bytes, 128) * 128;
   const int room = device.shared_bytes_per_cta - source.stages_offset;
   source.stages = std::min(config.stages, room / source.stage_bytes());
@@ -95,19 +86,8 @@ __device__ inline Pipe open_ring(const Source& source, PipeBarriers& barriers, u
 
 // Called by the consumers, which have nothing else to do until earlier kernels finish.
 __device__ inline void prefetch_start(const Source& source, const Panel& panel) {
-  const Fp4Matrix& matrix = source.matrix;
   const int rows = min(8 * panel.octets, source.rows - panel.row);
-  const int k = min(source.k, 2 * kPrefetchBytes / rows / 256 * 256);
-  const bool linear = matrix.scale_layout == ScaleLayout::kLinear;
-  const int step = linear ? 64 : 4;
-  for (int row = threadIdx.x / 4; row < rows; row += 8 * source.warps) {
-    if (threadIdx.x % 4 == 0) prefetch_range(code_row(matrix, panel.batch, panel.row + row), k / 2);
-    if (!linear && row % 8 != 0) continue;  // an octet's blocked scales share their lines
-    const uint8_t* scales = scale_row(matrix, panel.batch, panel.row + row);
-    for (int block = threadIdx.x % 4 * step; block < k / kBlockSize; block += 4 * step) {
-      prefetch_to_l2(scales + scale_column(matrix, block));
-    }
-  }
+  prefetch_rows(source.matrix, panel.batch, panel.row, rows, 0, source.k, 32 * source.warps);
 }
 
 // A stage's part of the matrix.

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ..bench import gemv
+from ..bench import gemv, linear
 from ..bench.suite import Row, Suite, format_table
 from ..dispatch import kernels
 from .info import describe_build, describe_device
 
-SUITES = gemv.SUITES
+SUITES = gemv.SUITES | linear.SUITES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

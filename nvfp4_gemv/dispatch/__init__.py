@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
-from ..formats import BLOCK
 from .gemv import GEMV_KERNELS
-from .target import Choice, Target, names_for, target_of
+from .linear import LINEAR_KERNELS
+from .target import Choice, Kernel, Target, names_for, target_of
 
-__all__ = ["OPERATIONS", "Choice", "Target", "all_kernels", "k_multiple", "kernels", "target_of"]
+__all__ = ["OPERATIONS", "Choice", "Target", "all_kernels", "kernels", "takes", "target_of"]
 
-_TABLES = {"gemv": GEMV_KERNELS}
+_TABLES: dict[str, Sequence[Kernel[Any]]] = {"gemv": GEMV_KERNELS, "linear": LINEAR_KERNELS}
 OPERATIONS = tuple(_TABLES)
 
 
@@ -21,9 +24,9 @@ def kernels(op: str, device: torch.device | str | int) -> list[str]:
     return names_for(_TABLES[op], target_of(torch.device(device)))
 
 
-def k_multiple(op: str, kernel: str) -> int:
-    """What K must be a multiple of for `kernel`."""
-    return next((row.k_multiple for row in _TABLES[op] if row.name == kernel), BLOCK)
+def takes(op: str, kernel: str, k: int, tokens: int = 1) -> bool:
+    """Whether `kernel` accepts a problem of this size."""
+    return not any(row.refusal(k, tokens) for row in _TABLES[op] if row.name == kernel)
 
 
 def all_kernels(op: str) -> list[str]:

@@ -109,4 +109,4 @@ GEMV_KERNELS: tuple[Kernel[GemvProblem], ...] = (
 
 
 def choose_gemv(problem: GemvProblem, target: Target, name: str = "auto") -> Choice:
-    return choose(GEMV_KERNELS, problem, problem.k, target, name)
+    return choose(GEMV_KERNELS, problem, target, name, problem.k)

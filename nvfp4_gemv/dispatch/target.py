@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -12,9 +15,6 @@ from .. import _native
 
 Problem = TypeVar("Problem")
 
-# Each target's code runs on every GPU of one major compute capability, and on no other.
-_ARCH_BY_MAJOR = {8: "80", 9: "90a", 10: "100f", 11: "110f", 12: "120f"}
-
 
 @dataclass(frozen=True)
 class Target:
@@ -24,6 +24,7 @@ class Target:
     sm_count: int = 0
     architectures: tuple[str, ...] = _native.ARCHITECTURES
     cuda_version: tuple[int, int] | None = _native.CUDA_VERSION
+    cluster_capacity: tuple[int, ...] = ()  # on Hopper: how many clusters of 1 to 8 SMs fit
 
     @property
     def major(self) -> int:
@@ -37,7 +38,7 @@ class Target:
     def require_built(self) -> None:
         if self.capability is None:
             return
-        arch = _ARCH_BY_MAJOR.get(self.major)
+        arch = _native.ARCH_BY_MAJOR.get(self.major)
         if arch is None:
             raise ValueError(f"the device has {self}; expected 8.0 to 12.x, or CPU tensors")
         if arch not in self.architectures:
@@ -55,8 +56,17 @@ def target_of(device: torch.device) -> Target:
         raise ValueError(f"the device is {device}; expected a CUDA device or the CPU")
     if (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"the device is {device}; torch sees {torch.cuda.device_count()} GPUs")
-    properties = torch.cuda.get_device_properties(device)
-    return Target((properties.major, properties.minor), properties.multi_processor_count)
+    return _gpu_target(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _gpu_target(index: int) -> Target:
+    properties = torch.cuda.get_device_properties(index)
+    target = Target((properties.major, properties.minor), properties.multi_processor_count)
+    if target.major != 9 or "90a" not in target.architectures:
+        return target
+    capacity = tuple(_native.ops.cluster_capacity(index, size) for size in range(1, 9))
+    return dataclasses.replace(target, cluster_capacity=capacity)
 
 
 class Choice(NamedTuple):
@@ -73,8 +83,16 @@ class Kernel(Generic[Problem]):
     name: str
     runs_on: Callable[[Target], bool]
     k_multiple: int = 16
+    max_tokens: float = math.inf
     preferred: Callable[[Problem, Target], bool] = lambda problem, target: True
     configure: Callable[[Problem, Target], tuple[int, ...]] = lambda problem, target: ()
+
+    def refusal(self, k: int, tokens: int) -> str | None:
+        if k % self.k_multiple:
+            return f"K is {k}; kernel {self.name!r} expects a multiple of {self.k_multiple}"
+        if tokens > self.max_tokens:
+            return f"x has {tokens} tokens; kernel {self.name!r} expects at most {self.max_tokens}"
+        return None
 
 
 def names_for(table: Sequence[Kernel[Problem]], target: Target) -> list[str]:
@@ -83,7 +101,12 @@ def names_for(table: Sequence[Kernel[Problem]], target: Target) -> list[str]:
 
 
 def choose(
-    table: Sequence[Kernel[Problem]], problem: Problem, k: int, target: Target, name: str
+    table: Sequence[Kernel[Problem]],
+    problem: Problem,
+    target: Target,
+    name: str,
+    k: int,
+    tokens: int = 1,
 ) -> Choice:
     if not isinstance(name, str):
         raise TypeError(f"kernel must be a str, got {type(name).__name__}")
@@ -91,10 +114,10 @@ def choose(
     if name not in names:
         raise ValueError(f"kernel is {name!r}; expected one of {', '.join(names)} on {target}")
     if name == "auto":
-        fitting = (row for row in table if row.runs_on(target) and k % row.k_multiple == 0)
+        fitting = (row for row in table if row.runs_on(target) and not row.refusal(k, tokens))
         kernel = next(row for row in fitting if row.preferred(problem, target))
     else:
         kernel = next(row for row in table if row.name == name)
-        if k % kernel.k_multiple:
-            raise ValueError(f"K is {k}; kernel {name!r} expects a multiple of {kernel.k_multiple}")
+        if refusal := kernel.refusal(k, tokens):
+            raise ValueError(refusal)
     return Choice(kernel.name, kernel.configure(problem, target))

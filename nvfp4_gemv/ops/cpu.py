@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 
 from ..formats import BLOCK, CHUNK_VALUES, as_bytes, ceil_div, decode
 from ..layouts import BAND_ROWS, blocked_tiles, tiles_to_rows
 from .operands import Operand, batch_first
+
+
+def _parts(matrix: Operand, row_values: int) -> Iterator[tuple[slice, slice]]:
+    """Batches and rows to take at a time, if each row needs `row_values` floats."""
+    row_step = max(1, CHUNK_VALUES // (row_values * BAND_ROWS)) * BAND_ROWS
+    batch_step = max(1, row_step // matrix.rows)
+    for batch in range(0, matrix.batches, batch_step):
+        for row in range(0, matrix.rows, row_step):
+            yield slice(batch, batch + batch_step), slice(row, row + row_step)
 
 
 def decode_part(
@@ -22,6 +34,56 @@ def decode_part(
     return decode(part, tiles_to_rows(tiles)[:, : part.shape[1], :cols])
 
 
+def _row_values(values: torch.Tensor, rows: int, batches: int) -> torch.Tensor:
+    """One value, or [rows], [rows, 1] or [rows, 1, batches], as float32 [batches, rows]."""
+    column = values.detach().float().view(*values.shape, *(1,) * (3 - values.dim()))
+    return column.expand(rows, 1, batches)[:, 0].T
+
+
+def _exact_matmul_dtype() -> torch.dtype:
+    """float32, unless torch has been told that it may narrow float32 products."""
+    backend: Any = torch.backends.mkldnn
+    return torch.float32 if backend.matmul.fp32_precision in ("none", "ieee") else torch.float64
+
+
+def linear(
+    weight: Operand,
+    x: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    out: torch.Tensor,
+    row_scales: torch.Tensor | None,
+    token_scales: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    alpha: float,
+    beta: float,
+    static_weight: bool,
+) -> None:
+    """Takes the arguments of the CUDA operators."""
+    x, out = batch_first(x.detach()), batch_first(out.detach())
+    tokens = x.shape[1]
+    token_step = max(1, CHUNK_VALUES // max(weight.k, 4096))
+    dtype = _exact_matmul_dtype()
+    with torch.autocast("cpu", enabled=False):
+        for batches, rows in _parts(weight, max(weight.k, min(tokens, token_step))):
+            decoded = decode_part(weight, codes, scales, batches, rows).to(dtype)
+            for first in range(0, tokens, token_step):
+                some = slice(first, first + token_step)
+                values = x[batches, some].to(dtype) @ decoded.mT
+                if token_scales is not None:
+                    values *= _row_values(token_scales, tokens, weight.batches)[batches, some, None]
+                if row_scales is not None:
+                    values *= _row_values(row_scales, weight.rows, weight.batches)[
+                        batches, None, rows
+                    ]
+                values *= alpha
+                if bias is not None:
+                    values += _row_values(bias, weight.rows, weight.batches)[batches, None, rows]
+                if beta != 0:
+                    values += beta * out[batches, some, rows].float()
+                out[batches, some, rows] = values
+
+
 def gemv(
     left: Operand,
     right: Operand,
@@ -35,13 +97,7 @@ def gemv(
 ) -> None:
     factor = alpha if alpha_tensor is None else alpha_tensor.view(())
     result = batch_first(out.unsqueeze(1) if out.dim() == 1 else out).detach()
-    row_step = max(1, CHUNK_VALUES // (left.k * BAND_ROWS)) * BAND_ROWS
-    batch_step = max(1, row_step // left.rows)
-    for first_batch in range(0, left.batches, batch_step):
-        batches = slice(first_batch, first_batch + batch_step)
+    for batches, rows in _parts(left, left.k):
         vectors = decode_part(right, b, sfb, batches, slice(0, 1))
-        for first_row in range(0, left.rows, row_step):
-            rows = slice(first_row, first_row + row_step)
-            # Not a matmul, whose precision autocast and torch's global settings can lower.
-            products = decode_part(left, a, sfa, batches, rows).mul_(vectors)
-            result[batches, rows] = products.sum(-1, keepdim=True) * factor
+        products = decode_part(left, a, sfa, batches, rows).mul_(vectors)
+        result[batches, rows] = products.sum(-1, keepdim=True) * factor

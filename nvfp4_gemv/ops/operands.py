@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+import sys
 import warnings
 from typing import Any, NamedTuple
 
@@ -82,12 +83,25 @@ def _blocked_is_compact(meta: Metadata, rows: int, cols: int) -> bool:
     )
 
 
+def _callers_stack_level() -> int:
+    """Counted from this function's caller: the first frame outside the package."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("nvfp4_gemv."):
+        level, frame = level + 1, frame.f_back
+    return level
+
+
 @functools.cache
-def _warn_of_strided_k(name: str) -> None:
+def _warn_of_strided_k(name: str, batched: bool) -> None:
+    remedy = "Call .contiguous() on its codes once."
+    if batched:
+        remedy = (
+            f"Store it as [L, rows, K/2] and pass {name}.permute(1, 2, 0); .contiguous() on a "
+            "batch-last tensor undoes that order."
+        )
     warnings.warn(
-        f"K is not contiguous in {name}, so every call copies it. Store it as [L, rows, K/2] and "
-        f"pass {name}.permute(1, 2, 0); .contiguous() on a batch-last tensor undoes that order.",
-        stacklevel=7,
+        f"K is not contiguous in {name}, so every call copies it. {remedy}",
+        stacklevel=_callers_stack_level(),
     )
 
 
@@ -118,7 +132,7 @@ def check_operand(name: str, codes: Metadata, scales: Metadata) -> Operand:
             f"of {name} {list(codes.shape)}, or blocked scales, flat (.view(-1)) or 6-D"
         )
     if rows > 1 and batches > 0 and not _columns_are_contiguous(codes):
-        _warn_of_strided_k(name)
+        _warn_of_strided_k(name, len(codes.shape) == 3)
     return Operand(rows, k, batches, blocked, not _rows_are_aligned(codes, 16), not scales_in_place)
 
 

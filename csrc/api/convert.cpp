@@ -1,0 +1,77 @@
+// Operators for quantising, dequantising and changing the scales' layout.
+#include "sm80/convert.h"
+
+#include "api/tensors.h"
+#include "common/math.h"
+
+namespace nvfp4::api {
+namespace {
+
+bool holds_bytes(const Tensor& tensor, int64_t count) {
+  return tensor.is_contiguous() && tensor.element_size() == 1 && tensor.numel() == count;
+}
+
+uint8_t* bytes_of(const Tensor& tensor) { return static_cast<uint8_t*>(tensor.data_ptr()); }
+
+void quantize_rows(Tensor x, Tensor global_scales, Tensor codes, Tensor scales) {
+  require_same_device(x, codes);
+  require_same_device(x, scales);
+  require(x.dim() == 2 && x.is_contiguous() && holds_bytes(codes, x.numel() / 2) &&
+              holds_bytes(scales, x.numel() / kBlockSize),
+          "expected a compact matrix, and compact codes and scales of its size");
+  const LaunchScope scope(x);
+  quantize(x.const_data_ptr(), float_type(x), x.size(0), x.size(1),
+           row_values(global_scales, x.size(0), 1, x), bytes_of(codes), bytes_of(scales),
+           scope.stream());
+}
+
+void dequantize_rows(Tensor codes, Tensor scales, std::optional<Tensor> global_scales, Tensor out) {
+  require_same_device(codes, out);
+  require(out.is_contiguous() && out.numel() == 2 * codes.numel(),
+          "expected a compact out of the codes' size");
+  const MatrixView view = matrix_view(codes);
+  const LaunchScope scope(codes);
+  dequantize({fp4_matrix(codes, scales), row_values(global_scales, view.rows, view.batches, codes),
+              out.mutable_data_ptr(), float_type(out), view.rows, 2 * view.columns, view.batches},
+             scope.stream());
+}
+
+LinearScales linear_scales(const Tensor& linear, const Tensor& blocked) {
+  require_same_device(linear, blocked);
+  const MatrixView view = matrix_view(linear);
+  require(
+      linear.element_size() == 1 && holds_bytes(blocked, view.batches * ceil_div(view.rows, 128) *
+                                                             ceil_div(view.columns, 4) * 512),
+      "the blocked scales do not match the linear ones");
+  return {bytes_of(linear), view.rows,          view.columns,     view.batches,
+          view.row_stride,  view.column_stride, view.batch_stride};
+}
+
+void block_scales(Tensor linear, Tensor blocked) {
+  const LaunchScope scope(linear);
+  to_blocked(linear_scales(linear, blocked), bytes_of(blocked), scope.stream());
+}
+
+void unblock_scales(Tensor blocked, Tensor linear) {
+  const LaunchScope scope(linear);
+  from_blocked(bytes_of(blocked), linear_scales(linear, blocked), scope.stream());
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
+  m.def("quantize_rows(Tensor x, Tensor global_scales, Tensor(a!) codes, Tensor(b!) scales) -> ()");
+  m.def(
+      "dequantize_rows(Tensor codes, Tensor scales, Tensor? global_scales, Tensor(a!) out) -> ()");
+  m.def("block_scales(Tensor linear, Tensor(a!) blocked) -> ()");
+  m.def("unblock_scales(Tensor blocked, Tensor(a!) linear) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
+  m.impl("quantize_rows", TORCH_BOX(&quantize_rows));
+  m.impl("dequantize_rows", TORCH_BOX(&dequantize_rows));
+  m.impl("block_scales", TORCH_BOX(&block_scales));
+  m.impl("unblock_scales", TORCH_BOX(&unblock_scales));
+}
+
+}  // namespace nvfp4::api

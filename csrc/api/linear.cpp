@@ -1,0 +1,93 @@
+// Operators for 16-bit activations times NVFP4 weights. Tensors are batch last, as in gemv.
+#include "api/tensors.h"
+#include "common/math.h"
+#include "sm80/linear_portable.h"
+#include "sm90/linear_ring.h"
+#include "sm90a/linear_wgmma.h"
+
+namespace nvfp4::api {
+namespace {
+
+using MaybeTensor = std::optional<Tensor>;
+
+LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
+                           const Tensor& out, const MaybeTensor& row_scales,
+                           const MaybeTensor& token_scales, const MaybeTensor& bias) {
+  require_same_device(x, codes);
+  require_same_device(x, out);
+  const MatrixView tokens = matrix_view(x), weight = matrix_view(codes), result = matrix_view(out);
+  require(tokens.columns == 2 * weight.columns && tokens.batches == weight.batches &&
+              result.rows == tokens.rows && result.columns == weight.rows &&
+              result.batches == weight.batches && out.element_size() == 2,
+          "the shapes of x, the weight and out do not match");
+  require(x.element_size() == 2 && tokens.column_stride == 1 &&
+              aligned_to(16, x.const_data_ptr(), 2 * tokens.row_stride, 2 * tokens.batch_stride),
+          "x must be 16-bit, with K contiguous and rows aligned to 16 bytes");
+  return {{x.const_data_ptr(), float_type(x), tokens.row_stride, tokens.batch_stride},
+          fp4_matrix(codes, scales),
+          {out.mutable_data_ptr(), float_type(out), result.row_stride, result.column_stride,
+           result.batch_stride},
+          tokens.rows,
+          weight.rows,
+          tokens.columns,
+          weight.batches,
+          row_values(row_scales, weight.rows, weight.batches, x),
+          row_values(token_scales, tokens.rows, weight.batches, x),
+          row_values(bias, weight.rows, weight.batches, x)};
+}
+
+// The operators differ only in the kernel, and in the integers that configure it.
+template <class Config, auto kKernel, class... Integers>
+void linear(Tensor x, Tensor codes, Tensor scales, Tensor out, MaybeTensor row_scales,
+            MaybeTensor token_scales, MaybeTensor bias, double alpha, double beta,
+            bool static_weight, Integers... config) {
+  const LaunchScope scope(x);
+  LinearParams params = linear_params(x, codes, scales, out, row_scales, token_scales, bias);
+  params.alpha = float(alpha);
+  params.beta = float(beta);
+  params.static_weight = static_weight;
+  kKernel(params, Config{int(config)...}, scope.stream());
+}
+
+#ifdef NVFP4_WITH_SM90A
+int64_t cluster_capacity(int64_t device, int64_t size) {
+  const torch::stable::accelerator::DeviceGuard guard(device);
+  return wgmma_cluster_capacity(size);
+}
+#endif
+
+}  // namespace
+
+#define NVFP4_LINEAR_ARGUMENTS                                                   \
+  "(Tensor x, Tensor codes, Tensor scales, Tensor(a!) out, Tensor? row_scales, " \
+  "Tensor? token_scales, Tensor? bias, float alpha, float beta, bool static_weight, "
+
+STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
+  m.def("linear_portable" NVFP4_LINEAR_ARGUMENTS "int tile_tokens) -> ()");
+  m.def("linear_ring" NVFP4_LINEAR_ARGUMENTS "int warps, int stages, int ctas_per_sm) -> ()");
+  m.def("linear_wgmma" NVFP4_LINEAR_ARGUMENTS
+        "int tile_tokens, int splits, int sharers, int ws, int flags) -> ()");
+  m.def("cluster_capacity(int device, int size) -> int");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
+  constexpr auto kPortable = &linear<int, linear_portable, int64_t>;
+  m.impl("linear_portable", TORCH_BOX(kPortable));
+#ifdef NVFP4_WITH_SM90
+  constexpr auto kRing = &linear<RingConfig, linear_ring, int64_t, int64_t, int64_t>;
+  m.impl("linear_ring", TORCH_BOX(kRing));
+#endif
+#ifdef NVFP4_WITH_SM90A
+  constexpr auto kWgmma =
+      &linear<WgmmaConfig, linear_wgmma, int64_t, int64_t, int64_t, int64_t, int64_t>;
+  m.impl("linear_wgmma", TORCH_BOX(kWgmma));
+#endif
+}
+
+#ifdef NVFP4_WITH_SM90A
+STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CompositeExplicitAutograd, m) {
+  m.impl("cluster_capacity", TORCH_BOX(&cluster_capacity));
+}
+#endif
+
+}  // namespace nvfp4::api

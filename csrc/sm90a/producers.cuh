@@ -1,0 +1,82 @@
+// The wgmma kernels' producer warpgroup: a warp for x, one for codes, and two for scales.
+#pragma once
+
+#include "sm90a/tiles.cuh"
+#include "sm90a/wgmma.cuh"
+
+namespace nvfp4::sm90a {
+
+constexpr int kScaleCopiers = 64;
+
+// Sharers each load their part of the tokens, for both.
+__device__ inline void copy_tokens(const Tile& tile, const Teamwork& team, Pipe& pipe,
+                                   WaitOnce& wait) {
+  const WgmmaConfig& config = team.config;
+  const int steps = steps_per_slot(config.tile_tokens), bytes = step_bytes(config.tile_tokens);
+  const int first = team.sharer() * config.tile_tokens / 2;
+  const uint16_t ranks = 3 << (team.rank() & ~1);
+  prefetch_map(tile.problem->x);
+#pragma unroll 1
+  for (int k = tile.k_begin; k < tile.k_end; pipe.advance()) {
+    uint8_t* to = pipe.wait_until_free() + first * 2 * kStepK;
+    pipe.full_barrier().arrive_and_expect(steps * bytes);
+    wait();
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, k += kStepK, to += bytes) {
+      const BoxCorner corner{k / (kWordBytes / 2), tile.token + first, tile.batch};
+      if (config.sharers == 1) {
+        load_box(to, tile.problem->x, corner, pipe.full_barrier());
+      } else {
+        multicast_box(to, tile.problem->x, corner, pipe.full_barrier(), ranks);
+      }
+    }
+  }
+}
+
+__device__ inline void copy_codes(const Tile& tile, Pipe& pipe, WaitOnce& wait) {
+  prefetch_map(tile.problem->codes);
+#pragma unroll 1
+  for (int k = tile.k_begin; k < tile.k_end; k += kStageK, pipe.advance()) {
+    uint8_t* stage = pipe.wait_until_free();
+    pipe.full_barrier().arrive_and_expect(sizeof(WeightStage::codes));
+    wait();
+    load_box(stage, tile.problem->codes, {k / 2 / kWordBytes, tile.row, tile.batch},
+             pipe.full_barrier());
+  }
+}
+
+// A thread copies two rows. Scales past K become zeros, so that no stale NaN meets TMA's zeros.
+__device__ inline void copy_scales(const Tile& tile, Pipe& pipe, WaitOnce& wait) {
+  const LinearParams& p = tile.problem->params;
+  const int first_row = threadIdx.x % kScaleCopiers, k_extent = p.k;
+  const int quad_stride = scale_quad_stride(p.weight);
+  const bool wide = tile.problem->wide_scales;
+  const uint8_t* from[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int row = min(tile.row + first_row + i * kScaleCopiers, int(p.n) - 1);
+    from[i] =
+        scale_row(p.weight, tile.batch, row) + scale_column(p.weight, tile.k_begin / kBlockSize);
+  }
+#pragma unroll 1
+  for (int k = tile.k_begin; k < tile.k_end; k += kStageK, pipe.advance()) {
+    auto& stage = *reinterpret_cast<WeightStage*>(pipe.wait_until_free());
+    wait();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      uint32_t* to = stage.scales[first_row + i * kScaleCopiers];
+      if (wide) {
+        copy_async<16>(to, from[i], true);
+      } else {
+#pragma unroll
+        for (int step = 0; step < kStageSteps; ++step) {
+          copy_async<4>(to + step, from[i] + step * quad_stride, k + step * kStepK < k_extent);
+        }
+      }
+      from[i] += kStageSteps * quad_stride;
+    }
+    pipe.full_barrier().arrive_after_copies();
+  }
+}
+
+}  // namespace nvfp4::sm90a

@@ -1,0 +1,130 @@
+// wgmma with A in registers and B in shared memory, and the cluster instructions.
+#pragma once
+
+#include "common/tma.cuh"
+#include "params.h"
+
+namespace nvfp4::sm90a {
+
+// Describes K-major rows of 128 bytes with the 128-byte swizzle: eight rows are 1,024 bytes apart.
+__device__ inline uint64_t swizzled_descriptor(const void* tile) {
+  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | 1 << 16 |
+         (shared_address(tile) >> 4 & 0x3FFF);
+}
+
+// An asm statement takes only literal lists, so the accumulators' are built up 16 at a time.
+#define NVFP4_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define NVFP4_SUMS_32 \
+  NVFP4_SUMS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NVFP4_SUMS_48 \
+  NVFP4_SUMS_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define NVFP4_SUMS_64 \
+  NVFP4_SUMS_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NVFP4_SUMS_80 \
+  NVFP4_SUMS_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define NVFP4_SUMS_96 \
+  NVFP4_SUMS_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NVFP4_SUMS_112                                                                       \
+  NVFP4_SUMS_96                                                                              \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, " \
+  "%111"
+#define NVFP4_SUMS_128                                                                     \
+  NVFP4_SUMS_112                                                                           \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, " \
+  "%126, %127"
+#define NVFP4_BIND_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define NVFP4_BIND(i) \
+  NVFP4_BIND_4(i), NVFP4_BIND_4(i + 4), NVFP4_BIND_4(i + 8), NVFP4_BIND_4(i + 12)
+#define NVFP4_BIND_16 NVFP4_BIND(0)
+#define NVFP4_BIND_32 NVFP4_BIND_16, NVFP4_BIND(16)
+#define NVFP4_BIND_48 NVFP4_BIND_32, NVFP4_BIND(32)
+#define NVFP4_BIND_64 NVFP4_BIND_48, NVFP4_BIND(48)
+#define NVFP4_BIND_80 NVFP4_BIND_64, NVFP4_BIND(64)
+#define NVFP4_BIND_96 NVFP4_BIND_80, NVFP4_BIND(80)
+#define NVFP4_BIND_112 NVFP4_BIND_96, NVFP4_BIND(96)
+#define NVFP4_BIND_128 NVFP4_BIND_112, NVFP4_BIND(112)
+
+#define NVFP4_WGMMA(n, type, list, inputs, ...)                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" list \
+               "}, " inputs ", 1, 1, 1, 0;"                                              \
+               : __VA_ARGS__                                                             \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
+// sums[64 x n] += a[64 x 16] * b[n x 16]^T, in the background.
+#define NVFP4_DEFINE_WGMMA(n, count, inputs)                                               \
+  template <FloatType kType>                                                               \
+  __device__ inline void wgmma(float (&sums)[count], const uint32_t (&a)[4], uint64_t b) { \
+    if constexpr (kType == FloatType::kFloat16) {                                          \
+      NVFP4_WGMMA(n, "f16", NVFP4_SUMS_##count, inputs, NVFP4_BIND_##count);               \
+    } else {                                                                               \
+      NVFP4_WGMMA(n, "bf16", NVFP4_SUMS_##count, inputs, NVFP4_BIND_##count);              \
+    }                                                                                      \
+  }
+
+NVFP4_DEFINE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20")
+NVFP4_DEFINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
+NVFP4_DEFINE_WGMMA(96, 48, "{%48, %49, %50, %51}, %52")
+NVFP4_DEFINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68")
+NVFP4_DEFINE_WGMMA(160, 80, "{%80, %81, %82, %83}, %84")
+NVFP4_DEFINE_WGMMA(192, 96, "{%96, %97, %98, %99}, %100")
+NVFP4_DEFINE_WGMMA(256, 128, "{%128, %129, %130, %131}, %132")
+
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kPending>
+__device__ inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving the making or the use of a register across this point.
+__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class T, int kCount>
+__device__ inline void pin(T (&values)[kCount]) {
+#pragma unroll
+  for (T& value : values) pin(value);
+}
+
+__device__ inline void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+}
+__device__ inline void cluster_wait() {
+  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+}
+
+// Where an address of this CTA's shared memory is in another CTA of the cluster.
+__device__ inline uint32_t address_in(int rank, uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+__device__ inline void arrive_in(int rank, Barrier& barrier) {
+  asm volatile(
+      "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, barrier.address()))
+      : "memory");
+}
+
+__device__ inline float4 load_from(int rank, const float4* pointer) {
+  float4 value;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "r"(address_in(rank, shared_address(pointer))));
+  return value;
+}
+
+// load_box to the same place, and the same barrier, in each CTA of `ranks`, a bit mask.
+__device__ inline void multicast_box(void* to, const CUtensorMap& map, BoxCorner corner,
+                                     Barrier& barrier, uint16_t ranks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(corner.word), "r"(corner.row), "r"(corner.batch), "r"(barrier.address()),
+      "h"(ranks)
+      : "memory");
+}
+
+}  // namespace nvfp4::sm90a

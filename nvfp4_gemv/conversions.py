@@ -1,0 +1,115 @@
+"""Quantising and dequantising compact tensors: CUDA kernels where they are built, else torch.
+
+The arithmetic is NVIDIA ModelOpt's, and docs/formats.md states it. Both paths give the same bytes.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from ._native import has_kernels, ops
+from .formats import (
+    BLOCK,
+    CHUNK_VALUES,
+    E2M1_MAGNITUDES,
+    E2M1_MAX,
+    E4M3_MAX,
+    E4M3_MIN,
+    decode,
+)
+
+
+def _row_chunks(rows: int, k: int) -> Iterator[slice]:
+    step = max(1, CHUNK_VALUES // k)
+    return (slice(first, first + step) for first in range(0, rows, step))
+
+
+def _scale_per_row(global_scale: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A global scale as [rows, 1], for `like` flattened to rows. A single one is not copied."""
+    return global_scale.expand(*like.shape[:-1], 1).reshape(-1, 1)
+
+
+def _compact(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _empty_packed(x: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    *rows, k = x.shape
+    return (
+        x.new_empty((*rows, k // 2), dtype=torch.uint8),
+        x.new_empty((*rows, k // BLOCK), dtype=torch.uint8),
+    )
+
+
+def _quantize(x: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    codes, scales = _empty_packed(x, global_scale)
+    if x.numel() == 0:
+        return codes, scales
+    k = x.shape[-1]
+    rows, factors = x.reshape(-1, k), _scale_per_row(global_scale, x)
+    if has_kernels(x):
+        ops.quantize_rows.default(_compact(rows), factors, codes, scales)
+        return codes, scales
+    for chunk in _row_chunks(len(rows), k):
+        packed = _quantize_in_torch(rows[chunk], factors[chunk])
+        codes.view(-1, k // 2)[chunk], scales.view(-1, k // BLOCK)[chunk] = packed
+    return codes, scales
+
+
+def _quantize_in_torch(
+    rows: torch.Tensor, factors: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    blocks = rows.float().unflatten(-1, (-1, BLOCK))
+    amax = blocks.abs().amax(-1)
+    ideal = amax / (E2M1_MAX * factors)
+    ideal = torch.where((ideal == 0) | (amax == 0), 1.0, ideal).clamp(E4M3_MIN, E4M3_MAX)
+    scale_bytes = ideal.to(torch.float8_e4m3fn).view(torch.uint8) & 0x7F  # a NaN may be negative
+
+    steps = scale_bytes.view(torch.float8_e4m3fn).float() * factors
+    scaled = (blocks / steps.unsqueeze(-1)).flatten(-2)
+    magnitudes = scaled.abs()
+    codes = (scaled < 0).to(torch.uint8) * 8
+    for code, (below, above) in enumerate(itertools.pairwise(E2M1_MAGNITUDES)):
+        midpoint = (below + above) / 2
+        codes += magnitudes >= midpoint if code % 2 else magnitudes > midpoint  # ties to even
+    return codes[:, 0::2] | codes[:, 1::2] << 4, scale_bytes
+
+
+def _empty_values(
+    codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    return codes.new_empty((*codes.shape[:-1], 2 * codes.shape[-1]), dtype=dtype)
+
+
+def _dequantize(
+    codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    values = _empty_values(codes, scales, global_scale, dtype)
+    if values.numel() == 0:
+        return values
+    k = values.shape[-1]
+    factors = None if global_scale is None else _scale_per_row(global_scale, codes)
+    rows, codes, scales = (
+        values.view(-1, k),
+        codes.reshape(-1, k // 2),
+        scales.reshape(-1, k // BLOCK),
+    )
+    if has_kernels(codes) and dtype != torch.float64:
+        ops.dequantize_rows.default(_compact(codes), _compact(scales), factors, values)
+        return values
+    for chunk in _row_chunks(len(rows), k):
+        decoded = decode(codes[chunk], scales[chunk])
+        rows[chunk] = decoded if factors is None else decoded * factors[chunk]
+    return values
+
+
+# As operators, a compiler neither has to trace these nor can it reorder their arithmetic.
+quantize_op = torch.library.custom_op("nvfp4_gemv::quantize", _quantize, mutates_args=())
+quantize_op.register_fake(_empty_packed)
+dequantize_op = torch.library.custom_op("nvfp4_gemv::dequantize", _dequantize, mutates_args=())
+dequantize_op.register_fake(_empty_values)

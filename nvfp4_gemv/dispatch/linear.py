@@ -1,0 +1,57 @@
+"""Which kernel serves 16-bit activations times NVFP4 weights, and with what configuration."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..formats import ceil_div
+from .ring import MAX_WARPS, RingConfig, ring_config
+from .target import Choice, Kernel, Target, choose
+from .wgmma import wgmma_config
+
+RING_TOKENS = 16
+
+
+class LinearProblem(NamedTuple):
+    tokens: int
+    n: int
+    k: int
+    batches: int = 1
+
+
+def _ring_config(problem: LinearProblem, target: Target) -> RingConfig:
+    # Compute capability 12.x has less than half the shared memory.
+    config = ring_config(problem.k, MAX_WARPS // 2 if target.major == 12 else MAX_WARPS)
+    return config._replace(warps=max(2, config.warps))
+
+
+def _portable_config(problem: LinearProblem, target: Target) -> tuple[int]:
+    """The largest tile that the tokens need, unless a smaller one would use more of the SMs."""
+    for tile_tokens, tile_rows in ((64, 128), (32, 64)):
+        tiles = ceil_div(problem.tokens, tile_tokens) * ceil_div(problem.n, tile_rows)
+        if problem.tokens > tile_tokens // 2 and 2 * tiles * problem.batches > target.sm_count:
+            return (tile_tokens,)
+    return (16 if problem.tokens > 8 else 8,)
+
+
+LINEAR_KERNELS: tuple[Kernel[LinearProblem], ...] = (
+    Kernel("cpu", lambda target: target.capability is None),
+    Kernel(
+        "ring",
+        lambda target: target.major >= 9,
+        k_multiple=64,
+        max_tokens=RING_TOKENS,
+        configure=_ring_config,
+    ),
+    Kernel(
+        "wgmma",
+        lambda target: target.major == 9,
+        k_multiple=64,
+        configure=lambda problem, target: wgmma_config(*problem, target),
+    ),
+    Kernel("portable", lambda target: target.major >= 8, configure=_portable_config),
+)
+
+
+def choose_linear(problem: LinearProblem, target: Target, name: str = "auto") -> Choice:
+    return choose(LINEAR_KERNELS, problem, target, name, problem.k, problem.tokens)

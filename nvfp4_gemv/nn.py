@@ -1,0 +1,121 @@
+"""A linear layer whose weight stays in NVFP4."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .checks import require_tensor
+from .formats import CODE_DTYPES, SCALE_DTYPES, as_bytes
+from .ops.linear import check_bias, linear
+from .quantization import quantize
+from .tensor import NVFP4Tensor, checked_global_scale
+
+_PACKED = {"weight": CODE_DTYPES, "weight_scale": SCALE_DTYPES, "weight_scale_2": (torch.float32,)}
+
+
+class NVFP4Linear(torch.nn.Module):
+    """A drop-in for `torch.nn.Linear` in inference, with a frozen NVFP4 weight.
+
+    The state dict has ModelOpt's keys: `weight`, `weight_scale`, `weight_scale_2` and `bias`.
+    Changing the module's dtype changes only the bias. Set `static_weight` once nothing writes the
+    weight any more: see `linear`.
+    """
+
+    weight: torch.Tensor
+    weight_scale: torch.Tensor
+    weight_scale_2: torch.Tensor
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self, weight: NVFP4Tensor, bias: torch.Tensor | None = None, *, static_weight: bool = False
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, NVFP4Tensor):
+            raise TypeError(f"weight must be an NVFP4Tensor, got {type(weight).__name__}")
+        if len(weight.shape) != 2:
+            raise ValueError(f"weight has shape {list(weight.shape)}; expected [N, K]")
+        self.out_features, self.in_features = weight.shape
+        self.static_weight = static_weight
+        self.register_buffer("weight", as_bytes(weight.data))
+        self.register_buffer("weight_scale", weight.scales.view(torch.float8_e4m3fn))
+        self.register_buffer("weight_scale_2", weight.scale_or_one())
+        if bias is not None:
+            require_tensor("bias", bias)
+            check_bias((bias.shape, bias.dtype, bias.device), self.out_features, weight.device)
+            bias = torch.nn.Parameter(bias.detach(), requires_grad=False)
+        self.register_parameter("bias", bias)
+
+    @classmethod
+    def from_linear(cls, module: torch.nn.Linear, *, static_weight: bool = False) -> NVFP4Linear:
+        """A quantised copy of `module`, which is left as it is."""
+        if not isinstance(module, torch.nn.Linear):
+            raise TypeError(f"module must be a torch.nn.Linear, got {type(module).__name__}")
+        bias = None if module.bias is None else module.bias.detach().clone()
+        return cls(quantize(module.weight), bias, static_weight=static_weight).train(
+            module.training
+        )
+
+    @property
+    def packed(self) -> NVFP4Tensor:
+        """The weight. It shares the module's memory."""
+        return NVFP4Tensor.unchecked(self.weight, self.weight_scale, self.weight_scale_2)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return linear(x, self.packed, self.bias, static_weight=self.static_weight)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}"
+        )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        packed = [getattr(self, name) for name in _PACKED]
+
+        def keeping_dtypes(tensor: torch.Tensor) -> torch.Tensor:
+            if not any(tensor is own for own in packed):
+                return fn(tensor)
+            # Casts pass over integers, and moves do not.
+            bits = tensor.view(torch.int32 if tensor.dtype == torch.float32 else torch.uint8)
+            moved = fn(bits)
+            return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(
+                tensor.dtype
+            )
+
+        return super()._apply(keeping_dtypes, recurse)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        # torch would convert values to the buffers' dtypes, which turns packed bits into nonsense.
+        errors: list[str] = arguments[-1]
+        if problems := _wrong_dtypes(state_dict, prefix):
+            errors.extend(problems)
+            return
+        for name in _PACKED:
+            if isinstance(tensor := state_dict.get(prefix + name), torch.Tensor):
+                state_dict[prefix + name] = tensor.view(getattr(self, name).dtype)
+        scale = state_dict.get(prefix + "weight_scale_2")
+        if isinstance(scale, torch.Tensor) and scale.shape != self.weight_scale_2.shape:
+            # One for the tensor and one for each row are both valid, whichever the module had.
+            try:
+                checked_global_scale(
+                    scale,
+                    "weight",
+                    self.weight.new_empty(self.out_features, 0, device=scale.device),
+                )
+            except ValueError as error:
+                errors.append(f"{prefix}weight_scale_2: {error}")
+                return
+            self.weight_scale_2 = self.weight_scale_2.new_empty(scale.shape)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def _wrong_dtypes(state_dict: Mapping[str, object], prefix: str) -> list[str]:
+    return [
+        f"{prefix}{name} is {tensor.dtype}; expected {' or '.join(map(str, dtypes))}"
+        for name, dtypes in _PACKED.items()
+        if isinstance(tensor := state_dict.get(prefix + name), torch.Tensor)
+        and tensor.dtype not in dtypes
+    ]

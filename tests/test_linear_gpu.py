@@ -1,0 +1,98 @@
+"""What only a GPU can show of linear: streams, graphs, races, memory and large problems."""
+
+import pytest
+import torch
+from support import assert_accurate, assert_same_bits_over_runs, capture, copy_late
+
+import nvfp4_gemv as nv
+from nvfp4_gemv.dispatch.wgmma import TILE_TOKENS, candidates
+from nvfp4_gemv.reference import exact_linear, random_values, random_weight
+
+pytestmark = pytest.mark.gpu
+
+
+def tokens_of(count, k, seed=0):
+    return random_values((count, k), torch.bfloat16, "cuda", seed)
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 64, 200, 1000])
+@pytest.mark.parametrize("static_weight", [False, True])
+def test_accurate_and_same_bits_over_1000_runs(linear_gpu, tokens, static_weight):
+    if not linear_gpu.takes(2880, tokens):
+        pytest.skip("too many tokens for this kernel")
+    x, weight = (
+        tokens_of(tokens, 2880),
+        random_weight((9000 if tokens < 64 else 3000, 2880), "cuda"),
+    )
+    assert_accurate(linear_gpu(x, weight), exact_linear(x, weight))
+    assert_same_bits_over_runs(lambda: linear_gpu(x, weight, static_weight=static_weight))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tile_tokens", TILE_TOKENS)
+def test_every_wgmma_configuration(tile_tokens, dtype):
+    if "wgmma" not in nv.kernels("linear", "cuda"):
+        pytest.skip("needs Hopper")
+    for n, k in ((4480, 2048), (385, 2112)):
+        x, weight = random_values((1100, k), dtype, "cuda"), random_weight((n, k), "cuda")
+        expected = exact_linear(x, weight)
+        for config in candidates(k):
+            if config.tile_tokens == tile_tokens:
+                buffer = torch.full((1102, n + 2), torch.nan, dtype=dtype, device="cuda")
+                out = buffer[1:-1, :n]
+                tensors = (x, weight.data, weight.scales, out, weight.global_scale, None, None)
+                torch.ops.nvfp4_gemv.linear_wgmma(*tensors, 1.0, 0.0, False, *config)
+                assert expected.error(out) <= 1, config
+                assert buffer.isnan().sum() == buffer.numel() - out.numel(), config
+
+
+def test_offsets_past_32_bits(linear_gpu):
+    if torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("needs 12 GiB")
+    x, tail = tokens_of(3, 16384), random_weight((100, 16384), "cuda")
+    codes, scales = tail.data.new_zeros(540_000, 8192), tail.data.new_zeros(540_000, 1024)
+    codes[-100:], scales[-100:] = tail.data, tail.scales
+    result = linear_gpu(x, nv.NVFP4Tensor(codes, scales, tail.global_scale))
+    assert_accurate(result[:, -100:], exact_linear(x, tail))
+    assert not result[:, :-100].any()
+    del codes, scales
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_first_call_in_a_graph_with_no_sync(linear_gpu):
+    x, weight = tokens_of(6, 1472).view(2, 3, -1), random_weight((123, 1472), "cuda")
+
+    def without_sync():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return linear_gpu(x, weight)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    graph, result = capture(without_sync)
+    x.copy_(tokens_of(6, 1472, seed=1).view_as(x))
+    graph.replay()
+    assert_accurate(result, exact_linear(x, weight))
+
+
+@pytest.mark.parametrize("late", range(5), ids=["x", "codes", "scales", "global_scale", "bias"])
+def test_waits_for_a_slow_producer_on_a_side_stream(linear_gpu, late):
+    x, weight, bias = tokens_of(4, 1024), random_weight((64, 1024), "cuda"), tokens_of(1, 64)[0]
+    final = [x, weight.data, weight.scales, weight.global_scale, bias]
+    inputs = [torch.zeros_like(t) if i == late else t for i, t in enumerate(final)]
+    arguments = (inputs[0], nv.NVFP4Tensor(*inputs[1:4]), inputs[4])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        linear_gpu(*arguments)  # so that the next call finds its memory, and launches at once
+        copy_late(inputs[late], final[late])
+        result = linear_gpu(*arguments, static_weight=late in (0, 4))
+    torch.cuda.synchronize()
+    assert_accurate(result, exact_linear(x, weight, bias))
+
+
+def test_allocates_only_its_output(linear_gpu):
+    x, weight = tokens_of(16, 4096), random_weight((512, 4096), "cuda", per_row=True)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    linear_gpu(x, weight)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1

@@ -1,0 +1,122 @@
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load, save
+from support import assert_accurate
+
+import nvfp4_gemv as nv
+from nvfp4_gemv.reference import exact_linear, random_values, random_weight
+
+
+def layer(seed=0, per_row=False):
+    weight = random_weight((24, 64), "cpu", seed, per_row=per_row)
+    return nv.NVFP4Linear(weight, random_values((24,), torch.float32, "cpu", seed))
+
+
+def packed_state(module):
+    state = module.state_dict()
+    state.pop("bias")
+    return {
+        k: (t.dtype, t.shape, t.cpu().flatten().view(torch.uint8).tolist())
+        for k, t in state.items()
+    }
+
+
+def test_stands_in_for_nn_linear(device):
+    dense = torch.nn.Linear(64, 24, device=device, dtype=torch.bfloat16)
+    module = nv.NVFP4Linear.from_linear(dense)
+    x = random_values((2, 5, 64), torch.bfloat16, device)
+    assert (module.in_features, module.out_features, module.static_weight) == (64, 24, False)
+    assert_accurate(module(x), exact_linear(x, nv.quantize(dense.weight), dense.bias))
+    assert (module(x) - dense(x)).norm() < 0.15 * dense(x).norm()
+    assert not module(x).requires_grad
+
+
+def test_state_dict_has_modelopts_keys_and_dtypes():
+    assert {name: tensor.dtype for name, tensor in layer().state_dict().items()} == {
+        "weight": torch.uint8,
+        "weight_scale": torch.float8_e4m3fn,
+        "weight_scale_2": torch.float32,
+        "bias": torch.float32,
+    }
+
+
+@pytest.mark.parametrize(
+    ("convert", "bias_dtype"),
+    [
+        (lambda m: m.half(), torch.float16),
+        (lambda m: m.bfloat16(), torch.bfloat16),
+        (lambda m: m.to(torch.float16).float(), torch.float32),
+        (lambda m: m.type(torch.float16), torch.float16),
+        (copy.deepcopy, torch.float32),
+    ],
+)
+def test_casts_and_moves_leave_the_weight_intact(device, convert, bias_dtype):
+    module = convert(torch.nn.Sequential(layer()).to(device))[0]
+    assert packed_state(module) == packed_state(layer())
+    assert module.bias.dtype == bias_dtype
+    assert {tensor.device.type for tensor in module.state_dict().values()} == {device}
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("per_row", [False, True])
+def test_state_survives_a_file(per_row, assign):
+    source, target = layer(1, per_row), layer(2, not per_row)
+    target.load_state_dict(load(save(source.state_dict())), assign=assign)
+    assert packed_state(target) == packed_state(source)
+
+
+def test_loading_takes_bits_and_refuses_values():
+    source, target = layer(1), layer(2)
+    state = source.state_dict()
+    target.load_state_dict(state | {"weight_scale": state["weight_scale"].view(torch.uint8)})
+    assert packed_state(target) == packed_state(source)
+    for name, bad, message in [
+        ("weight", torch.zeros(24, 32), "weight is torch.float32"),
+        ("weight_scale", state["weight_scale"].half(), "weight_scale is torch.float16"),
+        ("weight_scale_2", torch.ones(24), r"weight_scale_2: .*\[24, 1\]"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            target.load_state_dict(layer(3).state_dict() | {name: bad})
+        assert packed_state(target) == packed_state(source)
+
+
+def test_passes_on_static_weight(monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        "nvfp4_gemv.nn.linear", lambda *_, static_weight: seen.append(static_weight)
+    )
+    module = layer()
+    module(None)
+    module.static_weight = True
+    module(None)
+    assert seen == [False, True]
+
+
+def test_an_adapter_trains_through_it(device):
+    torch.manual_seed(0)
+    module = layer().to(device)
+    adapter = torch.zeros(64, 64, device=device, requires_grad=True)
+    x = torch.randn(32, 64, device=device)
+    goal = module((x + x @ torch.randn_like(adapter) / 8).bfloat16())
+    optimizer = torch.optim.Adam([adapter], lr=0.01)
+    losses = []
+    for _ in range(40):
+        optimizer.zero_grad()
+        loss = (module((x + x @ adapter).bfloat16()) - goal).float().square().mean()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0] / 10
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="weight must be an NVFP4Tensor"):
+        nv.NVFP4Linear(torch.zeros(4, 16))
+    with pytest.raises(ValueError, match=r"bias has shape \[3\]"):
+        nv.NVFP4Linear(random_weight((4, 16), "cpu"), torch.zeros(3))
+    with pytest.raises(TypeError, match="module must be"):
+        nv.NVFP4Linear.from_linear(torch.nn.ReLU())
+    with pytest.raises(ValueError, match="K = 232"):
+        nv.NVFP4Linear.from_linear(torch.nn.Linear(232, 4))
