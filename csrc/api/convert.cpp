@@ -21,7 +21,7 @@ void quantize_rows(Tensor x, Tensor global_scales, Tensor codes, Tensor scales) 
           "expected a compact matrix, and compact codes and scales of its size");
   const LaunchScope scope(x);
   quantize(x.const_data_ptr(), float_type(x), x.size(0), x.size(1),
-           row_values(global_scales, x.size(0), 1, x), bytes_of(codes), bytes_of(scales),
+           row_scales(global_scales, x.size(0), 1, x), bytes_of(codes), bytes_of(scales),
            scope.stream());
 }
 
@@ -31,7 +31,7 @@ void dequantize_rows(Tensor codes, Tensor scales, std::optional<Tensor> global_s
           "expected a compact out of the codes' size");
   const MatrixView view = matrix_view(codes);
   const LaunchScope scope(codes);
-  dequantize({fp4_matrix(codes, scales), row_values(global_scales, view.rows, view.batches, codes),
+  dequantize({fp4_matrix(codes, scales), row_scales(global_scales, view.rows, view.batches, codes),
               out.mutable_data_ptr(), float_type(out), view.rows, 2 * view.columns, view.batches},
              scope.stream());
 }

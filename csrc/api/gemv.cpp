@@ -20,10 +20,10 @@ void portable(Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor out,
 #ifdef NVFP4_WITH_SM90
 void ring(Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor out,
           std::optional<Tensor> alpha_tensor, double alpha, int64_t warps, int64_t stages,
-          int64_t ctas_per_sm) {
+          int64_t splits, int64_t workers) {
   const LaunchScope scope(a);
   gemv_ring(product_params(a, b, sfa, sfb, out, alpha_tensor, alpha),
-            {int(warps), int(stages), int(ctas_per_sm)}, scope.stream());
+            {int(warps), int(stages), int(splits), int(workers)}, scope.stream());
 }
 #endif
 
@@ -36,7 +36,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
       "int tiles_per_cta, bool stage_vector, bool hardware_conversion) -> ()");
   m.def(
       "gemv_ring(Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor(a!) out, "
-      "Tensor? alpha_tensor, float alpha, int warps, int stages, int ctas_per_sm) -> ()");
+      "Tensor? alpha_tensor, float alpha, int warps, int stages, int splits, int workers) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {

@@ -31,8 +31,8 @@ LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& s
           weight.rows,
           tokens.columns,
           weight.batches,
-          row_values(row_scales, weight.rows, weight.batches, x),
-          row_values(token_scales, tokens.rows, weight.batches, x),
+          api::row_scales(row_scales, weight.rows, weight.batches, x),
+          api::row_scales(token_scales, tokens.rows, weight.batches, x),
           row_values(bias, weight.rows, weight.batches, x)};
 }
 
@@ -64,9 +64,10 @@ int64_t cluster_capacity(int64_t device, int64_t size) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def("linear_portable" NVFP4_LINEAR_ARGUMENTS "int tile_tokens) -> ()");
-  m.def("linear_ring" NVFP4_LINEAR_ARGUMENTS "int warps, int stages, int ctas_per_sm) -> ()");
+  m.def("linear_ring" NVFP4_LINEAR_ARGUMENTS
+        "int warps, int stages, int splits, int workers) -> ()");
   m.def("linear_wgmma" NVFP4_LINEAR_ARGUMENTS
-        "int tile_tokens, int splits, int sharers, int ws, int flags) -> ()");
+        "int tile_tokens, int splits, int ws, int flags) -> ()");
   m.def("cluster_capacity(int device, int size) -> int");
 }
 
@@ -74,12 +75,11 @@ STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
   constexpr auto kPortable = &linear<int, linear_portable, int64_t>;
   m.impl("linear_portable", TORCH_BOX(kPortable));
 #ifdef NVFP4_WITH_SM90
-  constexpr auto kRing = &linear<RingConfig, linear_ring, int64_t, int64_t, int64_t>;
+  constexpr auto kRing = &linear<RingConfig, linear_ring, int64_t, int64_t, int64_t, int64_t>;
   m.impl("linear_ring", TORCH_BOX(kRing));
 #endif
 #ifdef NVFP4_WITH_SM90A
-  constexpr auto kWgmma =
-      &linear<WgmmaConfig, linear_wgmma, int64_t, int64_t, int64_t, int64_t, int64_t>;
+  constexpr auto kWgmma = &linear<WgmmaConfig, linear_wgmma, int64_t, int64_t, int64_t, int64_t>;
   m.impl("linear_wgmma", TORCH_BOX(kWgmma));
 #endif
 }

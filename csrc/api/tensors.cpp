@@ -114,6 +114,13 @@ RowValues row_values(const std::optional<Tensor>& values, int64_t rows, int64_t 
   return result;
 }
 
+RowValues row_scales(const std::optional<Tensor>& scales, int64_t rows, int64_t batches,
+                     const Tensor& beside) {
+  const RowValues values = row_values(scales, rows, batches, beside);
+  require(values.type == FloatType::kFloat32, "expected float32 scales");
+  return values;
+}
+
 ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa, const Tensor& sfb,
                              const Tensor& out, const std::optional<Tensor>& alpha_tensor,
                              double alpha) {

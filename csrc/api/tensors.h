@@ -48,6 +48,10 @@ Fp4Matrix fp4_matrix(const Tensor& codes, const Tensor& scales);
 RowValues row_values(const std::optional<Tensor>& values, int64_t rows, int64_t batches,
                      const Tensor& beside);
 
+// The same, for float32 alone.
+RowValues row_scales(const std::optional<Tensor>& scales, int64_t rows, int64_t batches,
+                     const Tensor& beside);
+
 // The problem's N is the output's, so that a GEMV can be handed a padded `b`.
 ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa, const Tensor& sfb,
                              const Tensor& out, const std::optional<Tensor>& alpha_tensor,

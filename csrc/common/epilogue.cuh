@@ -9,25 +9,38 @@
 
 namespace nvfp4 {
 
+__device__ inline void prefetch_factor(const Factor& factor) {
+  if (factor.pointer && threadIdx.x == 0) prefetch_to_l2(factor.pointer);
+}
+
 __device__ inline float read_factor(const Factor& factor) {
   return factor.pointer ? __uint_as_float(load_bytes<4>(factor.pointer)) : factor.value;
 }
 
 // Types are a run-time choice here: outputs are few, and it saves many kernels.
-__device__ inline float load_float(const void* data, FloatType type, int64_t index) {
-  if (type == FloatType::kFloat32) {
-    return __uint_as_float(load_bytes<4>(static_cast<const float*>(data) + index));
-  }
-  const uint32_t bits = load_bytes<2>(static_cast<const uint16_t*>(data) + index);
-  return type == FloatType::kFloat16 ? __half2float(__ushort_as_half(bits))
-                                     : __uint_as_float(bits << 16);
+__device__ inline const void* element_at(const void* data, FloatType type, int64_t index) {
+  return static_cast<const uint8_t*>(data) + index * (type == FloatType::kFloat32 ? 4 : 2);
 }
 
-__device__ inline float read_row_value(const RowValues& values, int64_t batch, int64_t row,
-                                       float otherwise) {
-  if (!values.data) return otherwise;
-  return load_float(values.data, values.type,
+__device__ inline uint32_t load_bits(const void* address, FloatType type) {
+  return type == FloatType::kFloat32 ? load_bytes<4>(address) : load_bytes<2>(address);
+}
+
+__device__ inline float float_of(uint32_t bits, FloatType type) {
+  if (type == FloatType::kFloat16) return __half2float(__ushort_as_half(bits));
+  return __uint_as_float(type == FloatType::kFloat32 ? bits : bits << 16);
+}
+
+__device__ inline const void* row_value_at(const RowValues& values, int64_t batch, int64_t row) {
+  return element_at(values.data, values.type,
                     batch * values.batch_stride + row * values.row_stride);
+}
+
+// Scales are always float32.
+__device__ inline float read_scale(const RowValues& scales, int64_t batch, int64_t row) {
+  if (!scales.data) return 1.0f;
+  const int64_t index = batch * scales.batch_stride + row * scales.row_stride;
+  return __uint_as_float(load_bytes<4>(static_cast<const float*>(scales.data) + index));
 }
 
 __device__ inline uint32_t round_pair(FloatType type, float low, float high) {
@@ -51,19 +64,39 @@ struct RowEpilogue {
   float scale;
   float bias;
 
-  // `rescale` undoes the decoder's power of two. Rows past the end read nothing.
-  __device__ static RowEpilogue load(const LinearParams& p, int64_t batch, int64_t row,
-                                     float rescale) {
-    if (row >= p.n) return {};
-    return {rescale * p.alpha * read_row_value(p.row_scales, batch, row, 1.0f),
-            read_row_value(p.bias, batch, row, 0.0f)};
+  // As loaded. Nothing waits for the loads until `finish`.
+  struct Raw {
+    float scale;
+    uint32_t bias;
+  };
+
+  __device__ static void prefetch(const LinearParams& p, int64_t batch, int64_t row) {
+    if (row >= p.n) return;
+    if (p.row_scales.data) prefetch_to_l2(row_value_at(p.row_scales, batch, row));
+    if (p.bias.data) prefetch_to_l2(row_value_at(p.bias, batch, row));
+  }
+
+  // Rows past the end read nothing.
+  __device__ static Raw load(const LinearParams& p, int64_t batch, int64_t row) {
+    Raw raw{};
+    if (row < p.n) {
+      raw.scale = read_scale(p.row_scales, batch, row);
+      if (p.bias.data) raw.bias = load_bits(row_value_at(p.bias, batch, row), p.bias.type);
+    }
+    return raw;
+  }
+
+  // `rescale` undoes the decoder's power of two.
+  __device__ static RowEpilogue finish(const LinearParams& p, const Raw& raw, float rescale) {
+    return {rescale * p.alpha * raw.scale, float_of(raw.bias, p.bias.type)};
   }
 
   __device__ void store(const LinearParams& p, int64_t batch, int64_t token, int64_t row,
                         float sum) const {
-    float value = fmaf(sum * read_row_value(p.token_scales, batch, token, 1.0f), scale, bias);
+    float value = fmaf(sum * read_scale(p.token_scales, batch, token), scale, bias);
     if (p.beta != 0) {
-      value += p.beta * load_float(p.out.data, p.out.type, output_index(p.out, batch, token, row));
+      const void* old = element_at(p.out.data, p.out.type, output_index(p.out, batch, token, row));
+      value += p.beta * float_of(load_bytes<2>(old), p.out.type);
     }
     store_output(p.out, batch, token, row, value);
   }

@@ -1,11 +1,10 @@
-// Decoding weights to the tensor cores' 16-bit types, exactly and in their natural order.
-//
-// A biased byte under a fixed exponent byte is a float worth kOffset + value / kRescale. One fused
-// multiply-add by the scale then takes the offset off again. The product of a code and a scale
-// has at most six significant bits, so nothing rounds.
+// Decoding weights to the tensor cores' 16-bit types. The product of a code and a scale has at most
+// six significant bits, so nothing rounds.
 #pragma once
 
 #include <cuda_bf16.h>
+
+#include <type_traits>
 
 #include "common/decode.cuh"
 #include "params.h"
@@ -13,21 +12,32 @@
 namespace nvfp4 {
 
 template <FloatType kType>
-struct HalfDecoder {
+using HalfPair = std::conditional_t<kType == FloatType::kFloat16, __half2, __nv_bfloat162>;
+
+// Written through __half2, which the compiler folds into the multiply-add's operand.
+__device__ inline uint32_t twice(uint32_t pair, int index) {
+  const __half2 halves = bit_cast<__half2>(pair);
+  return bit_cast<uint32_t>(index == 0 ? __low2half2(halves) : __high2half2(halves));
+}
+
+// Keeps the order of k. A biased byte under a fixed exponent byte is a float worth an offset plus
+// value / kRescale, and one fused multiply-add by the scale takes the offset off again.
+template <FloatType kType>
+struct OrderedDecoder {
   static constexpr bool kIsHalf = kType == FloatType::kFloat16;
-  // float16's weights come out at an eighth of their value, since 448 * kOffset has to fit.
+  // float16's weights come out at an eighth of their value, since 448 times the offset has to fit.
   static constexpr uint32_t kExponentByte = kIsHalf ? 0x54 : 0x42;
   static constexpr uint32_t kMinusOffsets = kIsHalf ? 0xD4C0D4C0u : 0xC2C0C2C0u;  // -76 or -96
   static constexpr float kRescale = kIsHalf ? 8.0f : 1.0f;
 
-  // Two neighbouring blocks' scales, and each times -kOffset.
+  // Two neighbouring blocks' scales, and each times minus the offset.
   struct Scales {
     uint32_t scales;
     uint32_t offsets;
   };
 
   __device__ static uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
-    using Pair = std::conditional_t<kIsHalf, __half2, __nv_bfloat162>;
+    using Pair = HalfPair<kType>;
     return bit_cast<uint32_t>(__hfma2(bit_cast<Pair>(a), bit_cast<Pair>(b), bit_cast<Pair>(c)));
   }
 
@@ -49,11 +59,50 @@ struct HalfDecoder {
     first = fma(prmt(bytes, kExponentByte + threadIdx.y, 0x4140), scale, offset);
     second = fma(prmt(bytes, kExponentByte + threadIdx.y, 0x4342), scale, offset);
   }
+};
 
-  // Written through __half2, which the compiler folds into the multiply-add's operand.
-  __device__ static uint32_t twice(uint32_t pair, int index) {
-    const __half2 halves = bit_cast<__half2>(pair);
-    return bit_cast<uint32_t>(index == 0 ? __low2half2(halves) : __high2half2(halves));
+// A sixth fewer instructions, where the other operand can be shuffled to match: of a word's eight
+// codes, pair i holds k = i and k = i + 4.
+//
+// A code's bits go to the float's sign, its two lowest exponent bits and its top mantissa bit. That
+// is worth 2^-14 of the value in float16 and 2^-126 in bfloat16, subnormals included. The scale
+// makes up all but 2^7 of that, as much as it can hold.
+template <FloatType kType>
+struct ShuffledDecoder {
+  static constexpr bool kIsHalf = kType == FloatType::kFloat16;
+  static constexpr float kRescale = 128.0f;
+
+  __device__ static uint32_t convert_scales(uint32_t pair) {
+    if constexpr (kIsHalf)
+      return bit_cast<uint32_t>(__hmul2(scale_pair(pair), __float2half2_rn(0x1p7f)));
+    const float2 scales = __half22float2(scale_pair(pair));
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(scales.x * 0x1p119f, scales.y * 0x1p119f));
+  }
+
+  // Each `select` spreads two codes of each half apart, and puts one of them in place.
+  __device__ static void decode(uint32_t word, uint32_t scales, int block, uint32_t (&pairs)[4]) {
+    if constexpr (kIsHalf) {
+      pairs[2] = select_bits(0x80808080u, word << 4, word << 1);
+      pairs[3] = select_bits(0x80808080u, word, word >> 3);
+      pairs[0] = pairs[2] << 8;
+      pairs[1] = pairs[3] << 8;
+    } else {
+      pairs[1] = select_bits(0x88008800u, word << 8, word << 2);
+      pairs[3] = select_bits(0x88008800u, word, word >> 6);
+      pairs[0] = pairs[1] << 4;
+      pairs[2] = pairs[3] << 4;
+    }
+#pragma unroll
+    for (uint32_t& pair : pairs) {
+      const auto codes = bit_cast<HalfPair<kType>>(pair & (kIsHalf ? 0x8E008E00u : 0x81C081C0u));
+      pair = bit_cast<uint32_t>(__hmul2(codes, bit_cast<HalfPair<kType>>(twice(scales, block))));
+    }
+  }
+
+  // Eight 16-bit values, in the order of `decode`'s pairs.
+  __device__ static uint4 shuffle(uint4 x) {
+    return {prmt(x.x, x.z, 0x5410), prmt(x.x, x.z, 0x7632), prmt(x.y, x.w, 0x5410),
+            prmt(x.y, x.w, 0x7632)};
   }
 };
 
@@ -71,24 +120,6 @@ __device__ inline void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0
     NVFP4_MMA("bf16");
   }
 #undef NVFP4_MMA
-}
-
-// Multiplies one word of codes from each of rows g and g + 8 by the same eight k of token g of each
-// tile. The order of k within a product is free, so each lane keeps to the k that it loaded.
-template <FloatType kType, int kTokenTiles>
-__device__ inline void multiply_words(float (&sums)[kTokenTiles][4], const uint32_t (&words)[2],
-                                      const typename HalfDecoder<kType>::Scales (&scales)[2],
-                                      int block, const uint4 (&x)[kTokenTiles]) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    uint32_t a[4];
-    HalfDecoder<kType>::decode(words[0] >> 16 * half, scales[0], block, a[0], a[2]);
-    HalfDecoder<kType>::decode(words[1] >> 16 * half, scales[1], block, a[1], a[3]);
-#pragma unroll
-    for (int tile = 0; tile < kTokenTiles; ++tile) {
-      mma<kType>(sums[tile], a, half ? x[tile].z : x[tile].x, half ? x[tile].w : x[tile].y);
-    }
-  }
 }
 
 }  // namespace nvfp4

@@ -1,5 +1,5 @@
 // How the TMA ring deals out rows. Each batch's rows are cut, in octets, into even panels of up to
-// 64 rows, and persistent CTAs take the panels in turn.
+// 64 rows, and the persistent workers along the grid's y take the panels in turn.
 #pragma once
 
 #include "common/math.h"
@@ -22,10 +22,10 @@ struct Partition {
   int panels;
 
   // As few rounds as the panels' size allows, and then as many panels as fill those rounds.
-  __host__ __device__ static Partition of(int rows, int batches, int ctas) {
+  __host__ __device__ static Partition of(int rows, int batches, int workers) {
     const int batch_octets = ceil_div(rows, 8);
-    const int rounds = ceil_div(ceil_div(batch_octets, kPanelOctets) * batches, ctas);
-    const int count = min(batch_octets, rounds * ctas / batches);
+    const int rounds = ceil_div(ceil_div(batch_octets, kPanelOctets) * batches, workers);
+    const int count = min(batch_octets, rounds * workers / batches);
     return {count, batch_octets / count, batch_octets % count, count * batches};
   }
 
@@ -44,13 +44,13 @@ class Panels {
 
   __device__ Panel next() {
     const Panel panel = peek();
-    index_ += gridDim.x;
+    index_ += gridDim.y;
     return panel;
   }
 
  private:
   Partition partition_;
-  int index_ = blockIdx.x;
+  int index_ = blockIdx.y;
 };
 
 }  // namespace nvfp4::ring

@@ -19,7 +19,7 @@ struct alignas(128) PipeBarriers {
       if (!elect_one()) continue;
       full[slot].init(producer_arrivals);
       empty[slot].init(consumer_warps);
-      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+      publish_barriers();
     }
   }
 };
@@ -48,8 +48,6 @@ class Pipe {
     __syncwarp();
     if (threadIdx.x % 32 == 0) barriers_.empty[index_].arrive();
   }
-
-  __device__ Barrier& empty_barrier() { return barriers_.empty[index_]; }
 
   __device__ void advance() {
     if (++index_ == count_) {

@@ -26,6 +26,13 @@ __device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selectors)
   return bytes;
 }
 
+// One instruction. Written out in C++, the compiler merges it with its neighbours into more.
+__device__ inline uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t where_clear) {
+  uint32_t bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(bits) : "r"(where_set), "r"(where_clear), "r"(mask));
+  return bits;
+}
+
 __device__ inline uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t result;
   asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));

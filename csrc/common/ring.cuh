@@ -4,6 +4,7 @@
 // rows. Each consumer warp owns 128 k of the slab; its lane 4g + t reads 32 of them, from rows g
 // and g + 8. Three more warps produce: one brings codes by TMA; one brings scales by cp.async,
 // which takes both layouts and any row stride; and one is the kernel's, for the other operand.
+// Where rows are few, a cluster splits K (split_k.cuh), and takes only one panel.
 //
 // A CTA claims its whole share of an SM, so the next kernel's CTA starts there when this one ends,
 // and prefetches while the rest of this grid drains.
@@ -19,6 +20,7 @@
 #include "common/panels.cuh"
 #include "common/pipe.cuh"
 #include "common/ring_config.h"
+#include "common/split_k.cuh"
 
 namespace nvfp4::ring {
 
@@ -38,12 +40,15 @@ struct Source {
   Partition partition;
   int rows;
   int k;
+  int split_k;  // each CTA's share of K, in whole slabs
   int warps;
   int stages;
   int stages_offset;  // in shared memory, after what the kernel keeps there
   bool wide_scales;   // 16 scales of a row can be copied at once
   bool early_loads;   // no earlier kernel writes the matrix
 
+  __device__ int k_begin() const { return split_rank() * split_k; }
+  __device__ int k_end() const { return min(k, k_begin() + split_k); }
   __host__ __device__ int slab_k() const { return warps * kWarpK; }
   __host__ __device__ int code_pitch() const { return slab_k() / 2; }
   __host__ __device__ int stage_bytes() const { return kScaleBytes + kStageRows * code_pitch(); }
@@ -58,13 +63,16 @@ struct Launch {
 inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int64_t batches,
                           const RingConfig& config, int kernel_bytes) {
   require(config.warps >= 1 && config.warps <= kMaxWarps && config.stages <= kMaxSlots &&
-              config.ctas_per_sm >= 1,
+              config.splits >= 1 && config.splits <= kMaxSplits && config.workers >= 0,
           "invalid configuration for the TMA ring");
   require(ceil_div(rows, 8) * batches <= INT_MAX / 16, "too many rows for the TMA ring");
   const DeviceInfo& device = current_device();
-  const int ctas = config.ctas_per_sm * device.sm_count;
+  const int workers = config.workers > 0 ? config.workers : device.sm_count;
 
-  Source source{{}, matrix, Partition::of(rows, batches, ctas), int(rows), int(k), config.warps};
+  Source source{{}, matrix,      Partition::of(rows, batches, workers), int(rows), int(k),
+                0,  config.warps};
+  source.split_k = ceil_div(k, config.splits * source.slab_k()) * source.slab_k();
+  require(int64_t(config.splits - 1) * source.split_k < k, "K is too short for so many splits");
   source.codes = map_codes(matrix, rows, k, batches, source.code_pitch(), 8);
   source.wide_scales = allows_wide_scales(matrix, k) && source.slab_k() % 256 == 0;
   source.stages_offset = ceil_div(kernel_bytes, 128) * 128;
@@ -72,10 +80,12 @@ inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int6
   source.stages = std::min(config.stages, room / source.stage_bytes());
   require(source.stages >= 2, "the TMA ring needs room for two stages");
 
+  const int ctas_per_sm = ceil_div(workers * config.splits, device.sm_count);
   const int bytes = std::max(source.stages_offset + source.stages * source.stage_bytes(),
-                             device.shared_bytes_per_cta / (config.ctas_per_sm + 1) + 1024);
-  const unsigned grid = std::min(ctas, source.partition.panels);
-  return {source, {grid, 32 * (config.warps + 3), bytes}};
+                             device.shared_bytes_per_cta / (ctas_per_sm + 1) + 1024);
+  const int panels = source.partition.panels;
+  const dim3 grid(config.splits, config.splits > 1 ? panels : std::min(workers, panels));
+  return {source, {grid, 32 * (config.warps + 3), bytes, grid.x}};
 }
 
 // Called by every thread, ahead of a barrier.
@@ -87,7 +97,14 @@ __device__ inline Pipe open_ring(const Source& source, PipeBarriers& barriers, u
 // Called by the consumers, which have nothing else to do until earlier kernels finish.
 __device__ inline void prefetch_start(const Source& source, const Panel& panel) {
   const int rows = min(8 * panel.octets, source.rows - panel.row);
-  prefetch_rows(source.matrix, panel.batch, panel.row, rows, 0, source.k, 32 * source.warps);
+  prefetch_rows(source.matrix, panel.batch, panel.row, rows, source.k_begin(), source.k_end(),
+                32 * source.warps);
+}
+
+// Called by the consumers. If K is split, each CTA but the first will send it `count` sums.
+__device__ inline void expect_sums(Inbox& inbox, int count) {
+  if (split_count() == 1) return;
+  inbox.get_ready(split_rank() == 0 ? (split_count() - 1) * count * sizeof(float) : 0);
 }
 
 // A stage's part of the matrix.
@@ -106,7 +123,7 @@ __device__ void fill_stages(const Source& source, Pipe& pipe, Walk panels, Fill 
   while (!panels.done()) {
     const Panel panel = panels.next();
 #pragma unroll 1
-    for (int k = 0; k < source.k; k += source.slab_k()) {
+    for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
 #pragma unroll 1
       for (int row = 0; row < 8 * panel.octets; row += kStageRows) {
         uint8_t* stage = pipe.wait_until_free();

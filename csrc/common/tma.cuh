@@ -109,6 +109,11 @@ class Barrier {
   uint64_t state_;
 };
 
+// Makes this thread's new barriers visible to TMA and to the cluster, after the next barrier.
+__device__ inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 // Orders this thread's accesses to shared memory against those of TMA.
 __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

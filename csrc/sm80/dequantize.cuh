@@ -35,7 +35,7 @@ struct Dequantizer {
       codes[r] = load_bytes<kValues / 2>(code_row(p.matrix, batch, row) + k / 2);
       scales[r] =
           load_bytes<1>(scale_row(p.matrix, batch, row) + scale_column(p.matrix, k / kBlockSize));
-      global_scales[r] = read_row_value(p.global_scales, batch, row, 1.0f);
+      global_scales[r] = read_scale(p.global_scales, batch, row);
     }
     uint4* out = static_cast<uint4*>(p.out) + (batch * p.rows + first_row) * pieces + k / kValues;
 #pragma unroll

@@ -17,9 +17,27 @@ namespace nvfp4::sm80 {
 
 constexpr int kTileThreads = 256;
 
+// Multiplies one word of codes from each of rows g and g + 8 by the same eight k of token g of each
+// tile. The order of k within a product is free, so each lane keeps to the k that it loaded.
+template <FloatType kType, int kTokenTiles>
+__device__ inline void multiply_words(float (&sums)[kTokenTiles][4], const uint32_t (&words)[2],
+                                      const typename OrderedDecoder<kType>::Scales (&scales)[2],
+                                      int block, const uint4 (&x)[kTokenTiles]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    uint32_t a[4];
+    OrderedDecoder<kType>::decode(words[0] >> 16 * half, scales[0], block, a[0], a[2]);
+    OrderedDecoder<kType>::decode(words[1] >> 16 * half, scales[1], block, a[1], a[3]);
+#pragma unroll
+    for (int tile = 0; tile < kTokenTiles; ++tile) {
+      mma<kType>(sums[tile], a, half ? x[tile].z : x[tile].x, half ? x[tile].w : x[tile].y);
+    }
+  }
+}
+
 template <FloatType kType, int kTokens>
 class MmaTile {
-  using Decoder = HalfDecoder<kType>;
+  using Decoder = OrderedDecoder<kType>;
   static constexpr int kTokenTiles = kTokens / 8;
   static constexpr int kWarpsAlongK = kTokens <= 16 ? 8 : 128 / kTokens;
   static constexpr int kStageK = 64 * kWarpsAlongK;
@@ -145,7 +163,8 @@ class MmaTile {
              [warp_row() + 16 * rows + element / 2 * 8] = sums[rows][tile][element];
     }
     const int row = threadIdx.x % kRows;
-    const auto epilogue = RowEpilogue::load(p_, batch_, row_ + row, Decoder::kRescale);
+    const auto epilogue =
+        RowEpilogue::finish(p_, RowEpilogue::load(p_, batch_, row_ + row), Decoder::kRescale);
     __syncthreads();
     if (row_ + row >= p_.n) return;
     for (int token = threadIdx.x / kRows; token < tokens_; token += kTileThreads / kRows) {

@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads)
   float values[kBlockSize];
   load_block<kType>(x, block, values);
   const int64_t row = global_scales.row_stride == 0 ? 0 : block / row_blocks;
-  const float global_scale = read_row_value(global_scales, 0, row, 1.0f);
+  const float global_scale = read_scale(global_scales, 0, row);
   const uint32_t scale = block_scale(values, global_scale);
   const float step = __fmul_rn(__low2float(scale_pair(scale)), global_scale);
 

@@ -23,22 +23,25 @@ using LaneSums = float[kPanelOctets][32 * kMaxWarps];
 struct Storage {
   PipeBarriers matrix_barriers;
   PipeBarriers vector_barriers;
-  uint8_t vector[kVectorSlots * kVectorSlotBytes];
+  Inbox inbox;
+  float received[kMaxSplits - 1][kPanelRows];
+  alignas(16) uint8_t vector[kVectorSlots * kVectorSlotBytes];
   LaneSums sums[2];  // in turn, so that one barrier a panel is enough
 };
 
 __device__ void copy_vector(const Source& source, const Fp4Matrix& vector, Pipe pipe,
                             Panels panels) {
   const int lane = threadIdx.x % 32;
-  if (64 * lane < source.k) {
-    prefetch_to_l2(code_row(vector, panels.peek().batch, 0) + 32 * lane);
-    prefetch_to_l2(scale_row(vector, panels.peek().batch, 0) + scale_column(vector, 4 * lane));
+  if (const int k = source.k_begin() + 64 * lane; k < source.k) {
+    prefetch_to_l2(code_row(vector, panels.peek().batch, 0) + k / 2);
+    prefetch_to_l2(scale_row(vector, panels.peek().batch, 0) +
+                   scale_column(vector, k / kBlockSize));
   }
   WaitOnce wait;
   while (!panels.done()) {
     const int batch = panels.next().batch;
 #pragma unroll 1
-    for (int k = 0; k < source.k; k += source.slab_k()) {
+    for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
       const uint8_t* codes = code_row(vector, batch, 0) + k / 2 + 32 * lane;
       const uint8_t* scales = scale_row(vector, batch, 0) + scale_column(vector, k / 16 + 4 * lane);
       const bool valid = 64 * lane < min(source.k - k, source.slab_k());
@@ -56,7 +59,7 @@ __device__ void copy_vector(const Source& source, const Fp4Matrix& vector, Pipe 
 
 // A warp adds up an octet: lane 8i + g takes row g from every fourth warp, starting at warp i.
 __device__ void store_panel(const Source& source, const OutputMatrix& out, const Panel& panel,
-                            const LaneSums& sums, float alpha) {
+                            const LaneSums& sums, float alpha, Storage& storage) {
   const int lane = threadIdx.x % 32;
   for (int octet = warp_index(); octet < panel.octets; octet += source.warps) {
     float total = 0;
@@ -68,8 +71,14 @@ __device__ void store_panel(const Source& source, const OutputMatrix& out, const
     }
     total += __shfl_xor_sync(kWholeWarp, total, 8);
     total += __shfl_xor_sync(kWholeWarp, total, 16);
-    const int row = panel.row + 8 * octet + lane;
-    if (lane < 8 && row < source.rows) store_output(out, panel.batch, row, 0, alpha * total);
+    if (lane >= 8) continue;
+    const int row = 8 * octet + lane;
+    if (split_count() > 1) {
+      total = storage.inbox.sum_in_rank_0(&storage.received[0][row], kPanelRows, total);
+    }
+    if (split_rank() == 0 && panel.row + row < source.rows) {
+      store_output(out, panel.batch, panel.row + row, 0, alpha * total);
+    }
   }
 }
 
@@ -80,6 +89,8 @@ __device__ void consume(const Source& source, const ProductParams& p, Storage& s
   const int swap = source.warps % 2 == 0 && threadIdx.x / 4 % 2 == 1;
   const int lane_k = (threadIdx.x / 32 ^ swap) * kWarpK + threadIdx.x % 4 * 32;
   prefetch_start(source, panels.peek());
+  prefetch_factor(p.alpha);
+  expect_sums(storage.inbox, 8 * panels.peek().octets);
   wait_for_earlier_kernels();
   const float alpha = read_factor(p.alpha);
 
@@ -87,7 +98,7 @@ __device__ void consume(const Source& source, const ProductParams& p, Storage& s
     const Panel panel = panels.next();
     float sums[kPanelOctets] = {};
 #pragma unroll 1
-    for (int k = 0; k < source.k; k += source.slab_k()) {
+    for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
       const uint8_t* slot = vectors.wait_until_full();
       const PackedChunk<2> packed = read_chunk(slot, slot + kVectorCodeBytes, lane_k);
       VectorChunk<IntegerDot, 2> vector;
@@ -109,7 +120,7 @@ __device__ void consume(const Source& source, const ProductParams& p, Storage& s
       storage.sums[turn][octet][threadIdx.x] = sums[octet];
     }
     sync_threads(1, 32 * source.warps);
-    store_panel(source, p.out, panel, storage.sums[turn], alpha);
+    store_panel(source, p.out, panel, storage.sums[turn], alpha, storage);
   }
 }
 
@@ -124,6 +135,7 @@ __global__ void __launch_bounds__(2 * 32 * (9 + 3))
   const Pipe matrix = open_ring(source, storage.matrix_barriers, shared);
   storage.vector_barriers.init(kVectorSlots, 32, source.warps);
   const Pipe vectors(storage.vector_barriers, storage.vector, kVectorSlotBytes, kVectorSlots);
+  storage.inbox.open();
   __syncthreads();
 
   const int producer = warp_index() - source.warps;

@@ -23,18 +23,24 @@ constexpr int kSumPitch = kPanelRows + 4;  // padded against bank conflicts
 struct Barriers {
   PipeBarriers weights;
   PipeBarriers tokens;
+  Inbox inbox;
 };
 
-// What follows the barriers in shared memory: the token slots, and then the warps' sums.
+// What follows the barriers in shared memory: the token slots, the warps' sums, and the sums that
+// other CTAs send.
 struct Layout {
   int tokens;
   int warps;
+  int splits;
   int slots;
+  int flags;
 
   __host__ __device__ int pitch() const { return 2 * warps * kWarpK + 16; }
   __host__ __device__ int slot_bytes() const { return tokens * pitch(); }
   __host__ __device__ int sums_offset() const { return sizeof(Barriers) + slots * slot_bytes(); }
-  int bytes() const { return sums_offset() + warps * tokens * kSumPitch * sizeof(float); }
+  int bytes() const {
+    return sums_offset() + (warps + splits - 1) * tokens * kSumPitch * sizeof(float);
+  }
 };
 
 __device__ void copy_tokens(const Source& source, const LinearParams& p, const Layout& layout,
@@ -45,8 +51,8 @@ __device__ void copy_tokens(const Source& source, const LinearParams& p, const L
     const uint16_t* x =
         static_cast<const uint16_t*>(p.x.data) + panels.next().batch * p.x.batch_stride;
 #pragma unroll 1
-    for (int k = 0; k < source.k; k += source.slab_k()) {
-      const int bytes = 2 * min(source.k - k, source.slab_k());
+    for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
+      const int bytes = layout.flags & 1 ? 16 : 2 * min(source.k - k, source.slab_k());
       uint8_t* slot = pipe.wait_until_free();
       pipe.full_barrier().arrive_and_expect(layout.tokens * bytes);
       wait();
@@ -60,9 +66,9 @@ __device__ void copy_tokens(const Source& source, const LinearParams& p, const L
   }
 }
 
-template <FloatType kType, int kTokenTiles, bool kShift>
+template <FloatType kType, int kTokenTiles>
 struct Consumer {
-  using Decoder = HalfDecoder<kType>;
+  using Decoder = ShuffledDecoder<kType>;
   using Sums = float[kPanelStages][kTokenTiles][4];
   using Tokens = uint4[4][kTokenTiles];  // for each of a lane's words of codes
 
@@ -70,6 +76,7 @@ struct Consumer {
   const LinearParams& p;
   const Layout& layout;
   float* warp_sums;
+  Inbox& inbox;
   const int g = threadIdx.x % 32 / 4;
   const int lane_k = threadIdx.x / 32 * kWarpK + threadIdx.x % 4 * 32;
 
@@ -82,14 +89,8 @@ struct Consumer {
       const auto* row = reinterpret_cast<const uint4*>(slot + token * layout.pitch() + 2 * lane_k);
       const bool valid = token < layout.tokens && slab_k + lane_k < source.k;
 #pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        x[word][tile] = valid ? row[word] : uint4{};
-        if (kShift) {
-          const uint4 v = x[word][tile];
-          x[word][tile] = {prmt(v.x, v.z, 0x5410), prmt(v.x, v.z, 0x7632), prmt(v.y, v.w, 0x5410),
-                           prmt(v.y, v.w, 0x7632)};
-        }
-      }
+      for (int word = 0; word < 4; ++word)
+        x[word][tile] = Decoder::shuffle(valid ? row[word] : uint4{});
     }
     fence_async_proxy();
     pipe.release();
@@ -99,46 +100,19 @@ struct Consumer {
   __device__ void multiply_stage(Pipe& pipe, const Tokens& x, float (&sums)[kTokenTiles][4]) const {
     PackedChunk<2> rows[2];
     take_stage(source, pipe, lane_k, rows);
-    if constexpr (kShift) {
-      uint32_t s[2];
-      for (int r = 0; r < 2; ++r) {
-        float2 f = __half22float2(scale_pair(rows[r].scales));
-        s[r] = bit_cast<uint32_t>(__floats2bfloat162_rn(f.x * 0x1p119f, f.y * 0x1p119f));
-      }
-#pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        uint32_t a[2][4];
-#pragma unroll
-        for (int r = 0; r < 2; ++r) {
-          const uint32_t w = rows[r].codes[word], m = 0x88008800u, keep = 0x81C081C0u,
-                         sc = Decoder::twice(s[r], word / 2);
-          uint32_t u, v;
-          asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(u) : "r"(w << 8), "r"(w << 2), "r"(m));
-          asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(v) : "r"(w), "r"(w >> 6), "r"(m));
-          auto mul = [&](uint32_t q) {
-            return bit_cast<uint32_t>(
-                __hmul2(bit_cast<__nv_bfloat162>(q & keep), bit_cast<__nv_bfloat162>(sc)));
-          };
-          a[0][r] = mul(u << 4);
-          a[0][2 + r] = mul(u);
-          a[1][r] = mul(v << 4);
-          a[1][2 + r] = mul(v);
-        }
-#pragma unroll
-        for (int tile = 0; tile < kTokenTiles; ++tile) {
-          mma<kType>(sums[tile], a[0], x[word][tile].x, x[word][tile].y);
-          mma<kType>(sums[tile], a[1], x[word][tile].z, x[word][tile].w);
-        }
-      }
-      return;
-    }
-    const typename Decoder::Scales scales[2] = {
-        Decoder::with_offsets(Decoder::convert_scales(rows[0].scales)),
-        Decoder::with_offsets(Decoder::convert_scales(rows[1].scales))};
+    const uint32_t scales[2] = {Decoder::convert_scales(rows[0].scales),
+                                Decoder::convert_scales(rows[1].scales)};
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
-      multiply_words<kType>(sums, {rows[0].codes[word], rows[1].codes[word]}, scales, word / 2,
-                            x[word]);
+      uint32_t upper[4], lower[4];
+      Decoder::decode(rows[0].codes[word], scales[0], word / 2, upper);
+      Decoder::decode(rows[1].codes[word], scales[1], word / 2, lower);
+#pragma unroll
+      for (int tile = 0; tile < kTokenTiles; ++tile) {
+        const uint4& b = x[word][tile];
+        mma<kType>(sums[tile], {upper[0], lower[0], upper[1], lower[1]}, b.x, b.y);
+        mma<kType>(sums[tile], {upper[2], lower[2], upper[3], lower[3]}, b.z, b.w);
+      }
     }
   }
 
@@ -159,34 +133,36 @@ struct Consumer {
   // Each pair of warps takes a token at a time, and each of its threads one row.
   __device__ void store_panel(const Panel& panel, const RowEpilogue& epilogue) const {
     const int row = threadIdx.x % kPanelRows, pairs = layout.warps / 2;
-    if (row >= 8 * panel.octets || panel.row + row >= source.rows) return;
-    if (threadIdx.x >= kPanelRows * pairs) return;
+    if (row >= 8 * panel.octets || threadIdx.x >= kPanelRows * pairs) return;
+    const int stride = layout.tokens * kSumPitch;
     for (int token = threadIdx.x / kPanelRows; token < layout.tokens; token += pairs) {
+      float* sums = warp_sums + token * kSumPitch + row;
       float total = 0;
 #pragma unroll
-      for (int warp = 0; warp < kMaxWarps; ++warp) {
-        total +=
-            warp < layout.warps ? warp_sums[(warp * layout.tokens + token) * kSumPitch + row] : 0;
+      for (int warp = 0; warp < kMaxWarps; ++warp)
+        total += warp < layout.warps ? sums[warp * stride] : 0;
+      if (split_count() > 1)
+        total = inbox.sum_in_rank_0(sums + layout.warps * stride, stride, total);
+      if (split_rank() == 0 && panel.row + row < source.rows) {
+        epilogue.store(p, panel.batch, token, panel.row + row, total);
       }
-      epilogue.store(p, panel.batch, token, panel.row + row, total);
     }
   }
 
-  __device__ RowEpilogue load_epilogue(const Panel& panel) const {
-    return RowEpilogue::load(p, panel.batch, panel.row + threadIdx.x % kPanelRows,
-                             kShift ? 128.0f : Decoder::kRescale);
-  }
-
   __device__ void run(Pipe weights, Pipe tokens, Panels panels) const {
-    prefetch_start(source, panels.peek());
+    const int row = threadIdx.x % kPanelRows;
+    const Panel first = panels.peek();
+    if (threadIdx.x < kPanelRows) RowEpilogue::prefetch(p, first.batch, first.row + row);
+    prefetch_start(source, first);
+    expect_sums(inbox, 8 * first.octets * layout.tokens);
     wait_for_earlier_kernels();
     // Each panel's factors are loaded ahead of it, while there is something else to wait for.
-    RowEpilogue epilogue = load_epilogue(panels.peek());
+    RowEpilogue::Raw factors = RowEpilogue::load(p, first.batch, first.row + row);
     while (!panels.done()) {
       const Panel panel = panels.next();
       Sums sums = {};
 #pragma unroll 1
-      for (int k = 0; k < source.k; k += source.slab_k()) {
+      for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
         Tokens x;
         take_tokens(tokens, k, x);
 #pragma unroll
@@ -195,17 +171,19 @@ struct Consumer {
           multiply_stage(weights, x, sums[stage]);
         }
       }
-      const RowEpilogue next = panels.done() ? RowEpilogue{} : load_epilogue(panels.peek());
+      const RowEpilogue epilogue = RowEpilogue::finish(p, factors, Decoder::kRescale);
+      if (!panels.done())
+        factors = RowEpilogue::load(p, panels.peek().batch, panels.peek().row + row);
+      if (layout.flags & 2) continue;
       share_sums(sums);
       sync_threads(1, 32 * layout.warps);
       store_panel(panel, epilogue);
       if (!panels.done()) sync_threads(1, 32 * layout.warps);
-      epilogue = next;
     }
   }
 };
 
-template <FloatType kType, int kTokenTiles, bool kShift = false>
+template <FloatType kType, int kTokenTiles>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     linear_ring_kernel(const __grid_constant__ Source source,
                        const __grid_constant__ LinearParams params,
@@ -217,13 +195,14 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const Pipe weights = open_ring(source, barriers.weights, shared);
   barriers.tokens.init(layout.slots, 1, source.warps);
   const Pipe tokens(barriers.tokens, shared + sizeof(Barriers), layout.slot_bytes(), layout.slots);
+  barriers.inbox.open();
   __syncthreads();
 
   const int producer = warp_index() - source.warps;
   if (producer < 0) {
     float* warp_sums = reinterpret_cast<float*>(shared + layout.sums_offset());
-    Consumer<kType, kTokenTiles, kShift>{source, params, layout, warp_sums}.run(weights, tokens,
-                                                                                panels);
+    Consumer<kType, kTokenTiles>{source, params, layout, warp_sums, barriers.inbox}.run(
+        weights, tokens, panels);
   } else if (producer == 0) {
     copy_codes(source, weights, panels);
   } else if (producer == 1) {
@@ -243,23 +222,20 @@ auto launcher_for(int tokens) {
 
 void linear_ring(const LinearParams& p, const RingConfig& config_, cudaStream_t stream) {
   RingConfig config = config_;
-  const bool shift = config.stages >= 100;
+  const int flags = config.stages / 100;
   config.stages %= 100;
   if (p.tokens == 0 || p.n == 0 || p.batches == 0) return;
   require(p.tokens <= kMaxTokens && config.warps >= 2,
           "the ring takes up to 16 tokens, with at least two warps");
-  Layout layout{int(p.tokens), config.warps};
+  Layout layout{int(p.tokens), config.warps, config.splits};
+  layout.flags = flags;
   const int budget = std::min(kTokenSlotBudget, current_device().shared_bytes_per_cta / 3);
   layout.slots = std::clamp(budget / layout.slot_bytes(), 1, 3);
   Launch launch = plan_launch(p.weight, p.n, p.k, p.batches, config, layout.bytes());
   launch.source.early_loads = p.static_weight;
-  auto launcher = p.x.type == FloatType::kFloat16 ? launcher_for<FloatType::kFloat16>(p.tokens)
-                                                  : launcher_for<FloatType::kBFloat16>(p.tokens);
-  if (shift)
-    launcher = p.tokens <= 8 ? launch_dependent<linear_ring_kernel<FloatType::kBFloat16, 1, true>,
-                                                Source, LinearParams, Layout>
-                             : launch_dependent<linear_ring_kernel<FloatType::kBFloat16, 2, true>,
-                                                Source, LinearParams, Layout>;
+  const auto launcher = p.x.type == FloatType::kFloat16
+                            ? launcher_for<FloatType::kFloat16>(p.tokens)
+                            : launcher_for<FloatType::kBFloat16>(p.tokens);
   launcher(launch.shape, stream, launch.source, p, layout);
 }
 

@@ -1,9 +1,9 @@
 // The warp-specialised wgmma kernel.
 //
 // A CTA owns a tile of 128 weight rows by up to 256 tokens. One warpgroup produces (producers.cuh);
-// two consume 64 rows each (mainloop.cuh). Clusters are persistent, and take Works in turn from a
-// schedule. Within a cluster, two CTAs of neighbouring rows may share each load of x. Where tiles
-// are too few to fill the GPU, several CTAs split each one's K, and a cluster takes only one Work.
+// two consume 64 rows each (mainloop.cuh). CTAs are persistent, and take Works in turn from a
+// schedule. Where Works are too few to fill the GPU, a cluster splits each one's K
+// (common/split_k.cuh), and takes no other.
 #pragma once
 
 #include <algorithm>
@@ -14,105 +14,121 @@
 
 namespace nvfp4::sm90a {
 
+// After the barriers, shared memory holds the weight's stages, the slots of x, and the inbox.
+struct Slots {
+  int weights;
+  int tokens;
+};
+
 template <class Schedule, class Body>
-__device__ void for_each_tile(const Schedule& schedule, const Teamwork& team, Body body) {
-  const int clusters = gridDim.x / team.cluster_size();
+__device__ void for_each_tile(const Schedule& schedule, Body body) {
 #pragma unroll 1
-  for (int index = blockIdx.x / team.cluster_size(); index < schedule.size(); index += clusters) {
-    body(Tile(schedule[index], team));
-  }
+  for (int index = blockIdx.y; index < schedule.size(); index += gridDim.y)
+    body(Tile(schedule[index]));
 }
 
-template <class Schedule>
-__device__ void produce(const Schedule& schedule, const Teamwork& team, int warp, Pipe weights,
-                        Pipe tokens) {
+template <int kTokens, class Schedule>
+__device__ void produce(const Schedule& schedule, int warp, Pipe weights, Pipe tokens) {
   WaitOnce wait(warp == 0 || !schedule.static_weight());
   if (warp >= 2) {
-    for_each_tile(schedule, team, [&](const Tile& tile) { copy_scales(tile, weights, wait); });
+    for_each_tile(schedule, [&](const Tile& tile) { copy_scales(tile, weights, wait); });
     wait_for_own_copies();
   } else if (warp == 1) {
     if (elect_one())
-      for_each_tile(schedule, team, [&](const Tile& tile) { copy_codes(tile, weights, wait); });
+      for_each_tile(schedule, [&](const Tile& tile) { copy_codes(tile, weights, wait); });
   } else if (elect_one()) {
-    for_each_tile(schedule, team, [&](const Tile& tile) { copy_tokens(tile, team, tokens, wait); });
+    for_each_tile(schedule, [&](const Tile& tile) { copy_tokens<kTokens>(tile, tokens, wait); });
   }
 }
 
-template <FloatType kType, int kTokens, class Schedule>
-__device__ void consume(const Schedule& schedule, const Teamwork& team, const Pipe& weights,
-                        const Pipe& tokens, float4* scratch) {
-  Mainloop<kType, kTokens> mainloop(team, weights, tokens);
+template <FloatType kType, int kTokens, int kVariant, class Schedule>
+__device__ void consume(const Schedule& schedule, const Pipe& weights, const Pipe& tokens,
+                        Inbox& inbox, float4* received, int flags) {
+  Mainloop<kType, kTokens, kVariant> mainloop(weights, tokens);
   bool first = true;
-  for_each_tile(schedule, team, [&](const Tile& tile) {
+  for_each_tile(schedule, [&](const Tile& tile) {
     if (first) {
       const LinearParams& p = tile.problem->params;
-      if (!(team.config.flags & 2))
+      if (threadIdx.x < kTileRows) RowEpilogue::prefetch(p, tile.batch, tile.row + threadIdx.x);
+      // Two stages cover the gap between kernels, since these take longer than the ring's.
+      if (!(flags & 1))
         prefetch_rows(p.weight, tile.batch, tile.row, min(kTileRows, int(p.n) - tile.row),
-                      tile.k_begin, min(tile.k_end, int(p.k)), kConsumers);
+                      tile.k_begin, min(tile.k_begin + (flags & 2 ? 1 : 2) * kStageK, int(p.k)),
+                      kConsumers);
       wait_for_earlier_kernels();
       first = false;
     }
-    const TileOutput output(tile, HalfDecoder<kType>::kRescale);
+    const TileOutput output(tile);
     float sums[kTokens / 2];
     mainloop.multiply(tile, sums);
-    if (team.config.splits == 1) {
-      store_tile(tile, output, sums);
-    } else {
-      reduce_and_store(output, team, sums, scratch);
-    }
+    const Share share(tile, kTokens);
+    if (split_count() > 1) exchange_sums(tile, share, sums, inbox, received);
+    output.store(share, sums, OrderedDecoder<kType>::kRescale);
   });
 }
 
-template <FloatType kType, int kTokens, class Schedule>
+template <FloatType kType, int kTokens, class Schedule, int kVariant = 0>
 __global__ void __launch_bounds__(kThreads, 1)
-    wgmma_kernel(const __grid_constant__ Schedule schedule, const __grid_constant__ Teamwork team) {
+    wgmma_kernel(const __grid_constant__ Schedule schedule, const Slots slots, int flags) {
   extern __shared__ __align__(1024) uint8_t tile_memory[];
   let_next_kernel_start();
   auto& barriers = *reinterpret_cast<Barriers*>(tile_memory);
-  uint8_t* stages = tile_memory + sizeof(Barriers);
-  const int weight_stages = team.config.weight_stages;
-  barriers.weights.init(weight_stages, kScaleCopiers + 1, kConsumerWarps);
-  barriers.tokens.init(team.token_slots, 1, kConsumerWarps * team.config.sharers);
-  const Pipe weights(barriers.weights, stages, sizeof(WeightStage), weight_stages);
-  const Pipe tokens(barriers.tokens, stages + weight_stages * sizeof(WeightStage),
-                    steps_per_slot(kTokens) * step_bytes(kTokens), team.token_slots);
-  if (team.config.sharers == 1) {
-    __syncthreads();
-  } else {
-    cluster_arrive();
-    cluster_wait();
-  }
+  uint8_t* weight_memory = tile_memory + sizeof(Barriers);
+  uint8_t* token_memory = weight_memory + slots.weights * sizeof(WeightStage);
+  uint8_t* received = token_memory + slots.tokens * slot_bytes(kTokens);
+  barriers.weights.init(slots.weights, kScaleCopiers + 1, kConsumerWarps);
+  barriers.tokens.init(slots.tokens, 1, kConsumerWarps);
+  barriers.inbox.open();
+  const Pipe weights(barriers.weights, weight_memory, sizeof(WeightStage), slots.weights);
+  const Pipe tokens(barriers.tokens, token_memory, slot_bytes(kTokens), slots.tokens);
+  __syncthreads();
 
   const int warp = warp_index();
   if (warp >= kConsumerWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-    produce(schedule, team, warp - kConsumerWarps, weights, tokens);
+    produce<kTokens>(schedule, warp - kConsumerWarps, weights, tokens);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    consume<kType, kTokens>(schedule, team, weights, tokens, reinterpret_cast<float4*>(stages));
-    // The others may still read this CTA's sums, or arrive at its barriers.
-    if (team.cluster_size() > 1) {
-      asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-      cluster_wait();
-    }
+    consume<kType, kTokens, kVariant>(schedule, weights, tokens, barriers.inbox,
+                                      reinterpret_cast<float4*>(received), flags);
   }
 }
 
 template <FloatType kType, int kTokens, class Schedule>
 void launch_tiles(const Schedule& schedule, int64_t works, const WgmmaConfig& config,
                   cudaStream_t stream) {
-  require(config.splits >= 1 && (config.sharers == 1 || config.sharers == 2) &&
-              config.splits * config.sharers <= kMaxCluster && works <= 1 << 27,
+  require(config.splits >= 1 && config.splits <= kMaxSplits &&
+              works <= (config.splits > 1 ? 65535 : 1 << 30),
           "invalid configuration for the wgmma kernel");
-  const int bytes = current_device().shared_bytes_per_cta;
-  const int room = bytes - sizeof(Barriers) - config.weight_stages * sizeof(WeightStage);
-  const Teamwork team{config,
-                      std::min(kMaxSlots, room / (steps_per_slot(kTokens) * step_bytes(kTokens)))};
-  const unsigned cluster = team.cluster_size();
-  const int64_t clusters =
-      config.splits > 1 ? works : std::min<int64_t>(works, wgmma_cluster_capacity(cluster));
-  launch_dependent<wgmma_kernel<kType, kTokens, Schedule>>(
-      {unsigned(clusters * cluster), kThreads, bytes, cluster}, stream, schedule, team);
+  const DeviceInfo& device = current_device();
+  const int room = device.shared_bytes_per_cta - sizeof(Barriers) - inbox_bytes(config) -
+                   config.weight_stages * sizeof(WeightStage);
+  const Slots slots{config.weight_stages,
+                    std::min(config.flags & 4 ? 3 : kMaxSlots, room / slot_bytes(kTokens))};
+  require(slots.tokens >= 2, "this tile leaves no room for so many splits");
+  const dim3 grid(config.splits,
+                  config.splits > 1 ? works : std::min<int64_t>(works, device.sm_count));
+  const LaunchShape shape{grid, kThreads, device.shared_bytes_per_cta, grid.x};
+  if constexpr (kType == FloatType::kBFloat16 &&
+                (kTokens == 32 || kTokens == 64 || kTokens == 128 || kTokens == 256)) {
+    switch (config.flags >> 4) {
+      case 0:
+        return launch_dependent<wgmma_kernel<kType, kTokens, Schedule, 0>>(shape, stream, schedule,
+                                                                           slots, config.flags);
+      case 1:
+        return launch_dependent<wgmma_kernel<kType, kTokens, Schedule, 1>>(shape, stream, schedule,
+                                                                           slots, config.flags);
+      case 2:
+        return launch_dependent<wgmma_kernel<kType, kTokens, Schedule, 2>>(shape, stream, schedule,
+                                                                           slots, config.flags);
+      case 3:
+        return launch_dependent<wgmma_kernel<kType, kTokens, Schedule, 3>>(shape, stream, schedule,
+                                                                           slots, config.flags);
+      case 4:
+        return launch_dependent<wgmma_kernel<kType, kTokens, Schedule, 4>>(shape, stream, schedule,
+                                                                           slots, config.flags);
+    }
+  }
 }
 
 // Runs `works` Works of a schedule, with the kernel for the configuration's tile.

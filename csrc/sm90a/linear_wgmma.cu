@@ -22,7 +22,7 @@ struct DenseSchedule {
 
 void linear_wgmma(const LinearParams& p, const WgmmaConfig& config, cudaStream_t stream) {
   if (p.tokens == 0 || p.n == 0 || p.batches == 0) return;
-  require(config.tile_tokens > 0 && config.sharers > 0 && config.splits <= ceil_div(p.k, kStageK),
+  require(config.tile_tokens > 0 && config.splits <= ceil_div(p.k, kStageK),
           "invalid configuration for the wgmma kernel");
   const TileOrder order = TileOrder::of(p, config);
   const int64_t works = p.batches * order.row_tiles * order.token_tiles;
@@ -35,10 +35,10 @@ void linear_wgmma(const LinearParams& p, const WgmmaConfig& config, cudaStream_t
 }
 
 int wgmma_cluster_capacity(int size) {
-  require(size >= 1 && size <= kMaxCluster, "a cluster has 1 to 8 CTAs");
+  require(size >= 1 && size <= kMaxSplits, "a cluster has 1 to 8 CTAs");
   const DeviceInfo& device = current_device();
   if (size == 1) return device.sm_count;
-  static std::atomic<int> known[kMaxDevices][kMaxCluster];
+  static std::atomic<int> known[kMaxDevices][kMaxSplits];
   int capacity = known[device.index][size - 1];
   if (capacity == 0) {
     // Every tile's kernel takes a whole SM, so any of them gives the answer.

@@ -8,14 +8,13 @@ namespace nvfp4 {
 
 struct WgmmaConfig {
   int tile_tokens = 128;  // 32, 64, 96, 128, 160, 192 or 256
-  int splits = 1;         // CTAs that share a tile's K
-  int sharers = 1;        // 1 or 2 CTAs, of neighbouring tiles, share each load of x
-  int weight_stages = 4;
+  int splits = 1;         // CTAs that share a tile's K, up to 8
+  int weight_stages = 3;
   int flags = 0;
 };
 
 // The product for many tokens, for compute capability 9.0 alone. The weight has gemv_ring's
-// requirements. A cluster has splits * sharers CTAs, at most 8.
+// requirements.
 void linear_wgmma(const LinearParams& params, const WgmmaConfig& config, cudaStream_t stream);
 
 // How many clusters of `size` CTAs the current device runs at once. A cluster cannot span two

@@ -14,62 +14,75 @@ namespace nvfp4::sm90a {
 // The first of this consumer thread's two rows in a tile.
 __device__ inline int lane_row() { return threadIdx.x / 4 * 2; }
 
-template <FloatType kType, int kTokens>
+template <FloatType kType, int kTokens, int kVariant>
 class Mainloop {
-  using Decoder = HalfDecoder<kType>;
-  using Fragments = uint32_t[kStepK / 16][4];
-  struct StepCodes {
-    uint4 pieces[2][2];  // of 32 k, for each row
+  using Decoder = OrderedDecoder<kType>;
+  static constexpr int kGroup = kVariant <= 1 ? 1 : kVariant == 2 ? 2 : 4;
+  static constexpr int kPending = kVariant == 1 ? 2 : 1;
+  static constexpr bool kPingPong = kVariant == 4;
+  static constexpr int kFragments = kVariant == 0 ? 2 : kVariant <= 2 ? 4 : 8;
+  static constexpr int kStageBlocks = kStageK / kBlockSize;
+  static constexpr int kSlotBlocks = steps_per_slot(kTokens) * 4;
+
+  // Two blocks of each of the lane's rows.
+  struct Piece {
+    uint4 codes[2];
+    uint32_t scales[2];
   };
-  static constexpr int kSlotSteps = steps_per_slot(kTokens);
 
  public:
   using Sums = float[kTokens / 2];
 
-  __device__ Mainloop(const Teamwork& team, const Pipe& weights, const Pipe& tokens)
-      : weights_(weights),
-        tokens_(tokens),
-        finished_tokens_(tokens),
-        flags_(team.config.flags),
-        // Lane 0 frees a slot of x here, and lane 1 in the CTA that shares it.
-        notify_(threadIdx.x % 32 < team.config.sharers ? team.rank() ^ int(threadIdx.x % 32) : -1) {
+  __device__ Mainloop(const Pipe& weights, const Pipe& tokens)
+      : weights_(weights), tokens_(tokens), finished_tokens_(tokens) {
+    if (kPingPong && threadIdx.x >= 128) asm volatile("bar.arrive 2, 256;");
   }
 
-  // While the tensor cores work on one step, the next is decoded into the other fragments.
+  // A warp stalls at a wgmma until the tensor cores take it, so decoding goes between the wgmmas.
   __device__ void multiply(const Tile& tile, Sums& sums) {
 #pragma unroll
     for (float& sum : sums) sum = 0;
     pin(sums);
-    Fragments fragments[2];
+    uint32_t fragments[kFragments][4];
 #pragma unroll 1
     for (int k = tile.k_begin; k < tile.k_end; k += kStageK) {
       const auto& stage = *reinterpret_cast<const WeightStage*>(weights_.wait_until_full());
       uint32_t scales[2][2];
       convert_scales(stage, scales);
-      StepCodes codes = read_step(stage, 0);
+      Piece piece, next = read_piece(stage, scales, 0);
       uint64_t x = 0;
 #pragma unroll
-      for (int step = 0; step < kStageSteps; ++step) {
-        decode_step(codes, scales, step, fragments[step % 2]);
-        if (step + 1 < kStageSteps) codes = read_step(stage, step + 1);
-        if (step % kSlotSteps == 0) {
+      for (int first = 0; first < kStageBlocks; first += kGroup) {
+#pragma unroll
+        for (int block = first; block < first + kGroup; ++block) {
+          if (block % 2 == 0) {
+            piece = next;
+            if (block + 2 < kStageBlocks) next = read_piece(stage, scales, block / 2 + 1);
+          }
+          decode(piece, block % 2, fragments[block % kFragments]);
+        }
+        if (first % kSlotBlocks == 0) {
           x = swizzled_descriptor(tokens_.wait_until_full());
           tokens_.advance();
         }
+        if (kPingPong) sync_threads(2 + threadIdx.x / 128, 256);
         wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < kStepK / 16; ++i) {
-          const int offset = step % kSlotSteps * step_bytes(kTokens) + 32 * i;
-          wgmma<kType>(sums, fragments[step % 2][i], x + offset / 16);
+        for (int block = first; block < first + kGroup; ++block) {
+          const int offset = block % kSlotBlocks / 4 * step_bytes(kTokens) + block % 4 * 32;
+          wgmma<kType>(sums, fragments[block % kFragments], x + offset / 16);
         }
         wgmma_commit();
-        if (step == kStageSteps - 1) {
-          if (!(flags_ & 1)) fence_async_proxy();
+        if (kPingPong) asm volatile("bar.arrive %0, 256;" ::"r"(3 - threadIdx.x / 128));
+        if (first + kGroup == kStageBlocks) {
+          fence_async_proxy();
           weights_.release();
           weights_.advance();
         }
-        wgmma_wait<1>();
-        if (step % kSlotSteps == 0 && (step > 0 || k > tile.k_begin)) release_tokens();
+        wgmma_wait<kPending>();
+        if (first % kSlotBlocks == (kPending - 1) * kGroup &&
+            (first >= kSlotBlocks || k > tile.k_begin))
+          release_tokens();
       }
     }
     wgmma_wait<0>();
@@ -88,43 +101,38 @@ class Mainloop {
     }
   }
 
-  __device__ static StepCodes read_step(const WeightStage& stage, int step) {
-    StepCodes codes;
+  __device__ static Piece read_piece(const WeightStage& stage, const uint32_t (&scales)[2][2],
+                                     int index) {
+    Piece piece;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = lane_row() + i % 2;
-      codes.pieces[i / 2][i % 2] = stage.codes[row][(2 * step + i / 2) ^ row % 8];
+    for (int r = 0; r < 2; ++r) {
+      const int row = lane_row() + r;
+      piece.codes[r] = stage.codes[row][index ^ row % 8];
+      piece.scales[r] = __shfl_sync(kWholeWarp, scales[r][index % 2], index / 2, 4);
     }
-    return codes;
+    return piece;
   }
 
-  __device__ void decode_step(const StepCodes& codes, const uint32_t (&scales)[2][2], int step,
-                              Fragments& fragments) const {
+  __device__ void decode(const Piece& piece, int block, uint32_t (&fragment)[4]) const {
 #pragma unroll
-    for (int piece = 0; piece < 2; ++piece) {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const uint4 words = codes.pieces[piece][r];
-        const auto pair = Decoder::with_offsets(__shfl_sync(kWholeWarp, scales[r][piece], step, 4));
-        auto& first = fragments[2 * piece];
-        auto& second = fragments[2 * piece + 1];
-        Decoder::decode(prmt(words.x, words.y, own_bytes_), pair, 0, first[r], first[2 + r]);
-        Decoder::decode(prmt(words.z, words.w, own_bytes_), pair, 1, second[r], second[2 + r]);
-      }
+    for (int r = 0; r < 2; ++r) {
+      const uint4& words = piece.codes[r];
+      const uint32_t own =
+          block == 0 ? prmt(words.x, words.y, own_bytes_) : prmt(words.z, words.w, own_bytes_);
+      Decoder::decode(own, Decoder::with_offsets(piece.scales[r]), block, fragment[r],
+                      fragment[2 + r]);
     }
-    pin(fragments);
+    pin(fragment);
   }
 
   __device__ void release_tokens() {
-    if (notify_ >= 0) arrive_in(notify_, finished_tokens_.empty_barrier());
+    finished_tokens_.release();
     finished_tokens_.advance();
   }
 
   Pipe weights_;
   Pipe tokens_;
   Pipe finished_tokens_;  // lags, since wgmma reads a slot in the background
-  const int flags_;
-  const int notify_;
   const uint32_t own_bytes_ = 0x40 + 0x11 * (threadIdx.x % 4);
 };
 

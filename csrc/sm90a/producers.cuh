@@ -2,33 +2,24 @@
 #pragma once
 
 #include "sm90a/tiles.cuh"
-#include "sm90a/wgmma.cuh"
 
 namespace nvfp4::sm90a {
 
 constexpr int kScaleCopiers = 64;
 
-// Sharers each load their part of the tokens, for both.
-__device__ inline void copy_tokens(const Tile& tile, const Teamwork& team, Pipe& pipe,
-                                   WaitOnce& wait) {
-  const WgmmaConfig& config = team.config;
-  const int steps = steps_per_slot(config.tile_tokens), bytes = step_bytes(config.tile_tokens);
-  const int first = team.sharer() * config.tile_tokens / 2;
-  const uint16_t ranks = 3 << (team.rank() & ~1);
+template <int kTokens>
+__device__ void copy_tokens(const Tile& tile, Pipe& pipe, WaitOnce& wait) {
+  constexpr int kSteps = steps_per_slot(kTokens);
   prefetch_map(tile.problem->x);
 #pragma unroll 1
   for (int k = tile.k_begin; k < tile.k_end; pipe.advance()) {
-    uint8_t* to = pipe.wait_until_free() + first * 2 * kStepK;
-    pipe.full_barrier().arrive_and_expect(steps * bytes);
+    uint8_t* slot = pipe.wait_until_free();
+    pipe.full_barrier().arrive_and_expect(slot_bytes(kTokens));
     wait();
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, k += kStepK, to += bytes) {
-      const BoxCorner corner{k / (kWordBytes / 2), tile.token + first, tile.batch};
-      if (config.sharers == 1) {
-        load_box(to, tile.problem->x, corner, pipe.full_barrier());
-      } else {
-        multicast_box(to, tile.problem->x, corner, pipe.full_barrier(), ranks);
-      }
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step, k += kStepK) {
+      load_box(slot + step * step_bytes(kTokens), tile.problem->x,
+               {k / (kWordBytes / 2), tile.token, tile.batch}, pipe.full_barrier());
     }
   }
 }

@@ -3,6 +3,7 @@
 
 #include "common/fp4_copies.cuh"
 #include "common/pipe.cuh"
+#include "common/split_k.cuh"
 #include "sm90a/linear_wgmma.h"
 
 namespace nvfp4::sm90a {
@@ -14,7 +15,6 @@ constexpr int kThreads = kConsumers + 128;
 constexpr int kStepK = 64;    // one swizzled row of x
 constexpr int kStageK = 256;  // one swizzled row of codes
 constexpr int kStageSteps = kStageK / kStepK;
-constexpr int kMaxCluster = 8;
 
 struct WeightStage {
   uint4 codes[kTileRows][8];  // piece p of row r is at p ^ r % 8
@@ -28,9 +28,14 @@ __host__ __device__ constexpr int steps_per_slot(int tile_tokens) {
 
 __host__ __device__ constexpr int step_bytes(int tile_tokens) { return tile_tokens * kStepK * 2; }
 
+__host__ __device__ constexpr int slot_bytes(int tile_tokens) {
+  return steps_per_slot(tile_tokens) * step_bytes(tile_tokens);
+}
+
 struct alignas(1024) Barriers {
   PipeBarriers weights;
   PipeBarriers tokens;
+  Inbox inbox;
 };
 
 // One product, ready for TMA.
@@ -48,14 +53,13 @@ inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config) {
       p.x.data, 2 * p.k, p.tokens, p.batches, 2 * p.x.row_stride, 2 * p.x.batch_stride};
   return {
       map_codes(p.weight, p.n, p.k, p.batches, kStageK / 2, kTileRows, CU_TENSOR_MAP_SWIZZLE_128B),
-      make_tensor_map(x, 2 * kStepK, config.tile_tokens / config.sharers,
-                      CU_TENSOR_MAP_SWIZZLE_128B),
-      p, allows_wide_scales(p.weight, p.k),
+      make_tensor_map(x, 2 * kStepK, config.tile_tokens, CU_TENSOR_MAP_SWIZZLE_128B), p,
+      allows_wide_scales(p.weight, p.k),
       p.out.column_stride == 1 && p.beta == 0 && !p.token_scales.data &&
           aligned_to(4, p.out.data, 2 * p.out.row_stride, 2 * p.out.batch_stride, 2 * p.n)};
 }
 
-// What a cluster computes at a time: `sharers` tiles of rows, by one tile of tokens.
+// What a cluster computes at a time: a tile of rows by a tile of tokens.
 struct Work {
   const Problem* problem;
   int batch;
@@ -64,27 +68,15 @@ struct Work {
   int token_end;
 };
 
-// How the CTAs of a launch cooperate.
-struct Teamwork {
-  WgmmaConfig config;
-  int token_slots;
-
-  __host__ __device__ int cluster_size() const { return config.splits * config.sharers; }
-  __device__ int rank() const { return blockIdx.x % cluster_size(); }
-  __device__ int sharer() const { return rank() & (config.sharers - 1); }
-  __device__ int split() const { return rank() >> (config.sharers - 1); }
-};
-
 // One CTA's part of a Work.
 struct Tile : Work {
   int k_begin;
   int k_end;  // a whole number of stages after k_begin
 
-  __device__ Tile(const Work& work, const Teamwork& team) : Work(work) {
-    row += team.sharer() * kTileRows;
+  __device__ explicit Tile(const Work& work) : Work(work) {
     const int stages = ceil_div(int(problem->params.k), kStageK);
-    k_begin = team.split() * stages / team.config.splits * kStageK;
-    k_end = (team.split() + 1) * stages / team.config.splits * kStageK;
+    k_begin = split_rank() * stages / split_count() * kStageK;
+    k_end = (split_rank() + 1) * stages / split_count() * kStageK;
   }
 };
 
@@ -92,14 +84,12 @@ struct Tile : Work {
 // band of four token tiles, and then across the rows.
 struct TileOrder {
   static constexpr int kBand = 4;
-  int row_step;
   int token_step;
   int row_tiles;
   int token_tiles;
 
   static TileOrder of(const LinearParams& p, const WgmmaConfig& config) {
-    const int rows = kTileRows * config.sharers;
-    return {rows, config.tile_tokens, int(ceil_div(p.n, rows)),
+    return {config.tile_tokens, int(ceil_div(p.n, kTileRows)),
             int(ceil_div(p.tokens, config.tile_tokens))};
   }
 
@@ -109,7 +99,7 @@ struct TileOrder {
     const unsigned first = place / (kBand * row_tiles) * kBand,
                    within = place % (kBand * row_tiles);
     const unsigned band = min(kBand, token_tiles - first);
-    return {&problem, int(batch), int(within / band * row_step),
+    return {&problem, int(batch), int(within / band * kTileRows),
             int((first + within % band) * token_step), int(problem.params.tokens)};
   }
 };

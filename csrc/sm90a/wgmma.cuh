@@ -1,4 +1,4 @@
-// wgmma with A in registers and B in shared memory, and the cluster instructions.
+// wgmma with A in registers and B in shared memory.
 #pragma once
 
 #include "common/tma.cuh"
@@ -87,44 +87,6 @@ template <class T, int kCount>
 __device__ inline void pin(T (&values)[kCount]) {
 #pragma unroll
   for (T& value : values) pin(value);
-}
-
-__device__ inline void cluster_arrive() {
-  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
-}
-__device__ inline void cluster_wait() {
-  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
-}
-
-// Where an address of this CTA's shared memory is in another CTA of the cluster.
-__device__ inline uint32_t address_in(int rank, uint32_t address) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  return address;
-}
-
-__device__ inline void arrive_in(int rank, Barrier& barrier) {
-  asm volatile(
-      "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, barrier.address()))
-      : "memory");
-}
-
-__device__ inline float4 load_from(int rank, const float4* pointer) {
-  float4 value;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-               : "r"(address_in(rank, shared_address(pointer))));
-  return value;
-}
-
-// load_box to the same place, and the same barrier, in each CTA of `ranks`, a bit mask.
-__device__ inline void multicast_box(void* to, const CUtensorMap& map, BoxCorner corner,
-                                     Barrier& barrier, uint16_t ranks) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(corner.word), "r"(corner.row), "r"(corner.batch), "r"(barrier.address()),
-      "h"(ranks)
-      : "memory");
 }
 
 }  // namespace nvfp4::sm90a

@@ -38,7 +38,7 @@ def humming_layers(weights: Sequence[NVFP4Tensor]) -> list[Any]:
             {
                 "weight": weight.data,
                 "weight_scale": weight.scales.view(torch.float8_e4m3fn),
-                "weight_scale_2": weight.scale_or_one(),
+                "weight_scale_2": weight.scale_or_one().view(1),
             }
         )
         layer.transform()

@@ -64,10 +64,10 @@ def _suits_ring(problem: GemvProblem, target: Target) -> bool:
 
 
 def _ring_config(problem: GemvProblem, target: Target) -> RingConfig:
-    config = ring_config(problem.k)
+    config = ring_config(problem.k, target.sm_count)
     if problem.k <= 9 * WARP_K:
         # Short rows make few warps, and a second CTA hides their latency.
-        return config._replace(stages=4, ctas_per_sm=2)
+        return config._replace(stages=4, workers=2 * target.sm_count)
     return config
 
 

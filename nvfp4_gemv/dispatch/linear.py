@@ -21,7 +21,9 @@ class LinearProblem(NamedTuple):
 
 def _ring_config(problem: LinearProblem, target: Target) -> RingConfig:
     # Compute capability 12.x has less than half the shared memory.
-    config = ring_config(problem.k, MAX_WARPS // 2 if target.major == 12 else MAX_WARPS)
+    config = ring_config(
+        problem.k, target.sm_count, 1, MAX_WARPS // 2 if target.major == 12 else MAX_WARPS
+    )
     return config._replace(warps=max(2, config.warps))
 
 
