@@ -7,14 +7,16 @@ import pytest
 import nvfp4_gemv as nv
 from nvfp4_gemv.dispatch import Target
 from nvfp4_gemv.dispatch.gemv import GemvProblem, choose_gemv, portable_config
+from nvfp4_gemv.dispatch.linear import LinearProblem, choose_linear
 from nvfp4_gemv.dispatch.ring import ring_config
 
 DEFAULT_BUILD = ("80", "90a", "100f", "120f")
+H100_CLUSTERS = (132, 66, 39, 30, 22, 17, 15, 15)
 LARGE = GemvProblem(7168, 16384, 1, blocked=True)
 
 
 def gpu(major, minor=0, architectures=DEFAULT_BUILD):
-    return Target((major, minor), 132, architectures, (13, 0))
+    return Target((major, minor), 132, architectures, (13, 0), H100_CLUSTERS if major == 9 else ())
 
 
 @pytest.mark.parametrize(
@@ -85,9 +87,52 @@ def test_portable_configurations_are_valid_and_varied():
 
 def test_ring_slabs_fit_k():
     for k in range(1024, 40000, 64):
-        warps = ring_config(k).warps
+        warps = ring_config(k, 132).warps
         assert warps <= 16
         assert -k % (128 * warps) <= k // 8
+
+
+def assert_every_split_has_work(k, warps, splits):
+    share = -(-k // (splits * warps * 128)) * warps * 128
+    assert (splits - 1) * share < k
+
+
+def test_the_ring_splits_k_only_for_few_rows():
+    assert choose_gemv(LARGE, gpu(9)).config[2] == 1
+    assert choose_gemv(LARGE._replace(m=400, k=73728), gpu(9)).config[2] > 4
+    for m, k in itertools.product((1, 100, 300, 1000), range(64, 20000, 192)):
+        warps, _, splits, _ = choose_gemv(GemvProblem(m, k, 1, False), gpu(9), "ring").config
+        assert_every_split_has_work(k, warps, splits)
+        for tokens in (1, 16):
+            warps, _, splits, *_ = choose_linear(LinearProblem(tokens, m, k), gpu(9)).config
+            assert_every_split_has_work(k, warps, splits)
+
+
+@pytest.mark.parametrize(
+    ("major", "few", "many"),
+    [
+        (8, "portable", "portable"),
+        (9, "ring", "wgmma"),
+        (10, "ring", "portable"),
+        (12, "ring", "portable"),
+    ],
+)
+def test_linear_for_each_gpu(major, few, many):
+    def name(tokens, k):
+        return choose_linear(LinearProblem(tokens, 4096, k), gpu(major)).name
+
+    assert (name(16, 4096), name(17, 4096)) == (few, many)
+    assert name(1, 4112) == name(100, 4112) == "portable"
+
+
+def test_the_ring_refuses_many_tokens():
+    with pytest.raises(ValueError, match="x has 17 tokens; kernel 'ring' expects at most 16"):
+        choose_linear(LinearProblem(17, 64, 64), gpu(9), "ring")
+
+
+def test_wgmma_splits_k_only_where_the_grid_is_short():
+    assert choose_linear(LinearProblem(2048, 4096, 4096), gpu(9)).config == (256, 1)
+    assert choose_linear(LinearProblem(64, 4096, 14336), gpu(9)).config == (64, 3)
 
 
 def test_kernels():

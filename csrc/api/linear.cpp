@@ -65,9 +65,9 @@ int64_t cluster_capacity(int64_t device, int64_t size) {
 STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def("linear_portable" NVFP4_LINEAR_ARGUMENTS "int tile_tokens) -> ()");
   m.def("linear_ring" NVFP4_LINEAR_ARGUMENTS
-        "int warps, int stages, int splits, int workers) -> ()");
-  m.def("linear_wgmma" NVFP4_LINEAR_ARGUMENTS
-        "int tile_tokens, int splits, int ws, int flags) -> ()");
+        "int warps, int stages, int splits, int workers, "
+        "int token_slots, int share_tokens) -> ()");
+  m.def("linear_wgmma" NVFP4_LINEAR_ARGUMENTS "int tile_tokens, int splits) -> ()");
   m.def("cluster_capacity(int device, int size) -> int");
 }
 
@@ -75,11 +75,12 @@ STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
   constexpr auto kPortable = &linear<int, linear_portable, int64_t>;
   m.impl("linear_portable", TORCH_BOX(kPortable));
 #ifdef NVFP4_WITH_SM90
-  constexpr auto kRing = &linear<RingConfig, linear_ring, int64_t, int64_t, int64_t, int64_t>;
+  constexpr auto kRing =
+      &linear<LinearRingConfig, linear_ring, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>;
   m.impl("linear_ring", TORCH_BOX(kRing));
 #endif
 #ifdef NVFP4_WITH_SM90A
-  constexpr auto kWgmma = &linear<WgmmaConfig, linear_wgmma, int64_t, int64_t, int64_t, int64_t>;
+  constexpr auto kWgmma = &linear<WgmmaConfig, linear_wgmma, int64_t, int64_t>;
   m.impl("linear_wgmma", TORCH_BOX(kWgmma));
 #endif
 }

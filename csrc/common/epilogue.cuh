@@ -91,9 +91,12 @@ struct RowEpilogue {
     return {rescale * p.alpha * raw.scale, float_of(raw.bias, p.bias.type)};
   }
 
+  // All there is to do where beta is 0 and tokens have no scales.
+  __device__ float apply(float sum) const { return fmaf(sum, scale, bias); }
+
   __device__ void store(const LinearParams& p, int64_t batch, int64_t token, int64_t row,
                         float sum) const {
-    float value = fmaf(sum * read_scale(p.token_scales, batch, token), scale, bias);
+    float value = apply(sum * read_scale(p.token_scales, batch, token));
     if (p.beta != 0) {
       const void* old = element_at(p.out.data, p.out.type, output_index(p.out, batch, token, row));
       value += p.beta * float_of(load_bytes<2>(old), p.out.type);

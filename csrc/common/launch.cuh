@@ -10,7 +10,7 @@ struct LaunchShape {
   dim3 grid;
   int threads;
   int shared_bytes = 0;
-  unsigned cluster = 1;  // CTAs along x
+  dim3 cluster = 1;
 };
 
 template <auto kKernel>
@@ -35,9 +35,9 @@ class LaunchConfig : public cudaLaunchConfig_t {
       attrs[numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attrs[numAttrs++].val.programmaticStreamSerializationAllowed = 1;
     }
-    if (shape.cluster > 1) {
+    if (shape.cluster.x * shape.cluster.y > 1) {
       attrs[numAttrs].id = cudaLaunchAttributeClusterDimension;
-      attrs[numAttrs++].val.clusterDim = {shape.cluster, 1, 1};
+      attrs[numAttrs++].val.clusterDim = {shape.cluster.x, shape.cluster.y, 1};
     }
   }
   LaunchConfig(const LaunchConfig&) = delete;

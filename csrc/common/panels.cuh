@@ -1,5 +1,5 @@
-// How the TMA ring deals out rows. Each batch's rows are cut, in octets, into even panels of up to
-// 64 rows, and the persistent workers along the grid's y take the panels in turn.
+// How the TMA ring deals out rows. Each batch's rows are cut into even panels of up to 64, and the
+// persistent workers along the grid's x take the panels in turn.
 #pragma once
 
 #include "common/math.h"
@@ -16,22 +16,28 @@ struct Panel {
 };
 
 struct Partition {
+  int batch_octets;
   int batch_panels;
   int octets;       // in a short panel
-  int long_panels;  // how many of a batch's panels have one more
+  int step;         // how many more a long one has
+  int long_panels;  // in a batch
   int panels;
 
-  // As few rounds as the panels' size allows, and then as many panels as fill those rounds.
-  __host__ __device__ static Partition of(int rows, int batches, int workers) {
+  // As few rounds as the panels' size allows, and then as many panels as fill those rounds. Over
+  // several rounds, panels of `whole_stages` even out without the waste of half-empty stages.
+  __host__ __device__ static Partition of(int rows, int batches, int workers, bool whole_stages) {
     const int batch_octets = ceil_div(rows, 8);
     const int rounds = ceil_div(ceil_div(batch_octets, kPanelOctets) * batches, workers);
-    const int count = min(batch_octets, rounds * workers / batches);
-    return {count, batch_octets / count, batch_octets % count, count * batches};
+    const int step = whole_stages && rounds > 1 ? 2 : 1, steps = ceil_div(batch_octets, step);
+    const int count = min(steps, rounds * workers / batches);
+    return {batch_octets, count, steps / count * step, step, steps % count, count * batches};
   }
 
   __device__ Panel operator[](unsigned index) const {
-    const int batch = index / batch_panels, place = index % batch_panels;
-    return {batch, 8 * (place * octets + min(place, long_panels)), octets + (place < long_panels)};
+    const int batch = index < batch_panels ? 0 : index / batch_panels;
+    const int place = index - batch * batch_panels;
+    const int first = place * octets + min(place, long_panels) * step;
+    return {batch, 8 * first, min(octets + (place < long_panels ? step : 0), batch_octets - first)};
   }
 };
 
@@ -44,13 +50,13 @@ class Panels {
 
   __device__ Panel next() {
     const Panel panel = peek();
-    index_ += gridDim.y;
+    index_ += gridDim.x;
     return panel;
   }
 
  private:
-  Partition partition_;
-  int index_ = blockIdx.y;
+  const Partition& partition_;
+  int index_ = blockIdx.x;
 };
 
 }  // namespace nvfp4::ring

@@ -49,6 +49,8 @@ class Pipe {
     if (threadIdx.x % 32 == 0) barriers_.empty[index_].arrive();
   }
 
+  __device__ Barrier& empty_barrier() { return barriers_.empty[index_]; }
+
   __device__ void advance() {
     if (++index_ == count_) {
       index_ = 0;

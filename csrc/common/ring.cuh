@@ -4,7 +4,7 @@
 // rows. Each consumer warp owns 128 k of the slab; its lane 4g + t reads 32 of them, from rows g
 // and g + 8. Three more warps produce: one brings codes by TMA; one brings scales by cp.async,
 // which takes both layouts and any row stride; and one is the kernel's, for the other operand.
-// Where rows are few, a cluster splits K (split_k.cuh), and takes only one panel.
+// Where rows are few, a cluster splits K (cluster.cuh), and takes only one panel.
 //
 // A CTA claims its whole share of an SM, so the next kernel's CTA starts there when this one ends,
 // and prefetches while the rest of this grid drains.
@@ -15,12 +15,12 @@
 
 #include "common/addressing.cuh"
 #include "common/block_dot.cuh"
+#include "common/cluster.cuh"
 #include "common/fp4_copies.cuh"
 #include "common/launch.cuh"
 #include "common/panels.cuh"
 #include "common/pipe.cuh"
 #include "common/ring_config.h"
-#include "common/split_k.cuh"
 
 namespace nvfp4::ring {
 
@@ -61,7 +61,7 @@ struct Launch {
 
 // `kernel_bytes` is the shared memory that the kernel keeps ahead of the stages.
 inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int64_t batches,
-                          const RingConfig& config, int kernel_bytes) {
+                          const RingConfig& config, int kernel_bytes, bool whole_stages) {
   require(config.warps >= 1 && config.warps <= kMaxWarps && config.stages <= kMaxSlots &&
               config.splits >= 1 && config.splits <= kMaxSplits && config.workers >= 0,
           "invalid configuration for the TMA ring");
@@ -69,8 +69,9 @@ inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int6
   const DeviceInfo& device = current_device();
   const int workers = config.workers > 0 ? config.workers : device.sm_count;
 
-  Source source{{}, matrix,      Partition::of(rows, batches, workers), int(rows), int(k),
-                0,  config.warps};
+  Source source{{},          matrix, Partition::of(rows, batches, workers, whole_stages),
+                int(rows),   int(k), 0,
+                config.warps};
   source.split_k = ceil_div(k, config.splits * source.slab_k()) * source.slab_k();
   require(int64_t(config.splits - 1) * source.split_k < k, "K is too short for so many splits");
   source.codes = map_codes(matrix, rows, k, batches, source.code_pitch(), 8);
@@ -84,8 +85,8 @@ inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int6
   const int bytes = std::max(source.stages_offset + source.stages * source.stage_bytes(),
                              device.shared_bytes_per_cta / (ctas_per_sm + 1) + 1024);
   const int panels = source.partition.panels;
-  const dim3 grid(config.splits, config.splits > 1 ? panels : std::min(workers, panels));
-  return {source, {grid, 32 * (config.warps + 3), bytes, grid.x}};
+  const dim3 grid(config.splits > 1 ? panels : std::min(workers, panels), config.splits);
+  return {source, {grid, 32 * (config.warps + 3), bytes, {1, grid.y}}};
 }
 
 // Called by every thread, ahead of a barrier.

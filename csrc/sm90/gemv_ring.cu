@@ -58,6 +58,7 @@ __device__ void copy_vector(const Source& source, const Fp4Matrix& vector, Pipe 
 }
 
 // A warp adds up an octet: lane 8i + g takes row g from every fourth warp, starting at warp i.
+template <bool kSplit>
 __device__ void store_panel(const Source& source, const OutputMatrix& out, const Panel& panel,
                             const LaneSums& sums, float alpha, Storage& storage) {
   const int lane = threadIdx.x % 32;
@@ -71,17 +72,16 @@ __device__ void store_panel(const Source& source, const OutputMatrix& out, const
     }
     total += __shfl_xor_sync(kWholeWarp, total, 8);
     total += __shfl_xor_sync(kWholeWarp, total, 16);
-    if (lane >= 8) continue;
-    const int row = 8 * octet + lane;
-    if (split_count() > 1) {
-      total = storage.inbox.sum_in_rank_0(&storage.received[0][row], kPanelRows, total);
-    }
-    if (split_rank() == 0 && panel.row + row < source.rows) {
+    const int row = 8 * octet + lane % 8;
+    if (kSplit)
+      total = storage.inbox.sum_in_rank_0(&storage.received[0][row], kPanelRows, total, lane < 8);
+    if (split_rank() == 0 && lane < 8 && panel.row + row < source.rows) {
       store_output(out, panel.batch, panel.row + row, 0, alpha * total);
     }
   }
 }
 
+template <bool kSplit>
 __device__ void consume(const Source& source, const ProductParams& p, Storage& storage, Pipe matrix,
                         Pipe vectors, Panels panels) {
   // With an even number of warps all rows start in one bank. Odd rows then swap with the
@@ -90,7 +90,7 @@ __device__ void consume(const Source& source, const ProductParams& p, Storage& s
   const int lane_k = (threadIdx.x / 32 ^ swap) * kWarpK + threadIdx.x % 4 * 32;
   prefetch_start(source, panels.peek());
   prefetch_factor(p.alpha);
-  expect_sums(storage.inbox, 8 * panels.peek().octets);
+  if (kSplit) expect_sums(storage.inbox, 8 * panels.peek().octets);
   wait_for_earlier_kernels();
   const float alpha = read_factor(p.alpha);
 
@@ -120,11 +120,12 @@ __device__ void consume(const Source& source, const ProductParams& p, Storage& s
       storage.sums[turn][octet][threadIdx.x] = sums[octet];
     }
     sync_threads(1, 32 * source.warps);
-    store_panel(source, p.out, panel, storage.sums[turn], alpha, storage);
+    store_panel<kSplit>(source, p.out, panel, storage.sums[turn], alpha, storage);
   }
 }
 
 // The bound leaves registers for two CTAs of up to nine consumer warps, or for one of sixteen.
+template <bool kSplit>
 __global__ void __launch_bounds__(2 * 32 * (9 + 3))
     gemv_ring_kernel(const __grid_constant__ Source source,
                      const __grid_constant__ ProductParams params) {
@@ -135,12 +136,12 @@ __global__ void __launch_bounds__(2 * 32 * (9 + 3))
   const Pipe matrix = open_ring(source, storage.matrix_barriers, shared);
   storage.vector_barriers.init(kVectorSlots, 32, source.warps);
   const Pipe vectors(storage.vector_barriers, storage.vector, kVectorSlotBytes, kVectorSlots);
-  storage.inbox.open();
+  if (kSplit) storage.inbox.open();
   __syncthreads();
 
   const int producer = warp_index() - source.warps;
   if (producer < 0) {
-    consume(source, params, storage, matrix, vectors, panels);
+    consume<kSplit>(source, params, storage, matrix, vectors, panels);
   } else if (producer == 0) {
     copy_codes(source, matrix, panels);
   } else if (producer == 1) {
@@ -157,8 +158,12 @@ void gemv_ring(const ProductParams& p, const RingConfig& config, cudaStream_t st
   require(aligned_to(16, p.b.codes, p.b.batch_stride) &&
               aligned_to(4, p.b.scales, p.b.scale_batch_stride),
           "the TMA ring needs the vector's codes aligned to 16 bytes and its scales to 4");
-  const Launch launch = plan_launch(p.a, p.m, p.k, p.batches, config, sizeof(Storage));
-  launch_dependent<gemv_ring_kernel>(launch.shape, stream, launch.source, p);
+  const Launch launch = plan_launch(p.a, p.m, p.k, p.batches, config, sizeof(Storage), false);
+  if (config.splits > 1) {
+    launch_dependent<gemv_ring_kernel<true>>(launch.shape, stream, launch.source, p);
+  } else {
+    launch_dependent<gemv_ring_kernel<false>>(launch.shape, stream, launch.source, p);
+  }
 }
 
 }  // namespace nvfp4

@@ -3,8 +3,9 @@
 // common/ring.cuh divides the weight: a CTA owns panels of up to 64 rows, and a warp 128 k of each
 // slab. A stage is mma.sync's A operand, and up to two tiles of eight tokens are its B. The
 // kernel's own producer copies the tokens a slab at a time, and a warp holds its part in registers
-// for all the slab's stages. At the end of a panel the warps' sums meet in shared memory, in a
-// fixed order.
+// for all the slab's stages. At the end of a panel, the first warps add up all the warps' sums in a
+// fixed order, while the rest go on. Every CTA reads all the tokens, which soon costs L2 more than
+// the weight does, so pairs of CTAs can share those loads.
 #include "sm90/linear_ring.h"
 
 #include "common/epilogue.cuh"
@@ -17,34 +18,40 @@ namespace {
 using namespace ring;
 
 constexpr int kMaxTokens = 16;
-constexpr int kTokenSlotBudget = 66 * 1024;
-constexpr int kSumPitch = kPanelRows + 4;  // padded against bank conflicts
+constexpr int kSumsWritten = 1;  // a named barrier
 
-struct Barriers {
+struct Header {
   PipeBarriers weights;
   PipeBarriers tokens;
   Inbox inbox;
+  RowEpilogue factors[kPanelRows];
+  uint4 zeros[4];
+  Barrier sums_read;  // the adders are done with the last panel's sums
 };
 
-// What follows the barriers in shared memory: the token slots, the warps' sums, and the sums that
+// What follows the header in shared memory: the token slots, the warps' sums, and the sums that
 // other CTAs send.
 struct Layout {
   int tokens;
   int warps;
   int splits;
   int slots;
-  int flags;
+  bool paired;  // two CTAs each load every other token, for both
 
   __host__ __device__ int pitch() const { return 2 * warps * kWarpK + 16; }
   __host__ __device__ int slot_bytes() const { return tokens * pitch(); }
-  __host__ __device__ int sums_offset() const { return sizeof(Barriers) + slots * slot_bytes(); }
+  __host__ __device__ int sums_offset() const { return sizeof(Header) + slots * slot_bytes(); }
   int bytes() const {
-    return sums_offset() + (warps + splits - 1) * tokens * kSumPitch * sizeof(float);
+    return sums_offset() +
+           (warps + splits - 1) * ceil_div(tokens, 8) * kPanelRows * 8 * sizeof(float);
   }
 };
 
+template <bool kCluster>
 __device__ void copy_tokens(const Source& source, const LinearParams& p, const Layout& layout,
                             Pipe pipe, Panels panels) {
+  const bool paired = kCluster && layout.paired;
+  if (paired) cluster_wait();
   if (!elect_one()) return;
   WaitOnce wait;
   while (!panels.done()) {
@@ -52,61 +59,92 @@ __device__ void copy_tokens(const Source& source, const LinearParams& p, const L
         static_cast<const uint16_t*>(p.x.data) + panels.next().batch * p.x.batch_stride;
 #pragma unroll 1
     for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
-      const int bytes = layout.flags & 1 ? 16 : 2 * min(source.k - k, source.slab_k());
+      const int bytes = 2 * min(source.k - k, source.slab_k());
       uint8_t* slot = pipe.wait_until_free();
       pipe.full_barrier().arrive_and_expect(layout.tokens * bytes);
       wait();
 #pragma unroll 1
-      for (int token = 0; token < layout.tokens; ++token) {
-        load_range(slot + token * layout.pitch(), x + token * p.x.row_stride + k, bytes,
-                   pipe.full_barrier());
+      for (int token = paired ? blockIdx.x % 2 : 0; token < layout.tokens; token += 1 + paired) {
+        uint8_t* to = slot + token * layout.pitch();
+        const uint16_t* from = x + token * p.x.row_stride + k;
+        if (paired) {
+          load_range_for_pair(to, from, bytes, pipe.full_barrier());
+        } else {
+          load_range(to, from, bytes, pipe.full_barrier());
+        }
       }
       pipe.advance();
     }
   }
+  // This CTA has to outlive the other's last arrivals at its barriers.
+  for (int slot = 0; paired && slot < layout.slots; ++slot, pipe.advance()) pipe.wait_until_free();
 }
 
-template <FloatType kType, int kTokenTiles>
+// A warp of its own fetches each panel's scales and biases, so that no consumer waits for them.
+__device__ void fetch_factors(const LinearParams& p, Header& header, int warps, Panels panels,
+                              float rescale) {
+  const int row = threadIdx.x % 32 * 2;
+  wait_for_earlier_kernels();
+  for (int turn = 0; !panels.done(); ++turn) {
+    const Panel panel = panels.next();
+    const RowEpilogue::Raw raw[2] = {RowEpilogue::load(p, panel.batch, panel.row + row),
+                                     RowEpilogue::load(p, panel.batch, panel.row + row + 1)};
+    header.sums_read.wait(turn % 2 ^ 1);
+    header.factors[row] = RowEpilogue::finish(p, raw[0], rescale);
+    header.factors[row + 1] = RowEpilogue::finish(p, raw[1], rescale);
+    arrive_at_barrier(kSumsWritten, 32 * (warps + 1));
+  }
+}
+
+template <FloatType kType, int kTokenTiles, bool kCluster>
 struct Consumer {
   using Decoder = ShuffledDecoder<kType>;
   using Sums = float[kPanelStages][kTokenTiles][4];
   using Tokens = uint4[4][kTokenTiles];  // for each of a lane's words of codes
+  // An adder takes one lane's four sums of one stage and token tile, from every warp.
+  static constexpr int kAdders = 32 * kPanelStages * kTokenTiles;
 
   const Source& source;
   const LinearParams& p;
   const Layout& layout;
-  float* warp_sums;
-  Inbox& inbox;
+  float4* warp_sums;
+  Header& header;
   const int g = threadIdx.x % 32 / 4;
   const int lane_k = threadIdx.x / 32 * kWarpK + threadIdx.x % 4 * 32;
 
-  // Past K the slot is stale, and a NaN there would survive the weights' zeros.
   __device__ void take_tokens(Pipe& pipe, int slab_k, Tokens& x) const {
     const uint8_t* slot = pipe.wait_until_full();
+    // Past K the slot is stale, and a NaN there would survive the weights' zeros.
+    const bool valid = slab_k + lane_k < source.k;
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-      const int token = 8 * tile + g;
-      const auto* row = reinterpret_cast<const uint4*>(slot + token * layout.pitch() + 2 * lane_k);
-      const bool valid = token < layout.tokens && slab_k + lane_k < source.k;
+      const int token = min(8 * tile + g, layout.tokens - 1);
+      const uint4* row =
+          valid ? reinterpret_cast<const uint4*>(slot + token * layout.pitch() + 2 * lane_k)
+                : header.zeros;
 #pragma unroll
-      for (int word = 0; word < 4; ++word)
-        x[word][tile] = Decoder::shuffle(valid ? row[word] : uint4{});
+      for (int word = 0; word < 4; ++word) x[word][tile] = Decoder::shuffle(row[word]);
     }
     fence_async_proxy();
-    pipe.release();
+    if (kCluster && layout.paired) {
+      __syncwarp();
+      if (threadIdx.x % 32 < 2) arrive_in(threadIdx.x % 32, pipe.empty_barrier());
+    } else {
+      pipe.release();
+    }
     pipe.advance();
   }
 
-  __device__ void multiply_stage(Pipe& pipe, const Tokens& x, float (&sums)[kTokenTiles][4]) const {
-    PackedChunk<2> rows[2];
-    take_stage(source, pipe, lane_k, rows);
+  template <bool kWhole>
+  __device__ static void multiply(const PackedChunk<2> (&rows)[2], const Tokens& x,
+                                  float (&sums)[kTokenTiles][4]) {
     const uint32_t scales[2] = {Decoder::convert_scales(rows[0].scales),
                                 Decoder::convert_scales(rows[1].scales)};
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
-      uint32_t upper[4], lower[4];
+      uint32_t upper[4], lower[4] = {};
       Decoder::decode(rows[0].codes[word], scales[0], word / 2, upper);
-      Decoder::decode(rows[1].codes[word], scales[1], word / 2, lower);
+      if (kWhole) Decoder::decode(rows[1].codes[word], scales[1], word / 2, lower);
 #pragma unroll
       for (int tile = 0; tile < kTokenTiles; ++tile) {
         const uint4& b = x[word][tile];
@@ -117,48 +155,64 @@ struct Consumer {
   }
 
   __device__ void share_sums(const Sums& sums) const {
-    const int first_token = threadIdx.x % 4 * 2;
-    float* mine = warp_sums + (threadIdx.x / 32 * layout.tokens + first_token) * kSumPitch + g;
+    if (threadIdx.x % 4 * 2 >= layout.tokens) return;
+    float4* own = warp_sums + threadIdx.x / 32 * kAdders + threadIdx.x % 32;
 #pragma unroll
-    for (int i = 0; i < 2 * kTokenTiles; ++i) {
-      const int token = i / 2 * 8 + i % 2;
-      if (first_token + token >= layout.tokens) break;
-#pragma unroll
-      for (int octet = 0; octet < kPanelOctets; ++octet) {
-        mine[token * kSumPitch + 8 * octet] = sums[octet / 2][i / 2][octet % 2 * 2 + i % 2];
-      }
+    for (int i = 0; i < kPanelStages * kTokenTiles; ++i) {
+      const float* four = sums[i % kPanelStages][i / kPanelStages];
+      own[32 * i] = {four[0], four[1], four[2], four[3]};
     }
   }
 
-  // Each pair of warps takes a token at a time, and each of its threads one row.
-  __device__ void store_panel(const Panel& panel, const RowEpilogue& epilogue) const {
-    const int row = threadIdx.x % kPanelRows, pairs = layout.warps / 2;
-    if (row >= 8 * panel.octets || threadIdx.x >= kPanelRows * pairs) return;
-    const int stride = layout.tokens * kSumPitch;
-    for (int token = threadIdx.x / kPanelRows; token < layout.tokens; token += pairs) {
-      float* sums = warp_sums + token * kSumPitch + row;
-      float total = 0;
+  // An adder's first row in a panel, and its first token. It also has the row 8 on, and the next
+  // token.
+  __device__ int adder_row() const { return threadIdx.x / 32 % kPanelStages * kStageRows + g; }
+  __device__ int adder_token() const {
+    return threadIdx.x / (32 * kPanelStages) * 8 + threadIdx.x % 4 * 2;
+  }
+
+  __device__ void add_and_store(const Panel& panel) const {
+    const int row = panel.row + adder_row(), token = adder_token();
+    const int rows_left = min(panel.row + 8 * panel.octets, source.rows) - row;
+    uint16_t* out =
+        static_cast<uint16_t*>(p.out.data) + output_index(p.out, panel.batch, token, row);
+    sync_threads(kSumsWritten, 32 * (layout.warps + 1));
+    float4* own = warp_sums + threadIdx.x;
+    float4 total = {};
+    if (token < layout.tokens) {
+#pragma unroll 8
+      for (int warp = 0; warp < layout.warps; ++warp) total = total + own[warp * kAdders];
+    }
+    if (kCluster)
+      total = header.inbox.sum_in_rank_0(own + layout.warps * kAdders, kAdders, total,
+                                         token < layout.tokens);
+    const RowEpilogue rows[2] = {header.factors[adder_row()], header.factors[adder_row() + 8]};
+    const auto is_output = [&](int i) {
+      return split_rank() == 0 && i / 2 * 8 < rows_left && token + i % 2 < layout.tokens;
+    };
+    if (p.beta == 0 && !p.token_scales.data) {
+      const float sums[4] = {total.x, total.y, total.z, total.w};
 #pragma unroll
-      for (int warp = 0; warp < kMaxWarps; ++warp)
-        total += warp < layout.warps ? sums[warp * stride] : 0;
-      if (split_count() > 1)
-        total = inbox.sum_in_rank_0(sums + layout.warps * stride, stride, total);
-      if (split_rank() == 0 && panel.row + row < source.rows) {
-        epilogue.store(p, panel.batch, token, panel.row + row, total);
+      for (int i = 0; i < 4; ++i) {
+        const uint16_t bits = round_pair(p.out.type, rows[i / 2].apply(sums[i]), 0);
+        if (is_output(i)) out[i % 2 * p.out.row_stride + i / 2 * 8 * p.out.column_stride] = bits;
+      }
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < 4; ++i, total = {total.y, total.z, total.w, 0}) {
+        if (is_output(i))
+          RowEpilogue(header.factors[adder_row() + i / 2 * 8])
+              .store(p, panel.batch, token + i % 2, row + i / 2 * 8, total.x);
       }
     }
   }
 
   __device__ void run(Pipe weights, Pipe tokens, Panels panels) const {
-    const int row = threadIdx.x % kPanelRows;
-    const Panel first = panels.peek();
-    if (threadIdx.x < kPanelRows) RowEpilogue::prefetch(p, first.batch, first.row + row);
-    prefetch_start(source, first);
-    expect_sums(inbox, 8 * first.octets * layout.tokens);
+    prefetch_start(source, panels.peek());
+    if (kCluster) expect_sums(header.inbox, kPanelRows * ceil_div(layout.tokens, 2) * 2);
+    if (kCluster && layout.paired) cluster_wait();
     wait_for_earlier_kernels();
-    // Each panel's factors are loaded ahead of it, while there is something else to wait for.
-    RowEpilogue::Raw factors = RowEpilogue::load(p, first.batch, first.row + row);
-    while (!panels.done()) {
+    for (int turn = 0; !panels.done(); ++turn) {
       const Panel panel = panels.next();
       Sums sums = {};
 #pragma unroll 1
@@ -168,75 +222,100 @@ struct Consumer {
 #pragma unroll
         for (int stage = 0; stage < kPanelStages; ++stage) {
           if (2 * stage >= panel.octets) break;
-          multiply_stage(weights, x, sums[stage]);
+          PackedChunk<2> rows[2];
+          take_stage(source, weights, lane_k, rows);
+          if (stage == kPanelStages - 1 && panel.octets < kPanelOctets) {
+            multiply<false>(rows, x, sums[stage]);
+          } else {
+            multiply<true>(rows, x, sums[stage]);
+          }
         }
       }
-      const RowEpilogue epilogue = RowEpilogue::finish(p, factors, Decoder::kRescale);
-      if (!panels.done())
-        factors = RowEpilogue::load(p, panels.peek().batch, panels.peek().row + row);
-      if (layout.flags & 2) continue;
+      header.sums_read.wait(turn % 2 ^ 1);
       share_sums(sums);
-      sync_threads(1, 32 * layout.warps);
-      store_panel(panel, epilogue);
-      if (!panels.done()) sync_threads(1, 32 * layout.warps);
+      if (warp_index() < kAdders / 32) {
+        add_and_store(panel);
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) header.sums_read.arrive();
+      } else {
+        arrive_at_barrier(kSumsWritten, 32 * (layout.warps + 1));
+      }
     }
   }
 };
 
-template <FloatType kType, int kTokenTiles>
-__global__ void __launch_bounds__(kMaxThreads, 1)
+template <FloatType kType, int kTokenTiles, bool kCluster>
+__global__ void __launch_bounds__(kMaxThreads + 32, 1)
     linear_ring_kernel(const __grid_constant__ Source source,
                        const __grid_constant__ LinearParams params,
                        const __grid_constant__ Layout layout) {
   extern __shared__ __align__(128) uint8_t shared[];
-  auto& barriers = *reinterpret_cast<Barriers*>(shared);
+  auto& header = *reinterpret_cast<Header*>(shared);
   let_next_kernel_start();
   const Panels panels(source.partition);
-  const Pipe weights = open_ring(source, barriers.weights, shared);
-  barriers.tokens.init(layout.slots, 1, source.warps);
-  const Pipe tokens(barriers.tokens, shared + sizeof(Barriers), layout.slot_bytes(), layout.slots);
-  barriers.inbox.open();
+  const Pipe weights = open_ring(source, header.weights, shared);
+  header.tokens.init(layout.slots, 1, source.warps * (layout.paired ? 2 : 1));
+  const Pipe tokens(header.tokens, shared + sizeof(Header), layout.slot_bytes(), layout.slots);
+  if (warp_index() == source.warps && elect_one())
+    header.sums_read.init(kPanelStages * kTokenTiles);
+  if (warp_index() == 0 && threadIdx.x < 4) header.zeros[threadIdx.x] = {};
+  if (kCluster) header.inbox.open();
+  if (kCluster && layout.paired) cluster_arrive();
   __syncthreads();
 
   const int producer = warp_index() - source.warps;
   if (producer < 0) {
-    float* warp_sums = reinterpret_cast<float*>(shared + layout.sums_offset());
-    Consumer<kType, kTokenTiles>{source, params, layout, warp_sums, barriers.inbox}.run(
+    auto* warp_sums = reinterpret_cast<float4*>(shared + layout.sums_offset());
+    Consumer<kType, kTokenTiles, kCluster>{source, params, layout, warp_sums, header}.run(
         weights, tokens, panels);
   } else if (producer == 0) {
     copy_codes(source, weights, panels);
   } else if (producer == 1) {
     copy_scales(source, weights, panels);
+  } else if (producer == 2) {
+    copy_tokens<kCluster>(source, params, layout, tokens, panels);
   } else {
-    copy_tokens(source, params, layout, tokens, panels);
+    fetch_factors(params, header, source.warps, panels, ShuffledDecoder<kType>::kRescale);
+  }
+}
+
+template <FloatType kType, int kTokenTiles>
+void launch_as(const Launch& launch, const LinearParams& p, const Layout& layout,
+               cudaStream_t stream) {
+  if (layout.paired || layout.splits > 1) {
+    launch_dependent<linear_ring_kernel<kType, kTokenTiles, true>>(launch.shape, stream,
+                                                                   launch.source, p, layout);
+  } else {
+    launch_dependent<linear_ring_kernel<kType, kTokenTiles, false>>(launch.shape, stream,
+                                                                    launch.source, p, layout);
   }
 }
 
 template <FloatType kType>
 auto launcher_for(int tokens) {
-  return tokens <= 8 ? launch_dependent<linear_ring_kernel<kType, 1>, Source, LinearParams, Layout>
-                     : launch_dependent<linear_ring_kernel<kType, 2>, Source, LinearParams, Layout>;
+  return tokens <= 8 ? launch_as<kType, 1> : launch_as<kType, 2>;
 }
 
 }  // namespace
 
-void linear_ring(const LinearParams& p, const RingConfig& config_, cudaStream_t stream) {
-  RingConfig config = config_;
-  const int flags = config.stages / 100;
-  config.stages %= 100;
+void linear_ring(const LinearParams& p, const LinearRingConfig& config, cudaStream_t stream) {
   if (p.tokens == 0 || p.n == 0 || p.batches == 0) return;
-  require(p.tokens <= kMaxTokens && config.warps >= 2,
-          "the ring takes up to 16 tokens, with at least two warps");
-  Layout layout{int(p.tokens), config.warps, config.splits};
-  layout.flags = flags;
-  const int budget = std::min(kTokenSlotBudget, current_device().shared_bytes_per_cta / 3);
-  layout.slots = std::clamp(budget / layout.slot_bytes(), 1, 3);
-  Launch launch = plan_launch(p.weight, p.n, p.k, p.batches, config, layout.bytes());
+  const RingConfig& ring = config.ring;
+  require(p.tokens <= kMaxTokens && ring.warps >= kPanelStages * ceil_div(p.tokens, 8) &&
+              config.token_slots >= 1 && config.token_slots <= kMaxSlots,
+          "the ring takes up to 16 tokens, with at least four warps for every eight");
+  Layout layout{int(p.tokens), ring.warps, ring.splits, config.token_slots};
+  Launch launch = plan_launch(p.weight, p.n, p.k, p.batches, ring, layout.bytes(), true);
+  launch.shape.threads += 32;  // for fetch_factors
   launch.source.early_loads = p.static_weight;
+  // The two CTAs of a pair have to want the same tokens, the same number of times.
+  layout.paired = config.share_tokens && current_device().major < 12 && ring.splits == 1 &&
+                  launch.shape.grid.x % 2 == 0 && launch.source.partition.batch_panels % 2 == 0;
+  if (layout.paired) launch.shape.cluster = 2;
   const auto launcher = p.x.type == FloatType::kFloat16
                             ? launcher_for<FloatType::kFloat16>(p.tokens)
                             : launcher_for<FloatType::kBFloat16>(p.tokens);
-  launcher(launch.shape, stream, launch.source, p, layout);
+  launcher(launch, p, layout, stream);
 }
 
 }  // namespace nvfp4

@@ -7,8 +7,14 @@
 
 namespace nvfp4 {
 
+struct LinearRingConfig {
+  RingConfig ring;
+  int token_slots = 1;   // slabs of the tokens in shared memory
+  int share_tokens = 0;  // whether pairs of CTAs share the loads of tokens, where they can
+};
+
 // The product for up to 16 tokens, on the TMA ring, for compute capability 9.0 and later. The
 // weight has gemv_ring's requirements.
-void linear_ring(const LinearParams& params, const RingConfig& config, cudaStream_t stream);
+void linear_ring(const LinearParams& params, const LinearRingConfig& config, cudaStream_t stream);
 
 }  // namespace nvfp4

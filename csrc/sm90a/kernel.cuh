@@ -3,7 +3,7 @@
 // A CTA owns a tile of 128 weight rows by up to 256 tokens. One warpgroup produces (producers.cuh);
 // two consume 64 rows each (mainloop.cuh). CTAs are persistent, and take Works in turn from a
 // schedule. Where Works are too few to fill the GPU, a cluster splits each one's K
-// (common/split_k.cuh), and takes no other.
+// (common/cluster.cuh), and takes no other.
 #pragma once
 
 #include <algorithm>
@@ -14,16 +14,12 @@
 
 namespace nvfp4::sm90a {
 
-// After the barriers, shared memory holds the weight's stages, the slots of x, and the inbox.
-struct Slots {
-  int weights;
-  int tokens;
-};
+constexpr int kWeightStages = 3;
 
 template <class Schedule, class Body>
 __device__ void for_each_tile(const Schedule& schedule, Body body) {
 #pragma unroll 1
-  for (int index = blockIdx.y; index < schedule.size(); index += gridDim.y)
+  for (int index = blockIdx.x; index < schedule.size(); index += gridDim.x)
     body(Tile(schedule[index]));
 }
 
@@ -41,20 +37,18 @@ __device__ void produce(const Schedule& schedule, int warp, Pipe weights, Pipe t
   }
 }
 
-template <FloatType kType, int kTokens, int kVariant, class Schedule>
+template <FloatType kType, int kTokens, class Schedule>
 __device__ void consume(const Schedule& schedule, const Pipe& weights, const Pipe& tokens,
-                        Inbox& inbox, float4* received, int flags) {
-  Mainloop<kType, kTokens, kVariant> mainloop(weights, tokens);
+                        Inbox& inbox, float4* received) {
+  Mainloop<kType, kTokens> mainloop(weights, tokens);
   bool first = true;
   for_each_tile(schedule, [&](const Tile& tile) {
     if (first) {
       const LinearParams& p = tile.problem->params;
       if (threadIdx.x < kTileRows) RowEpilogue::prefetch(p, tile.batch, tile.row + threadIdx.x);
-      // Two stages cover the gap between kernels, since these take longer than the ring's.
-      if (!(flags & 1))
-        prefetch_rows(p.weight, tile.batch, tile.row, min(kTileRows, int(p.n) - tile.row),
-                      tile.k_begin, min(tile.k_begin + (flags & 2 ? 1 : 2) * kStageK, int(p.k)),
-                      kConsumers);
+      // One stage is enough: memory keeps ahead of this kernel once it runs.
+      prefetch_rows(p.weight, tile.batch, tile.row, min(kTileRows, int(p.n) - tile.row),
+                    tile.k_begin, min(tile.k_begin + kStageK, int(p.k)), kConsumers);
       wait_for_earlier_kernels();
       first = false;
     }
@@ -67,20 +61,20 @@ __device__ void consume(const Schedule& schedule, const Pipe& weights, const Pip
   });
 }
 
-template <FloatType kType, int kTokens, class Schedule, int kVariant = 0>
+template <FloatType kType, int kTokens, class Schedule>
 __global__ void __launch_bounds__(kThreads, 1)
-    wgmma_kernel(const __grid_constant__ Schedule schedule, const Slots slots, int flags) {
+    wgmma_kernel(const __grid_constant__ Schedule schedule, int token_slots) {
   extern __shared__ __align__(1024) uint8_t tile_memory[];
   let_next_kernel_start();
   auto& barriers = *reinterpret_cast<Barriers*>(tile_memory);
   uint8_t* weight_memory = tile_memory + sizeof(Barriers);
-  uint8_t* token_memory = weight_memory + slots.weights * sizeof(WeightStage);
-  uint8_t* received = token_memory + slots.tokens * slot_bytes(kTokens);
-  barriers.weights.init(slots.weights, kScaleCopiers + 1, kConsumerWarps);
-  barriers.tokens.init(slots.tokens, 1, kConsumerWarps);
+  uint8_t* token_memory = weight_memory + kWeightStages * sizeof(WeightStage);
+  uint8_t* received = token_memory + token_slots * slot_bytes(kTokens);
+  barriers.weights.init(kWeightStages, kScaleCopiers + 1, kConsumerWarps);
+  barriers.tokens.init(token_slots, 1, kConsumerWarps);
   barriers.inbox.open();
-  const Pipe weights(barriers.weights, weight_memory, sizeof(WeightStage), slots.weights);
-  const Pipe tokens(barriers.tokens, token_memory, slot_bytes(kTokens), slots.tokens);
+  const Pipe weights(barriers.weights, weight_memory, sizeof(WeightStage), kWeightStages);
+  const Pipe tokens(barriers.tokens, token_memory, slot_bytes(kTokens), token_slots);
   __syncthreads();
 
   const int warp = warp_index();
@@ -89,46 +83,25 @@ __global__ void __launch_bounds__(kThreads, 1)
     produce<kTokens>(schedule, warp - kConsumerWarps, weights, tokens);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    consume<kType, kTokens, kVariant>(schedule, weights, tokens, barriers.inbox,
-                                      reinterpret_cast<float4*>(received), flags);
+    consume<kType, kTokens>(schedule, weights, tokens, barriers.inbox,
+                            reinterpret_cast<float4*>(received));
   }
 }
 
 template <FloatType kType, int kTokens, class Schedule>
 void launch_tiles(const Schedule& schedule, int64_t works, const WgmmaConfig& config,
                   cudaStream_t stream) {
-  require(config.splits >= 1 && config.splits <= kMaxSplits &&
-              works <= (config.splits > 1 ? 65535 : 1 << 30),
+  require(config.splits >= 1 && config.splits <= kMaxSplits && works <= 1 << 30,
           "invalid configuration for the wgmma kernel");
   const DeviceInfo& device = current_device();
   const int room = device.shared_bytes_per_cta - sizeof(Barriers) - inbox_bytes(config) -
-                   config.weight_stages * sizeof(WeightStage);
-  const Slots slots{config.weight_stages,
-                    std::min(config.flags & 4 ? 3 : kMaxSlots, room / slot_bytes(kTokens))};
-  require(slots.tokens >= 2, "this tile leaves no room for so many splits");
-  const dim3 grid(config.splits,
-                  config.splits > 1 ? works : std::min<int64_t>(works, device.sm_count));
-  const LaunchShape shape{grid, kThreads, device.shared_bytes_per_cta, grid.x};
-  if constexpr (kType == FloatType::kBFloat16 &&
-                (kTokens == 32 || kTokens == 64 || kTokens == 128 || kTokens == 256)) {
-    switch (config.flags >> 4) {
-      case 0:
-        return launch_dependent<wgmma_kernel<kType, kTokens, Schedule, 0>>(shape, stream, schedule,
-                                                                           slots, config.flags);
-      case 1:
-        return launch_dependent<wgmma_kernel<kType, kTokens, Schedule, 1>>(shape, stream, schedule,
-                                                                           slots, config.flags);
-      case 2:
-        return launch_dependent<wgmma_kernel<kType, kTokens, Schedule, 2>>(shape, stream, schedule,
-                                                                           slots, config.flags);
-      case 3:
-        return launch_dependent<wgmma_kernel<kType, kTokens, Schedule, 3>>(shape, stream, schedule,
-                                                                           slots, config.flags);
-      case 4:
-        return launch_dependent<wgmma_kernel<kType, kTokens, Schedule, 4>>(shape, stream, schedule,
-                                                                           slots, config.flags);
-    }
-  }
+                   kWeightStages * sizeof(WeightStage);
+  const int token_slots = std::min(kMaxSlots, room / slot_bytes(kTokens));
+  require(token_slots >= 2, "this tile leaves no room for so many splits");
+  const dim3 grid(config.splits > 1 ? works : std::min<int64_t>(works, device.sm_count),
+                  config.splits);
+  const LaunchShape shape{grid, kThreads, device.shared_bytes_per_cta, {1, grid.y}};
+  launch_dependent<wgmma_kernel<kType, kTokens, Schedule>>(shape, stream, schedule, token_slots);
 }
 
 // Runs `works` Works of a schedule, with the kernel for the configuration's tile.

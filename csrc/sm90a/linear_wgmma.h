@@ -9,8 +9,6 @@ namespace nvfp4 {
 struct WgmmaConfig {
   int tile_tokens = 128;  // 32, 64, 96, 128, 160, 192 or 256
   int splits = 1;         // CTAs that share a tile's K, up to 8
-  int weight_stages = 3;
-  int flags = 0;
 };
 
 // The product for many tokens, for compute capability 9.0 alone. The weight has gemv_ring's

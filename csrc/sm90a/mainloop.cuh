@@ -14,15 +14,11 @@ namespace nvfp4::sm90a {
 // The first of this consumer thread's two rows in a tile.
 __device__ inline int lane_row() { return threadIdx.x / 4 * 2; }
 
-template <FloatType kType, int kTokens, int kVariant>
+template <FloatType kType, int kTokens>
 class Mainloop {
   using Decoder = OrderedDecoder<kType>;
-  static constexpr int kGroup = kVariant <= 1 ? 1 : kVariant == 2 ? 2 : 4;
-  static constexpr int kPending = kVariant == 1 ? 2 : 1;
-  static constexpr bool kPingPong = kVariant == 4;
-  static constexpr int kFragments = kVariant == 0 ? 2 : kVariant <= 2 ? 4 : 8;
-  static constexpr int kStageBlocks = kStageK / kBlockSize;
-  static constexpr int kSlotBlocks = steps_per_slot(kTokens) * 4;
+  static constexpr int kStepBlocks = kStepK / kBlockSize;
+  static constexpr int kSlotSteps = steps_per_slot(kTokens);
 
   // Two blocks of each of the lane's rows.
   struct Piece {
@@ -34,55 +30,48 @@ class Mainloop {
   using Sums = float[kTokens / 2];
 
   __device__ Mainloop(const Pipe& weights, const Pipe& tokens)
-      : weights_(weights), tokens_(tokens), finished_tokens_(tokens) {
-    if (kPingPong && threadIdx.x >= 128) asm volatile("bar.arrive 2, 256;");
-  }
+      : weights_(weights), tokens_(tokens), finished_tokens_(tokens) {}
 
-  // A warp stalls at a wgmma until the tensor cores take it, so decoding goes between the wgmmas.
+  // While the tensor cores work on one step, the next is decoded into the other fragments.
   __device__ void multiply(const Tile& tile, Sums& sums) {
 #pragma unroll
     for (float& sum : sums) sum = 0;
     pin(sums);
-    uint32_t fragments[kFragments][4];
+    uint32_t fragments[2][kStepBlocks][4];
 #pragma unroll 1
     for (int k = tile.k_begin; k < tile.k_end; k += kStageK) {
       const auto& stage = *reinterpret_cast<const WeightStage*>(weights_.wait_until_full());
       uint32_t scales[2][2];
       convert_scales(stage, scales);
-      Piece piece, next = read_piece(stage, scales, 0);
+      Piece next = read_piece(stage, scales, 0);
       uint64_t x = 0;
 #pragma unroll
-      for (int first = 0; first < kStageBlocks; first += kGroup) {
+      for (int step = 0; step < kStageSteps; ++step) {
 #pragma unroll
-        for (int block = first; block < first + kGroup; ++block) {
-          if (block % 2 == 0) {
-            piece = next;
-            if (block + 2 < kStageBlocks) next = read_piece(stage, scales, block / 2 + 1);
-          }
-          decode(piece, block % 2, fragments[block % kFragments]);
+        for (int index = 2 * step; index < 2 * step + 2; ++index) {
+          const Piece piece = next;
+          if (index + 1 < 2 * kStageSteps) next = read_piece(stage, scales, index + 1);
+          decode(piece, 0, fragments[step % 2][index % 2 * 2]);
+          decode(piece, 1, fragments[step % 2][index % 2 * 2 + 1]);
         }
-        if (first % kSlotBlocks == 0) {
+        if (step % kSlotSteps == 0) {
           x = swizzled_descriptor(tokens_.wait_until_full());
           tokens_.advance();
         }
-        if (kPingPong) sync_threads(2 + threadIdx.x / 128, 256);
         wgmma_fence();
 #pragma unroll
-        for (int block = first; block < first + kGroup; ++block) {
-          const int offset = block % kSlotBlocks / 4 * step_bytes(kTokens) + block % 4 * 32;
-          wgmma<kType>(sums, fragments[block % kFragments], x + offset / 16);
+        for (int block = 0; block < kStepBlocks; ++block) {
+          const int offset = step % kSlotSteps * step_bytes(kTokens) + block * 2 * kBlockSize;
+          wgmma<kType>(sums, fragments[step % 2][block], x + offset / 16);
         }
         wgmma_commit();
-        if (kPingPong) asm volatile("bar.arrive %0, 256;" ::"r"(3 - threadIdx.x / 128));
-        if (first + kGroup == kStageBlocks) {
+        if (step == kStageSteps - 1) {
           fence_async_proxy();
           weights_.release();
           weights_.advance();
         }
-        wgmma_wait<kPending>();
-        if (first % kSlotBlocks == (kPending - 1) * kGroup &&
-            (first >= kSlotBlocks || k > tile.k_begin))
-          release_tokens();
+        wgmma_wait<1>();
+        if (step % kSlotSteps == 0 && (step > 0 || k > tile.k_begin)) release_tokens();
       }
     }
     wgmma_wait<0>();

@@ -102,8 +102,8 @@ class TileOutput {
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       const int offset = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
-      const uint32_t pair = round_pair(kOutput, fmaf(sums[at], rows[0].scale, rows[0].bias),
-                                       fmaf(sums[at + 2], rows[1].scale, rows[1].bias));
+      const uint32_t pair =
+          round_pair(kOutput, rows[0].apply(sums[at]), rows[1].apply(sums[at + 2]));
       if (offset >= begin && offset < end)
         *reinterpret_cast<uint32_t*>(out + offset * stride) = pair;
     }

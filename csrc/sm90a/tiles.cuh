@@ -1,9 +1,9 @@
 // The wgmma kernels' units of work, and their shared memory.
 #pragma once
 
+#include "common/cluster.cuh"
 #include "common/fp4_copies.cuh"
 #include "common/pipe.cuh"
-#include "common/split_k.cuh"
 #include "sm90a/linear_wgmma.h"
 
 namespace nvfp4::sm90a {

@@ -18,7 +18,8 @@ from ..reference import Expected
 ROTATION_BYTES = 500_000_000
 MIN_CALLS = 40
 MAX_COPIES = 400
-REPLAYS = 15
+REPLAYS = 9
+REST_SECONDS = 0.02
 
 # Threads, loads in flight, and CTAs an SM (0: as many as cover the data).
 _READ_CONFIGS = [
@@ -40,6 +41,10 @@ def graph_time(calls: Sequence[Call], replays: int = REPLAYS) -> float:
     """Microseconds a call: the median replay of a graph that holds them back to back."""
     sequence = list(calls) * ceil_div(MIN_CALLS, len(calls))
     calls[0]()
+    # A GPU slows down after a tenth of a second at full power. Each timing starts from rest, so
+    # that none inherits that from the one before.
+    torch.cuda.synchronize()
+    time.sleep(REST_SECONDS)
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..formats import ceil_div
-from .ring import WARP_K, RingConfig, ring_config
+from .ring import WARP_K, RingConfig, ring_config, split_ring_config
 from .target import Choice, Kernel, Target, choose
 
 
@@ -58,17 +58,17 @@ def _suits_two_sms(problem: GemvProblem, target: Target) -> bool:
 
 
 def _suits_ring(problem: GemvProblem, target: Target) -> bool:
-    # The ring never splits a row or mixes batches in a panel, so it needs rows for every SM.
-    enough_rows = problem.m >= 16 and problem.m * problem.batches >= 9 * target.sm_count
+    # A panel never mixes batches, and the ring's set-up needs some work to pay for it. Up to two
+    # rows an SM, the portable kernel reaches every SM, which clusters cannot.
+    enough_rows = problem.m >= 16 and problem.m * problem.batches > 2 * target.sm_count
     return target.major == 9 and problem.k >= 768 and enough_rows
 
 
 def _ring_config(problem: GemvProblem, target: Target) -> RingConfig:
-    config = ring_config(problem.k, target.sm_count)
-    if problem.k <= 9 * WARP_K:
+    if problem.k <= 9 * WARP_K and target.major != 12:
         # Short rows make few warps, and a second CTA hides their latency.
-        return config._replace(stages=4, workers=2 * target.sm_count)
-    return config
+        return ring_config(problem.k, 2 * target.sm_count)._replace(stages=4)
+    return split_ring_config(problem.m, problem.k, problem.batches, target, slab_cost=2)
 
 
 GEMV_KERNELS: tuple[Kernel[GemvProblem], ...] = (

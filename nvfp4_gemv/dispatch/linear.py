@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..formats import ceil_div
-from .ring import MAX_WARPS, RingConfig, ring_config
+from .ring import WARP_K, split_ring_config
 from .target import Choice, Kernel, Target, choose
 from .wgmma import wgmma_config
 
@@ -19,12 +19,14 @@ class LinearProblem(NamedTuple):
     batches: int = 1
 
 
-def _ring_config(problem: LinearProblem, target: Target) -> RingConfig:
-    # Compute capability 12.x has less than half the shared memory.
-    config = ring_config(
-        problem.k, target.sm_count, 1, MAX_WARPS // 2 if target.major == 12 else MAX_WARPS
-    )
-    return config._replace(warps=max(2, config.warps))
+def _ring_config(problem: LinearProblem, target: Target) -> tuple[int, ...]:
+    tokens, n, k, batches = problem
+    ring = split_ring_config(n, k, batches, target, slab_cost=0.5 + tokens / 8, max_splits=4)
+    ring = ring._replace(warps=max(ring.warps, 4 * ceil_div(max(tokens, 1), 8)))
+    if ring.splits > ceil_div(k, ring.warps * WARP_K):
+        ring = ring._replace(splits=1, workers=target.sm_count)
+    token_slots = 2 if tokens <= 4 else 1
+    return (*ring, token_slots, tokens > 2 and target.major == 9)
 
 
 def _portable_config(problem: LinearProblem, target: Target) -> tuple[int]:

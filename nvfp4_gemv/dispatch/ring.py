@@ -1,13 +1,17 @@
-"""The shape of the TMA ring (csrc/common/ring.cuh) for a given K."""
+"""The shape of the TMA ring (csrc/common/ring.cuh) for a given problem."""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ..formats import ceil_div
+from .target import Target
 
 WARP_K = 128
 MAX_WARPS = 16
+PANEL_OCTETS = 8
+SPLIT_COST = 4
 
 
 class RingConfig(NamedTuple):
@@ -28,3 +32,31 @@ def ring_config(k: int, workers: int, splits: int = 1, max_warps: int = MAX_WARP
     slabs = ceil_div(k, warps * WARP_K)
     splits = ceil_div(slabs, ceil_div(slabs, splits))
     return RingConfig(warps, min(8, round(60 / warps)), splits, workers)
+
+
+def split_ring_config(
+    rows: int, k: int, batches: int, target: Target, slab_cost: float, max_splits: int = 8
+) -> RingConfig:
+    """The ring that finishes first, splitting K where rows are too few to fill the SMs.
+
+    Costs count the time of one octet of a full slab. `slab_cost` is that of the other operand.
+    """
+    # Compute capability 12.x has less than half the shared memory.
+    max_warps = MAX_WARPS // 2 if target.major == 12 else MAX_WARPS
+    whole = ring_config(k, target.sm_count, 1, max_warps)
+    if rows * batches == 0:
+        return whole
+
+    def cost(config: RingConfig) -> float:
+        octets = ceil_div(ceil_div(rows, 8), max(1, config.workers // batches))
+        if config.splits > 1 and (octets > PANEL_OCTETS or batches > config.workers):
+            return math.inf
+        slabs = ceil_div(k, config.splits * config.warps * WARP_K)
+        work = slabs * config.warps / MAX_WARPS * (octets + slab_cost)
+        return work * ceil_div(batches, config.workers) + SPLIT_COST * (config.splits > 1)
+
+    capacities = enumerate(target.cluster_capacity[1:max_splits], start=2)
+    split = (
+        ring_config(k, capacity, splits, max_warps) for splits, capacity in capacities if capacity
+    )
+    return min((whole, *(config for config in split if config.splits > 1)), key=cost)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from typing import NamedTuple
 
 from ..formats import ceil_div
@@ -10,40 +12,41 @@ from .target import Target
 TILE_ROWS = 128
 STAGE_K = 256
 TILE_TOKENS = (32, 64, 96, 128, 160, 192, 256)
-MAX_CLUSTER = 8
+MAX_SPLITS = 8
+# Shared memory for the slots of x and for the sums that other CTAs of a split send.
+SPARE_BYTES = 176_128
 
 
 class WgmmaConfig(NamedTuple):
     tile_tokens: int
     splits: int
-    sharers: int
-    ws: int = 4
-    flags: int = 0
+
+    def fits(self) -> bool:
+        inbox = (self.splits - 1) * ceil_div(self.tile_tokens // 8, self.splits) * 4096
+        slot = self.tile_tokens * (256 if self.tile_tokens <= 128 else 128)
+        return inbox + 3 * slot <= SPARE_BYTES
+
+    def works(self, tokens: int, n: int) -> int:
+        return ceil_div(tokens, self.tile_tokens) * ceil_div(n, TILE_ROWS)
+
+    def work_time(self, k: int) -> float:
+        """Microseconds for one tile, fitted to an H100. Only the ratios matter."""
+        tokens = self.tile_tokens
+        stage = max(0.78 + 0.0058 * tokens, 0.45 + 0.0081 * tokens)
+        exchange = math.pow(self.splits - 1, 0.8) * (0.6 + 0.004 * tokens)
+        return ceil_div(ceil_div(k, STAGE_K), self.splits) * stage + 0.5 + 0.004 * tokens + exchange
 
 
 def candidates(k: int) -> list[WgmmaConfig]:
-    return [
-        WgmmaConfig(tile_tokens, splits, sharers)
-        for tile_tokens in TILE_TOKENS
-        for sharers in (1, 2)
-        for splits in range(1, min(MAX_CLUSTER // sharers, ceil_div(max(k, 1), STAGE_K)) + 1)
-    ]
-
-
-def works(config: WgmmaConfig, tokens: int, n: int) -> int:
-    return ceil_div(tokens, config.tile_tokens) * ceil_div(n, TILE_ROWS * config.sharers)
-
-
-def microseconds(config: WgmmaConfig, work_count: int, k: int, target: Target) -> float:
-    capacity = target.cluster_capacity[config.splits * config.sharers - 1]
-    stages = ceil_div(ceil_div(k, STAGE_K), config.splits)
-    stage = max(0.75, config.tile_tokens / 100)
-    tile = stages * stage + 1 + (config.splits > 1) * (1 + config.tile_tokens / 100)
-    return ceil_div(work_count, capacity) * tile
+    splits = range(1, min(MAX_SPLITS, ceil_div(max(k, 1), STAGE_K)) + 1)
+    configs = (WgmmaConfig(*pair) for pair in itertools.product(TILE_TOKENS, splits))
+    return [config for config in configs if config.fits()]
 
 
 def wgmma_config(tokens: int, n: int, k: int, batches: int, target: Target) -> WgmmaConfig:
-    return min(
-        candidates(k),
-        key=lambda config: microseconds(config, batches * works(config, tokens, n), k, target),
-    )
+    def time(config: WgmmaConfig) -> float:
+        capacity = target.cluster_capacity[config.splits - 1]
+        waves = ceil_div(batches * config.works(tokens, n), capacity) if capacity else math.inf
+        return waves * config.work_time(k)
+
+    return min(candidates(k), key=time)
