@@ -26,15 +26,11 @@ inline bool allows_wide_scales(const Fp4Matrix& matrix, int64_t k) {
          aligned_to(16, matrix.scales, matrix.scale_row_stride, matrix.scale_batch_stride, k / 16);
 }
 
-// About what memory can deliver to an SM between two kernels. More only delays the first loads.
-constexpr int kPrefetchBytes = 48 * 1024;
-
-// The first `threads` threads bring the start of some rows, from k_begin on, into L2. That is safe
+// The first `threads` threads bring some rows, from k_begin to k_end, into L2. That is safe
 // while earlier kernels still run: L2 sees their writes.
 __device__ inline void prefetch_rows(const Fp4Matrix& matrix, int batch, int first_row, int rows,
                                      int k_begin, int k_end, int threads) {
-  if (rows <= 0) return;
-  const int k = min(k_end - k_begin, 2 * kPrefetchBytes / rows / 256 * 256);
+  const int k = k_end - k_begin;
   const bool linear = matrix.scale_layout == ScaleLayout::kLinear;
   const int step = linear ? 64 : 4;
   for (int row = first_row + threadIdx.x / 4; row < first_row + rows; row += threads / 4) {

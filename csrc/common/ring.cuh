@@ -31,7 +31,9 @@ constexpr int kMaxSlabK = kMaxWarps * kWarpK;
 constexpr int kStageRows = 16;
 constexpr int kPanelStages = kPanelRows / kStageRows;
 constexpr int kScalePitch = kMaxSlabK / kBlockSize + 16;  // padded against bank conflicts
-constexpr int kScaleBytes = kStageRows * kScalePitch;     // a stage's codes follow its scales
+// About what memory can deliver of a panel between two kernels. More only delays the first loads.
+constexpr int kPrefetchK = 2560;
+constexpr int kScaleBytes = kStageRows * kScalePitch;  // a stage's codes follow its scales
 
 // The matrix, and the ring's shape.
 struct Source {
@@ -95,11 +97,18 @@ __device__ inline Pipe open_ring(const Source& source, PipeBarriers& barriers, u
   return {barriers, shared + source.stages_offset, source.stage_bytes(), source.stages};
 }
 
+// Each test asks afresh. Tests of one value become a jump table, which is cold at every launch.
+__device__ inline bool is_consumer(const Source& source) { return warp_index() < source.warps; }
+
+__device__ inline bool is_producer(const Source& source, int index) {
+  return warp_index() == source.warps + index;
+}
+
 // Called by the consumers, which have nothing else to do until earlier kernels finish.
 __device__ inline void prefetch_start(const Source& source, const Panel& panel) {
   const int rows = min(8 * panel.octets, source.rows - panel.row);
-  prefetch_rows(source.matrix, panel.batch, panel.row, rows, source.k_begin(), source.k_end(),
-                32 * source.warps);
+  prefetch_rows(source.matrix, panel.batch, panel.row, rows, source.k_begin(),
+                min(source.k_end(), source.k_begin() + kPrefetchK), 32 * source.warps);
 }
 
 // Called by the consumers. If K is split, each CTA but the first will send it `count` sums.

@@ -25,7 +25,7 @@ struct Storage {
   PipeBarriers vector_barriers;
   Inbox inbox;
   float received[kMaxSplits - 1][kPanelRows];
-  alignas(16) uint8_t vector[kVectorSlots * kVectorSlotBytes];
+  alignas(128) uint8_t vector[kVectorSlots * kVectorSlotBytes];
   LaneSums sums[2];  // in turn, so that one barrier a panel is enough
 };
 
@@ -139,12 +139,11 @@ __global__ void __launch_bounds__(2 * 32 * (9 + 3))
   if (kSplit) storage.inbox.open();
   __syncthreads();
 
-  const int producer = warp_index() - source.warps;
-  if (producer < 0) {
+  if (is_consumer(source)) {
     consume<kSplit>(source, params, storage, matrix, vectors, panels);
-  } else if (producer == 0) {
+  } else if (is_producer(source, 0)) {
     copy_codes(source, matrix, panels);
-  } else if (producer == 1) {
+  } else if (is_producer(source, 1)) {
     copy_scales(source, matrix, panels);
   } else {
     copy_vector(source, params.b, vectors, panels);

@@ -18,6 +18,10 @@ namespace {
 using namespace ring;
 
 constexpr int kMaxTokens = 16;
+// A lane's tokens are 64 bytes, so a quad that read neighbouring k would meet itself in the banks.
+// From five tokens on that matters, and half of each quad reads the slab's second half instead,
+// which is stored this much further on.
+constexpr int kSkewBytes = 32;
 constexpr int kSumsWritten = 1;  // a named barrier
 
 struct Header {
@@ -38,7 +42,8 @@ struct Layout {
   int slots;
   bool paired;  // two CTAs each load every other token, for both
 
-  __host__ __device__ int pitch() const { return 2 * warps * kWarpK + 16; }
+  __device__ bool skewed() const { return tokens > 4 && warps % 2 == 0; }
+  __host__ __device__ int pitch() const { return 2 * warps * kWarpK + kSkewBytes + 16; }
   __host__ __device__ int slot_bytes() const { return tokens * pitch(); }
   __host__ __device__ int sums_offset() const { return sizeof(Header) + slots * slot_bytes(); }
   int bytes() const {
@@ -63,15 +68,20 @@ __device__ void copy_tokens(const Source& source, const LinearParams& p, const L
       uint8_t* slot = pipe.wait_until_free();
       pipe.full_barrier().arrive_and_expect(layout.tokens * bytes);
       wait();
+      const auto load = [&](int token, int offset, int skew, int size) {
+        uint8_t* to = slot + token * layout.pitch() + offset + skew;
+        const uint16_t* from = x + token * p.x.row_stride + k + offset / 2;
+        if (paired) {
+          load_range_for_pair(to, from, size, pipe.full_barrier());
+        } else {
+          load_range(to, from, size, pipe.full_barrier());
+        }
+      };
+      const int first = layout.skewed() ? min(bytes, source.slab_k()) : bytes;
 #pragma unroll 1
       for (int token = paired ? blockIdx.x % 2 : 0; token < layout.tokens; token += 1 + paired) {
-        uint8_t* to = slot + token * layout.pitch();
-        const uint16_t* from = x + token * p.x.row_stride + k;
-        if (paired) {
-          load_range_for_pair(to, from, bytes, pipe.full_barrier());
-        } else {
-          load_range(to, from, bytes, pipe.full_barrier());
-        }
+        load(token, 0, 0, first);
+        if (first < bytes) load(token, first, kSkewBytes, bytes - first);
       }
       pipe.advance();
     }
@@ -110,9 +120,18 @@ struct Consumer {
   float4* warp_sums;
   Header& header;
   const int g = threadIdx.x % 32 / 4;
-  const int lane_k = threadIdx.x / 32 * kWarpK + threadIdx.x % 4 * 32;
+  const bool in_second_half = layout.skewed() && threadIdx.x % 4 >= 2;
+  const int lane_k = own_k();
 
-  __device__ void take_tokens(Pipe& pipe, int slab_k, Tokens& x) const {
+  __device__ int own_k() const {
+    const int warp = threadIdx.x / 32;
+    if (!layout.skewed()) return warp * kWarpK + threadIdx.x % 4 * 32;
+    // Swapping with the neighbouring warp keeps the two halves' codes in different banks.
+    return (in_second_half * layout.warps + (warp ^ in_second_half)) * (kWarpK / 2) +
+           threadIdx.x % 2 * 32;
+  }
+
+  __device__ void read_tokens(Pipe& pipe, int slab_k, Tokens& x) const {
     const uint8_t* slot = pipe.wait_until_full();
     // Past K the slot is stale, and a NaN there would survive the weights' zeros.
     const bool valid = slab_k + lane_k < source.k;
@@ -120,12 +139,16 @@ struct Consumer {
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       const int token = min(8 * tile + g, layout.tokens - 1);
       const uint4* row =
-          valid ? reinterpret_cast<const uint4*>(slot + token * layout.pitch() + 2 * lane_k)
+          valid ? reinterpret_cast<const uint4*>(slot + token * layout.pitch() + 2 * lane_k +
+                                                 in_second_half * kSkewBytes)
                 : header.zeros;
 #pragma unroll
       for (int word = 0; word < 4; ++word) x[word][tile] = Decoder::shuffle(row[word]);
     }
-    fence_async_proxy();
+  }
+
+  // Called after take_stage, whose fence covers the reads of the tokens too.
+  __device__ void release_tokens(Pipe& pipe) const {
     if (kCluster && layout.paired) {
       __syncwarp();
       if (threadIdx.x % 32 < 2) arrive_in(threadIdx.x % 32, pipe.empty_barrier());
@@ -218,12 +241,13 @@ struct Consumer {
 #pragma unroll 1
       for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
         Tokens x;
-        take_tokens(tokens, k, x);
+        read_tokens(tokens, k, x);
 #pragma unroll
         for (int stage = 0; stage < kPanelStages; ++stage) {
           if (2 * stage >= panel.octets) break;
           PackedChunk<2> rows[2];
           take_stage(source, weights, lane_k, rows);
+          if (stage == 0) release_tokens(tokens);
           if (stage == kPanelStages - 1 && panel.octets < kPanelOctets) {
             multiply<false>(rows, x, sums[stage]);
           } else {
@@ -263,16 +287,15 @@ __global__ void __launch_bounds__(kMaxThreads + 32, 1)
   if (kCluster && layout.paired) cluster_arrive();
   __syncthreads();
 
-  const int producer = warp_index() - source.warps;
-  if (producer < 0) {
+  if (is_consumer(source)) {
     auto* warp_sums = reinterpret_cast<float4*>(shared + layout.sums_offset());
     Consumer<kType, kTokenTiles, kCluster>{source, params, layout, warp_sums, header}.run(
         weights, tokens, panels);
-  } else if (producer == 0) {
+  } else if (is_producer(source, 0)) {
     copy_codes(source, weights, panels);
-  } else if (producer == 1) {
+  } else if (is_producer(source, 1)) {
     copy_scales(source, weights, panels);
-  } else if (producer == 2) {
+  } else if (is_producer(source, 2)) {
     copy_tokens<kCluster>(source, params, layout, tokens, panels);
   } else {
     fetch_factors(params, header, source.warps, panels, ShuffledDecoder<kType>::kRescale);

@@ -34,7 +34,7 @@ def _run_suite(name: str, suite: Suite) -> list[Row]:
     for index, case in enumerate(suite.cases):
         print(f"\r{name}: {index + 1}/{len(suite.cases)}", end="", file=sys.stderr, flush=True)
         rows.append(case())
-    print(file=sys.stderr)
+    print(file=sys.stderr, flush=True)
     return rows
 
 

@@ -21,12 +21,16 @@ class LinearProblem(NamedTuple):
 
 def _ring_config(problem: LinearProblem, target: Target) -> tuple[int, ...]:
     tokens, n, k, batches = problem
-    ring = split_ring_config(n, k, batches, target, slab_cost=0.5 + tokens / 8, max_splits=4)
+    rows_per_sm = ceil_div(n * batches, target.sm_count)
+    # Splitting K and sharing loads both halve the tokens' traffic. Sharing costs less, unless it
+    # leaves a slab too short to hide the next one's load.
+    max_splits = 4 if rows_per_sm <= 16 or tokens > 8 else 1
+    ring = split_ring_config(n, k, batches, target, 1.5 + tokens / 8, max_splits)
     ring = ring._replace(warps=max(ring.warps, 4 * ceil_div(max(tokens, 1), 8)))
     if ring.splits > ceil_div(k, ring.warps * WARP_K):
         ring = ring._replace(splits=1, workers=target.sm_count)
-    token_slots = 2 if tokens <= 4 else 1
-    return (*ring, token_slots, tokens > 2 and target.major == 9)
+    token_slots = 2 if tokens <= 8 and rows_per_sm <= 32 and k > 2 * ring.warps * WARP_K else 1
+    return (*ring, token_slots, tokens > 1 and target.major == 9)
 
 
 def _portable_config(problem: LinearProblem, target: Target) -> tuple[int]:

@@ -11,7 +11,7 @@ from .target import Target
 WARP_K = 128
 MAX_WARPS = 16
 PANEL_OCTETS = 8
-SPLIT_COST = 4
+SPLIT_COST = 2.5
 
 
 class RingConfig(NamedTuple):
@@ -52,7 +52,7 @@ def split_ring_config(
         if config.splits > 1 and (octets > PANEL_OCTETS or batches > config.workers):
             return math.inf
         slabs = ceil_div(k, config.splits * config.warps * WARP_K)
-        work = slabs * config.warps / MAX_WARPS * (octets + slab_cost)
+        work = slabs * config.warps / MAX_WARPS * (max(octets, 2) + slab_cost)
         return work * ceil_div(batches, config.workers) + SPLIT_COST * (config.splits > 1)
 
     capacities = enumerate(target.cluster_capacity[1:max_splits], start=2)
