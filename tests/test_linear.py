@@ -35,6 +35,14 @@ def test_sizes_that_fit_no_tile(linear_backend, n):
                 assert_accurate(linear_backend(*arguments), exact_linear(*arguments))
 
 
+@pytest.mark.parametrize("n", [1100, 2500, 8000, 9001])
+def test_each_way_to_share_out_few_tokens(linear_backend, n):
+    for k in (1024, 1216, 6400) if linear_backend.device == "cuda" else (1216,):
+        for tokens in (2, 5, 9, 16):
+            arguments = problem(linear_backend, tokens, n, k)
+            assert_accurate(linear_backend(*arguments), exact_linear(*arguments))
+
+
 @pytest.mark.parametrize("leading", [(), (2, 3), (1, 2, 1, 2), (0,), (2, 0)])
 def test_any_leading_shape(linear_backend, leading):
     _, weight, bias = problem(linear_backend, 1, 24, 128)

@@ -61,19 +61,26 @@ struct Launch {
   LaunchShape shape;
 };
 
+inline int workers_of(const RingConfig& config) {
+  return config.workers > 0 ? config.workers : current_device().sm_count;
+}
+
+inline Partition partition_for(int64_t rows, int64_t batches, const RingConfig& config,
+                               bool whole_stages) {
+  require(ceil_div(rows, 8) * batches <= INT_MAX / 16, "too many rows for the TMA ring");
+  return Partition::of(rows, batches, workers_of(config), whole_stages);
+}
+
 // `kernel_bytes` is the shared memory that the kernel keeps ahead of the stages.
 inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int64_t batches,
-                          const RingConfig& config, int kernel_bytes, bool whole_stages) {
+                          const RingConfig& config, const Partition& partition, int kernel_bytes) {
   require(config.warps >= 1 && config.warps <= kMaxWarps && config.stages <= kMaxSlots &&
               config.splits >= 1 && config.splits <= kMaxSplits && config.workers >= 0,
           "invalid configuration for the TMA ring");
-  require(ceil_div(rows, 8) * batches <= INT_MAX / 16, "too many rows for the TMA ring");
   const DeviceInfo& device = current_device();
-  const int workers = config.workers > 0 ? config.workers : device.sm_count;
+  const int workers = workers_of(config);
 
-  Source source{{},          matrix, Partition::of(rows, batches, workers, whole_stages),
-                int(rows),   int(k), 0,
-                config.warps};
+  Source source{{}, matrix, partition, int(rows), int(k), 0, config.warps};
   source.split_k = ceil_div(k, config.splits * source.slab_k()) * source.slab_k();
   require(int64_t(config.splits - 1) * source.split_k < k, "K is too short for so many splits");
   source.codes = map_codes(matrix, rows, k, batches, source.code_pitch(), 8);

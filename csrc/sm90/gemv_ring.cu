@@ -157,7 +157,8 @@ void gemv_ring(const ProductParams& p, const RingConfig& config, cudaStream_t st
   require(aligned_to(16, p.b.codes, p.b.batch_stride) &&
               aligned_to(4, p.b.scales, p.b.scale_batch_stride),
           "the TMA ring needs the vector's codes aligned to 16 bytes and its scales to 4");
-  const Launch launch = plan_launch(p.a, p.m, p.k, p.batches, config, sizeof(Storage), false);
+  const Launch launch = plan_launch(p.a, p.m, p.k, p.batches, config,
+                                    partition_for(p.m, p.batches, config, false), sizeof(Storage));
   if (config.splits > 1) {
     launch_dependent<gemv_ring_kernel<true>>(launch.shape, stream, launch.source, p);
   } else {

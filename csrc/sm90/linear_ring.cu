@@ -33,23 +33,27 @@ struct Header {
   Barrier sums_read;  // the adders are done with the last panel's sums
 };
 
-// What follows the header in shared memory: the token slots, the warps' sums, and the sums that
-// other CTAs send.
+// What follows the header in shared memory: the token slots, the sums that other CTAs send, and the
+// warps' sums.
 struct Layout {
   int tokens;
   int warps;
   int splits;
   int slots;
-  bool paired;  // two CTAs each load every other token, for both
+  bool sums_in_slot;  // a CTA with one panel reuses a slot for them, which leaves room for two
+  bool paired;        // two CTAs each load every other token, for both
 
   __device__ bool skewed() const { return tokens > 4 && warps % 2 == 0; }
   __host__ __device__ int pitch() const { return 2 * warps * kWarpK + kSkewBytes + 16; }
-  __host__ __device__ int slot_bytes() const { return tokens * pitch(); }
-  __host__ __device__ int sums_offset() const { return sizeof(Header) + slots * slot_bytes(); }
-  int bytes() const {
-    return sums_offset() +
-           (warps + splits - 1) * ceil_div(tokens, 8) * kPanelRows * 8 * sizeof(float);
+  __host__ __device__ int sum_bytes(int count) const {
+    return count * ceil_div(tokens, 8) * 8 * kPanelRows * sizeof(float);
   }
+  __host__ __device__ int slot_bytes() const {
+    return max(tokens * pitch(), sums_in_slot ? sum_bytes(warps) : 0);
+  }
+  __host__ __device__ int received_offset() const { return sizeof(Header) + slots * slot_bytes(); }
+  __host__ __device__ int sums_offset() const { return received_offset() + sum_bytes(splits - 1); }
+  int bytes() const { return sums_offset() + (sums_in_slot ? 0 : sum_bytes(warps)); }
 };
 
 template <bool kCluster>
@@ -117,7 +121,7 @@ struct Consumer {
   const Source& source;
   const LinearParams& p;
   const Layout& layout;
-  float4* warp_sums;
+  uint8_t* shared;
   Header& header;
   const int g = threadIdx.x % 32 / 4;
   const bool in_second_half = layout.skewed() && threadIdx.x % 4 >= 2;
@@ -131,7 +135,7 @@ struct Consumer {
            threadIdx.x % 2 * 32;
   }
 
-  __device__ void read_tokens(Pipe& pipe, int slab_k, Tokens& x) const {
+  __device__ void take_tokens(Pipe& pipe, int slab_k, Tokens& x) const {
     const uint8_t* slot = pipe.wait_until_full();
     // Past K the slot is stale, and a NaN there would survive the weights' zeros.
     const bool valid = slab_k + lane_k < source.k;
@@ -145,10 +149,7 @@ struct Consumer {
 #pragma unroll
       for (int word = 0; word < 4; ++word) x[word][tile] = Decoder::shuffle(row[word]);
     }
-  }
-
-  // Called after take_stage, whose fence covers the reads of the tokens too.
-  __device__ void release_tokens(Pipe& pipe) const {
+    fence_async_proxy();
     if (kCluster && layout.paired) {
       __syncwarp();
       if (threadIdx.x % 32 < 2) arrive_in(threadIdx.x % 32, pipe.empty_barrier());
@@ -177,13 +178,13 @@ struct Consumer {
     }
   }
 
-  __device__ void share_sums(const Sums& sums) const {
+  __device__ void share_sums(const Panel& panel, const Sums& sums, float4* warp_sums) const {
     if (threadIdx.x % 4 * 2 >= layout.tokens) return;
     float4* own = warp_sums + threadIdx.x / 32 * kAdders + threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < kPanelStages * kTokenTiles; ++i) {
       const float* four = sums[i % kPanelStages][i / kPanelStages];
-      own[32 * i] = {four[0], four[1], four[2], four[3]};
+      if (i % kPanelStages * 2 < panel.octets) own[32 * i] = {four[0], four[1], four[2], four[3]};
     }
   }
 
@@ -194,21 +195,21 @@ struct Consumer {
     return threadIdx.x / (32 * kPanelStages) * 8 + threadIdx.x % 4 * 2;
   }
 
-  __device__ void add_and_store(const Panel& panel) const {
+  __device__ void add_and_store(const Panel& panel, const float4* warp_sums) const {
     const int row = panel.row + adder_row(), token = adder_token();
     const int rows_left = min(panel.row + 8 * panel.octets, source.rows) - row;
     uint16_t* out =
         static_cast<uint16_t*>(p.out.data) + output_index(p.out, panel.batch, token, row);
     sync_threads(kSumsWritten, 32 * (layout.warps + 1));
-    float4* own = warp_sums + threadIdx.x;
+    const float4* own = warp_sums + threadIdx.x;
+    auto* received = reinterpret_cast<float4*>(shared + layout.received_offset()) + threadIdx.x;
+    const bool active = token < layout.tokens && adder_row() < 8 * panel.octets;
     float4 total = {};
-    if (token < layout.tokens) {
+    if (active) {
 #pragma unroll 8
       for (int warp = 0; warp < layout.warps; ++warp) total = total + own[warp * kAdders];
     }
-    if (kCluster)
-      total = header.inbox.sum_in_rank_0(own + layout.warps * kAdders, kAdders, total,
-                                         token < layout.tokens);
+    if (kCluster) total = header.inbox.sum_in_rank_0(received, kAdders, total, active);
     const RowEpilogue rows[2] = {header.factors[adder_row()], header.factors[adder_row() + 8]};
     const auto is_output = [&](int i) {
       return split_rank() == 0 && i / 2 * 8 < rows_left && token + i % 2 < layout.tokens;
@@ -232,7 +233,9 @@ struct Consumer {
 
   __device__ void run(Pipe weights, Pipe tokens, Panels panels) const {
     prefetch_start(source, panels.peek());
-    if (kCluster) expect_sums(header.inbox, kPanelRows * ceil_div(layout.tokens, 2) * 2);
+    if (kCluster)
+      expect_sums(header.inbox,
+                  ceil_div(panels.peek().octets, 2) * kStageRows * ceil_div(layout.tokens, 2) * 2);
     if (kCluster && layout.paired) cluster_wait();
     wait_for_earlier_kernels();
     for (int turn = 0; !panels.done(); ++turn) {
@@ -241,13 +244,12 @@ struct Consumer {
 #pragma unroll 1
       for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
         Tokens x;
-        read_tokens(tokens, k, x);
+        take_tokens(tokens, k, x);
 #pragma unroll
         for (int stage = 0; stage < kPanelStages; ++stage) {
           if (2 * stage >= panel.octets) break;
           PackedChunk<2> rows[2];
           take_stage(source, weights, lane_k, rows);
-          if (stage == 0) release_tokens(tokens);
           if (stage == kPanelStages - 1 && panel.octets < kPanelOctets) {
             multiply<false>(rows, x, sums[stage]);
           } else {
@@ -256,9 +258,11 @@ struct Consumer {
         }
       }
       header.sums_read.wait(turn % 2 ^ 1);
-      share_sums(sums);
+      auto* warp_sums = reinterpret_cast<float4*>(
+          layout.sums_in_slot ? tokens.wait_until_free() : shared + layout.sums_offset());
+      share_sums(panel, sums, warp_sums);
       if (warp_index() < kAdders / 32) {
-        add_and_store(panel);
+        add_and_store(panel, warp_sums);
         __syncwarp();
         if (threadIdx.x % 32 == 0) header.sums_read.arrive();
       } else {
@@ -288,8 +292,7 @@ __global__ void __launch_bounds__(kMaxThreads + 32, 1)
   __syncthreads();
 
   if (is_consumer(source)) {
-    auto* warp_sums = reinterpret_cast<float4*>(shared + layout.sums_offset());
-    Consumer<kType, kTokenTiles, kCluster>{source, params, layout, warp_sums, header}.run(
+    Consumer<kType, kTokenTiles, kCluster>{source, params, layout, shared, header}.run(
         weights, tokens, panels);
   } else if (is_producer(source, 0)) {
     copy_codes(source, weights, panels);
@@ -327,13 +330,17 @@ void linear_ring(const LinearParams& p, const LinearRingConfig& config, cudaStre
   require(p.tokens <= kMaxTokens && ring.warps >= kPanelStages * ceil_div(p.tokens, 8) &&
               config.token_slots >= 1 && config.token_slots <= kMaxSlots,
           "the ring takes up to 16 tokens, with at least four warps for every eight");
+  const Partition partition = partition_for(p.n, p.batches, ring, true);
   Layout layout{int(p.tokens), ring.warps, ring.splits, config.token_slots};
-  Launch launch = plan_launch(p.weight, p.n, p.k, p.batches, ring, layout.bytes(), true);
+  layout.sums_in_slot = p.tokens > 8 && layout.slots > 1;
+  require(!layout.sums_in_slot || ring.splits > 1 || partition.panels <= workers_of(ring),
+          "two slots of more than eight tokens need a CTA for every panel");
+  Launch launch = plan_launch(p.weight, p.n, p.k, p.batches, ring, partition, layout.bytes());
   launch.shape.threads += 32;  // for fetch_factors
   launch.source.early_loads = p.static_weight;
   // The two CTAs of a pair have to want the same tokens, the same number of times.
   layout.paired = config.share_tokens && current_device().major < 12 && ring.splits == 1 &&
-                  launch.shape.grid.x % 2 == 0 && launch.source.partition.batch_panels % 2 == 0;
+                  launch.shape.grid.x % 2 == 0 && partition.batch_panels % 2 == 0;
   if (layout.paired) launch.shape.cluster = 2;
   const auto launcher = p.x.type == FloatType::kFloat16
                             ? launcher_for<FloatType::kFloat16>(p.tokens)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ..formats import ceil_div
-from .ring import WARP_K, split_ring_config
+from .ring import PANEL_OCTETS, WARP_K, split_ring_config
 from .target import Choice, Kernel, Target, choose
 from .wgmma import wgmma_config
 
@@ -21,15 +22,29 @@ class LinearProblem(NamedTuple):
 
 def _ring_config(problem: LinearProblem, target: Target) -> tuple[int, ...]:
     tokens, n, k, batches = problem
-    rows_per_sm = ceil_div(n * batches, target.sm_count)
-    # Splitting K and sharing loads both halve the tokens' traffic. Sharing costs less, unless it
-    # leaves a slab too short to hide the next one's load.
-    max_splits = 4 if rows_per_sm <= 16 or tokens > 8 else 1
-    ring = split_ring_config(n, k, batches, target, 1.5 + tokens / 8, max_splits)
+    octets = ceil_div(n, 8)
+    # Of a panel, if a single round of panels covers the weight.
+    panel_octets = (
+        ceil_div(octets, target.sm_count // batches) if 0 < batches <= target.sm_count else math.inf
+    )
+    # Splitting K and sharing loads both cut the tokens' traffic. Sharing costs less, but only
+    # splitting fills the stages of a short weight.
+    ring = split_ring_config(n, k, batches, target, 1.5 + tokens / 8, 4 if panel_octets <= 2 else 1)
     ring = ring._replace(warps=max(ring.warps, 4 * ceil_div(max(tokens, 1), 8)))
-    if ring.splits > ceil_div(k, ring.warps * WARP_K):
+    slabs = ceil_div(k, ring.warps * WARP_K)
+    if slabs == 0 or (ring.splits - 1) * ceil_div(slabs, ring.splits) >= slabs:
         ring = ring._replace(splits=1, workers=target.sm_count)
-    token_slots = 2 if tokens <= 8 and rows_per_sm <= 32 and k > 2 * ring.warps * WARP_K else 1
+
+    token_slots = 1
+    if slabs <= 2 and ring.splits == 1 and 0 < panel_octets <= 6:
+        # A launch this short gains more from an early first stage, and from equal panels.
+        panels = ceil_div(octets, 2 * int(panel_octets)) * 2 * batches
+        ring = ring._replace(
+            stages=min(ring.stages, 48 // ring.warps), workers=min(panels, ring.workers)
+        )
+    elif slabs > 2 * ring.splits and target.major != 12:
+        # Tokens queue behind the weight's loads, so a short or wide slab asks for them early.
+        token_slots += panel_octets <= (PANEL_OCTETS if tokens > 8 else 4)
     return (*ring, token_slots, tokens > 1 and target.major == 9)
 
 
