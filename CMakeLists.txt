@@ -12,7 +12,7 @@ endif()
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-find_package(CUDAToolkit 12.0 REQUIRED)
+find_package(CUDAToolkit 12.1 REQUIRED)
 
 set(archs ${NVFP4_GEMV_ARCHS})
 if(NOT archs)

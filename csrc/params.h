@@ -84,4 +84,15 @@ struct LinearParams {
   bool static_weight = false;  // no work in flight writes the weight, so it may be loaded early
 };
 
+// Groups travel as kernel parameters, so that a graph can capture them. More take more launches.
+constexpr int kMaxGroups = 16;
+
+// Tokens sorted by expert. The weight's batches are the experts, and x and out have no batches.
+constexpr int kMaxExperts = 1024;
+
+struct ExpertParams {
+  LinearParams linear;
+  const int32_t* offsets;  // each expert's end row, in device memory
+};
+
 }  // namespace nvfp4

@@ -6,8 +6,10 @@ from ._version import VERSION as __version__
 from .dispatch import kernels
 from .layouts import from_blocked, to_blocked
 from .nn import NVFP4Linear
-from .ops.gemv import gemv
+from .ops.grouped_gemm import grouped_gemm
+from .ops.grouped_linear import grouped_linear
 from .ops.linear import linear
+from .ops.product import gemm, gemv
 from .quantization import quantize
 from .tensor import NVFP4Tensor
 
@@ -16,8 +18,11 @@ __all__ = [
     "NVFP4Tensor",
     "__version__",
     "from_blocked",
+    "gemm",
     "gemv",
     "gpumode",
+    "grouped_gemm",
+    "grouped_linear",
     "kernels",
     "linear",
     "quantize",

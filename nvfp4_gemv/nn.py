@@ -9,9 +9,10 @@ import torch
 
 from .checks import require_tensor
 from .formats import CODE_DTYPES, SCALE_DTYPES, as_bytes
-from .ops.linear import check_bias, linear
+from .ops.linear import linear
+from .ops.operands import check_bias
 from .quantization import quantize
-from .tensor import NVFP4Tensor, checked_global_scale
+from .tensor import NVFP4Tensor, checked_global_scale, require_nvfp4
 
 _PACKED = {"weight": CODE_DTYPES, "weight_scale": SCALE_DTYPES, "weight_scale_2": (torch.float32,)}
 
@@ -33,8 +34,7 @@ class NVFP4Linear(torch.nn.Module):
         self, weight: NVFP4Tensor, bias: torch.Tensor | None = None, *, static_weight: bool = False
     ) -> None:
         super().__init__()
-        if not isinstance(weight, NVFP4Tensor):
-            raise TypeError(f"weight must be an NVFP4Tensor, got {type(weight).__name__}")
+        require_nvfp4("weight", weight)
         if len(weight.shape) != 2:
             raise ValueError(f"weight has shape {list(weight.shape)}; expected [N, K]")
         self.out_features, self.in_features = weight.shape

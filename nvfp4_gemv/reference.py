@@ -6,6 +6,7 @@ The float64 results share no code with the paths that they judge.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -83,7 +84,7 @@ def random_fp4(
 
 
 class Operands(NamedTuple):
-    """The operands of `gemv`, batch last, with linear scales."""
+    """The operands of `gemv` or `gemm`, batch last, with linear scales."""
 
     a: torch.Tensor
     b: torch.Tensor
@@ -138,3 +139,17 @@ def exact_linear(
     scale = weight.scale_or_one().double()
     offset = values.new_zeros(()) if bias is None else bias.detach().double()
     return Expected((scale * values).T + offset, (scale.abs() * magnitudes).T + offset.abs())
+
+
+def exact_experts(x: torch.Tensor, weight: NVFP4Tensor, offsets: torch.Tensor) -> Expected:
+    """[T, N], for offsets that rise and stay within T."""
+    experts, n, _ = weight.shape
+    expected = Expected(*x.new_zeros((2, len(x), n), dtype=torch.float64))
+    scales = weight.scale_or_one().expand(experts, n, 1)
+    for expert, (begin, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
+        if end > begin:
+            own = NVFP4Tensor(weight.data[expert], weight.scales[expert], scales[expert])
+            expected.values[begin:end], expected.magnitudes[begin:end] = exact_linear(
+                x[begin:end], own
+            )
+    return expected

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from .dispatch import takes
 from .formats import HALF_DTYPES
-from .ops.gemv import gemv
+from .ops.grouped_gemm import grouped_gemm
+from .ops.grouped_linear import grouped_linear
 from .ops.linear import linear
-from .reference import Expected, Operands, exact_linear, random_values, random_weight, safe_alpha
+from .ops.product import gemm, gemv
+from .reference import (
+    Expected,
+    Operands,
+    exact_experts,
+    exact_linear,
+    random_values,
+    random_weight,
+    safe_alpha,
+)
 
 
 class Case(NamedTuple):
@@ -78,5 +88,83 @@ def _linear_cases(kernel: str, device: torch.device, quick: bool) -> Iterator[Ca
             yield Case(f"tokens={tokens} N={n} K={k} {dtype}", run, exact_linear(x, weight, bias))
 
 
+_GEMM_ALPHA = safe_alpha(4096)
+# M, N, K, L.
+_SMALL_GEMM = [
+    (3, 130, 128, 2),
+    (130, 77, 96, 1),
+    (70, 256, 1088, 2),
+    (300, 40, 512, 1),
+    (9, 5, 48, 3),
+]
+_LARGE_GEMM = [(128, 7168, 2048, 1), (1024, 1024, 4096, 2)]
+
+
+def _gemm_problems(op: str, kernel: str, device: torch.device, quick: bool) -> list[Operands]:
+    return [
+        Operands.random(m, k, batches, device, n=n)
+        for m, n, k, batches in _SMALL_GEMM + ([] if quick else _LARGE_GEMM)
+        if takes(op, kernel, k, min(m, n))
+    ]
+
+
+def _gemm_cases(kernel: str, device: torch.device, quick: bool) -> Iterator[Case]:
+    for plain in _gemm_problems("gemm", kernel, device, quick):
+        expected = plain.expected(_GEMM_ALPHA)
+        for operands, dtype in ((plain, torch.float16), (plain.blocked(), torch.bfloat16)):
+            run = functools.partial(
+                gemm, *operands, alpha=_GEMM_ALPHA, out_dtype=dtype, kernel=kernel
+            )
+            yield Case(f"a={list(plain.a.shape)} b={list(plain.b.shape)} {dtype}", run, expected)
+
+
+def _joined(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def _grouped_gemm_cases(kernel: str, device: torch.device, quick: bool) -> Iterator[Case]:
+    plain = _gemm_problems("grouped_gemm", kernel, device, quick)
+    expected = Expected(*map(_joined, zip(*(x.expected(_GEMM_ALPHA) for x in plain), strict=True)))
+
+    def run(groups: list[Operands], dtype: torch.dtype) -> torch.Tensor:
+        a, b, sfa, sfb = zip(*groups, strict=True)
+        return _joined(
+            grouped_gemm(a, b, sfa, sfb, alpha=_GEMM_ALPHA, out_dtype=dtype, kernel=kernel)
+        )
+
+    for groups, dtype in ((plain, torch.float16), ([x.blocked() for x in plain], torch.bfloat16)):
+        yield Case(f"{len(groups)} groups {dtype}", functools.partial(run, groups, dtype), expected)
+
+
+# Each expert's tokens, N, K.
+_SMALL_EXPERTS = [
+    ((0, 3, 0, 0, 1), 200, 1088),
+    ((20, 1, 0, 9), 77, 256),
+    ((150, 0, 33), 130, 320),
+    ((2, 5), 9, 48),
+]
+_LARGE_EXPERTS = [((1, 0, 0, 0) * 8, 1536, 2048), ((300, 17, 0, 129), 2048, 4096)]
+
+
+def _expert_cases(kernel: str, device: torch.device, quick: bool) -> Iterator[Case]:
+    for counts, n, k in _SMALL_EXPERTS + ([] if quick else _LARGE_EXPERTS):
+        if not takes("grouped_linear", kernel, k):
+            continue
+        weight = random_weight((len(counts), n, k), device, per_row=True)
+        offsets = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
+        for dtype in HALF_DTYPES:
+            x = random_values((sum(counts) + 2, k), dtype, device)
+            run = functools.partial(grouped_linear, x, weight, offsets, kernel=kernel)
+            yield Case(
+                f"tokens={counts} N={n} K={k} {dtype}", run, exact_experts(x, weight, offsets)
+            )
+
+
 # For each operation: (kernel, device, quick) -> cases.
-CASES = {"gemv": _gemv_cases, "linear": _linear_cases}
+CASES = {
+    "gemv": _gemv_cases,
+    "gemm": _gemm_cases,
+    "grouped_gemm": _grouped_gemm_cases,
+    "linear": _linear_cases,
+    "grouped_linear": _expert_cases,
+}

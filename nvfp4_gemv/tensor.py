@@ -132,6 +132,11 @@ class NVFP4Tensor:
         return f"NVFP4Tensor(shape={list(self.shape)}, device='{self.device}')"
 
 
+def require_nvfp4(name: str, value: object) -> None:
+    if not isinstance(value, NVFP4Tensor):
+        raise TypeError(f"{name} must be an NVFP4Tensor, got {type(value).__name__}")
+
+
 def _flatten_with_keys(tensor: NVFP4Tensor) -> tuple[list[tuple[Any, Any]], list[str]]:
     names = [name for name in _FIELDS if getattr(tensor, name) is not None]
     return [(_pytree.GetAttrKey(name), getattr(tensor, name)) for name in names], names

@@ -13,8 +13,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 ARCHS_VARIABLE = "NVFP4_GEMV_ARCHS"
 
-# Each target, and the first nvcc that can build it.
-FIRST_NVCC = {"80": (12, 0), "90a": (12, 0), "100f": (12, 9), "110f": (13, 0), "120f": (12, 9)}
+# Each target, and the first nvcc that can build it. Groups need 12.1's larger kernel parameters.
+FIRST_NVCC = {"80": (12, 1), "90a": (12, 1), "100f": (12, 9), "110f": (13, 0), "120f": (12, 9)}
 DEFAULT_ARCHS = ("80", "90a", "100f", "120f")
 
 # The targets that each folder of kernels is compiled for.

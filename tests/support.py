@@ -1,6 +1,5 @@
 """Helpers that several test files share."""
 
-import importlib
 from typing import NamedTuple
 
 import pytest
@@ -9,6 +8,8 @@ import torch
 import nvfp4_gemv as nv
 from nvfp4_gemv import dispatch
 from nvfp4_gemv.dispatch import Target
+from nvfp4_gemv.ops.grouped_gemm import plan_launch
+from nvfp4_gemv.ops.product import plan_product
 
 NAN_SCALE = 0x7F
 ONE_SCALE = 0x38
@@ -42,13 +43,13 @@ def backend_params(op, gpu_only=False):
 
 def use_backend(op, param, monkeypatch):
     backend = Backend(op, *param)
-    module = importlib.import_module(f"nvfp4_gemv.ops.{op}")
     if backend.is_host_walk:
-        monkeypatch.setattr(module, "target_of", lambda device: Target((10, 0), 148))
+        monkeypatch.setattr("nvfp4_gemv.dispatch.target.CPU", Target((10, 0), 148))
     elif backend.kernel not in nv.kernels(op, backend.device):
         pytest.skip(f"this GPU cannot run {backend.kernel}")
     yield backend
-    getattr(module, f"plan_{op}").cache_clear()
+    plan_product.cache_clear()
+    plan_launch.cache_clear()
 
 
 def assert_accurate(result, expected):
@@ -62,6 +63,15 @@ def shifted(tensor, offset):
     size = (offset + span + 16) * tensor.element_size()
     buffer = torch.full((size,), 0xFF, dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
     return buffer.as_strided(tensor.shape, tensor.stride(), offset).copy_(tensor)
+
+
+def with_padding(plain, byte):
+    """The operands with blocked scales whose padding holds `byte`."""
+    sfa, sfb = (
+        nv.to_blocked(scales).masked_fill(nv.to_blocked(torch.ones_like(scales)) == 0, byte)
+        for scales in plain[2:]
+    )
+    return plain._replace(sfa=sfa, sfb=sfb)
 
 
 def capture(call):

@@ -45,10 +45,21 @@ def kernels_named(arch, part):
 
 @pytest.mark.sm100_build
 @pytest.mark.parametrize("output", ["6half_t", "10bfloat16_t"])
-def test_cutlass_kernels_hold_the_block_scaled_mma(output):
-    kernels = [code for name, code in sass("100f").items() if "cutlass" in name and output in name]
+@pytest.mark.parametrize("grouped", [False, True])
+def test_cutlass_kernels_hold_the_block_scaled_mma(output, grouped):
+    kernels = [
+        code
+        for name, code in sass("100f").items()
+        if "device_kernel" in name and output in name and ("GroupProblemShape" in name) == grouped
+    ]
     found = sorted(sorted(set(re.findall(r"UTC\w*MMA[.\w]*", code))) for code in kernels)
     assert found == [["UTCOMMA.2CTA.4X"], ["UTCOMMA.4X"]]
+
+
+def test_wgmma_runs_in_the_background():
+    """The assembler makes every wgmma wait if it doubts the registers, and only warns."""
+    for code in kernels_named("90a", "wgmma_kernel"):
+        assert (code.count("HGMMA"), len(re.findall("HGMMA.*gsb0", code))) == (16, 4)
 
 
 @pytest.mark.parametrize("arch", ["100f", "120f"])
@@ -67,7 +78,7 @@ def test_the_ring_uses_tma_and_fences_its_reads(arch):
 @pytest.mark.parametrize("arch", ["90a", "100f", "120f"])
 def test_kernels_that_start_early_wait_and_have_no_movable_loads(arch):
     for name, code in sass(arch).items():
-        if "cutlass" not in name and "pure_read" not in name:
+        if not re.search("cutlass|sm100|pure_read", name):
             assert "ACQBULK" in code, name
             assert not re.search(r"LDG\S*CONSTANT", code), name
 

@@ -1,11 +1,13 @@
 import json
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 import torch
 
 from nvfp4_gemv import selftest
+from nvfp4_gemv.bench.chart import linear_chart
 from nvfp4_gemv.bench.suite import format_table, geometric_means
 from nvfp4_gemv.cli import main
 
@@ -53,6 +55,15 @@ def test_bench_json(capsys):
     suite = json.loads(capsys.readouterr().out)["suites"]["gemv"]
     assert len(suite["rows"]) == 6
     assert [row["scales"] for row in suite["summary"]] == ["linear", "blocked"]
+
+
+def test_chart_is_an_svg_of_the_speed_ups():
+    summary = [
+        {"tokens": 8, "geomean chained": 10.0, "geomean Humming": None, "geomean cuBLAS bf16": 25.0}
+    ]
+    labels = [node.text for node in ElementTree.fromstring(linear_chart(summary, "a GPU"))]
+    assert "2.50" in labels
+    assert "Humming" not in labels
 
 
 def test_summary_table():

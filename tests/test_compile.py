@@ -39,12 +39,17 @@ def test_compiled_gemv_writes_out(device):
     assert_accurate(out, operands.expected(1e-4))
 
 
-def test_gemv_opcheck(device):
+def test_products_opcheck(device):
     operands = Operands.random(33, 64, 2, device)
     out = torch.zeros(33, 1, 2, dtype=torch.float16, device=device)
-    options = (None, 1e-4, None, "auto")
-    torch.library.opcheck(torch.ops.nvfp4_gemv.gemv, (*operands, *options))
-    torch.library.opcheck(torch.ops.nvfp4_gemv.gemv_out, (*operands, out, *options))
+    for op, beta in (("gemv", 0.0), ("gemm", 0.5)):
+        torch.library.opcheck(
+            torch.ops.nvfp4_gemv.product, (op, *operands, out, None, 1e-4, beta, None, "auto")
+        )
+    lists = [[tensor] for tensor in (*operands, out)]
+    torch.library.opcheck(
+        torch.ops.nvfp4_gemv.grouped_gemm, (*lists, [], [-1], [1e-4], None, "auto")
+    )
 
 
 def test_a_layer_compiles_whole_with_its_gradient(device):
@@ -74,3 +79,22 @@ def test_linear_and_conversions_opcheck(device):
     torch.library.opcheck(torch.ops.nvfp4_gemv.linear, (x, *packed, bias, False, "auto"))
     torch.library.opcheck(torch.ops.nvfp4_gemv.quantize, (x.detach(), weight.global_scale))
     torch.library.opcheck(torch.ops.nvfp4_gemv.dequantize, (*packed, torch.bfloat16))
+
+
+def test_matrices_and_experts_compile_whole(device):
+    def run(groups, out, x, experts, offsets, packed_x, weight):
+        return (
+            nv.gemm(*groups[0], out.clone(), alpha=1e-4, beta=0.5),
+            *nv.grouped_gemm(*zip(*groups, strict=True), alpha=[1e-4, weight.global_scale]),
+            nv.grouped_linear(x, experts, offsets),
+            nv.linear(packed_x, weight),
+        )
+
+    groups = [tuple(Operands.random(m, 64, 1, device, n=24)) for m in (5, 40)]
+    x, experts = random_values((5, 64), torch.float16, device), random_weight((3, 24, 64), device)
+    offsets = torch.tensor([1, 1, 4], dtype=torch.int32, device=device)
+    out, weight = random_values((5, 24, 1), torch.float16, device), random_weight((8, 64), device)
+    arguments = (groups, out, x, experts, offsets, nv.quantize(x), weight)
+    assert all(map(torch.equal, torch.compile(run, fullgraph=True)(*arguments), run(*arguments)))
+    packed = (experts.data, experts.scales, experts.global_scale)
+    torch.library.opcheck(torch.ops.nvfp4_gemv.grouped_linear, (x, *packed, offsets, "auto"))

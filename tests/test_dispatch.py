@@ -6,9 +6,12 @@ import pytest
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.dispatch import Target
+from nvfp4_gemv.dispatch.experts import choose_experts
+from nvfp4_gemv.dispatch.gemm import GroupedProblem, choose_gemm, choose_grouped_gemm
 from nvfp4_gemv.dispatch.gemv import GemvProblem, choose_gemv, portable_config
-from nvfp4_gemv.dispatch.linear import LinearProblem, choose_linear
+from nvfp4_gemv.dispatch.linear import choose_linear
 from nvfp4_gemv.dispatch.ring import ring_config
+from nvfp4_gemv.dispatch.target import LinearProblem
 
 DEFAULT_BUILD = ("80", "90a", "100f", "120f")
 H100_CLUSTERS = (132, 66, 39, 30, 22, 17, 15, 15)
@@ -126,13 +129,34 @@ def test_linear_for_each_gpu(major, few, many):
 
 
 def test_the_ring_refuses_many_tokens():
-    with pytest.raises(ValueError, match="x has 17 tokens; kernel 'ring' expects at most 16"):
+    with pytest.raises(ValueError, match="there are 17 tokens; kernel 'ring' expects at most 16"):
         choose_linear(LinearProblem(17, 64, 64), gpu(9), "ring")
 
 
 def test_wgmma_splits_k_only_where_the_grid_is_short():
     assert choose_linear(LinearProblem(2048, 4096, 4096), gpu(9)).config == (256, 1)
     assert choose_linear(LinearProblem(64, 4096, 14336), gpu(9)).config == (64, 3)
+
+
+@pytest.mark.parametrize(
+    ("major", "kernel"), [(8, "portable"), (9, "wgmma"), (10, "cutlass_1sm"), (12, "portable")]
+)
+def test_gemms_for_each_gpu(major, kernel):
+    problem = LinearProblem(128, 4096, 7168)
+    assert choose_gemm(problem, gpu(major)).name == kernel
+    assert choose_gemm(problem._replace(k=48), gpu(major)).name == "portable"
+    assert choose_grouped_gemm(GroupedProblem((problem,) * 3, True), gpu(major)).name == kernel
+    mixed = GroupedProblem((problem, problem._replace(k=48)), False)
+    assert choose_grouped_gemm(mixed, gpu(major)).name == "portable"
+
+
+def test_experts_by_their_mean_number_of_tokens():
+    choices = [choose_experts(LinearProblem(t, 1536, 2048, 128), gpu(9)) for t in (8, 1024, 12800)]
+    assert [(name, config[-1]) for name, config in choices] == [
+        ("ring", 8),
+        ("ring", 16),
+        ("wgmma", 128),
+    ]
 
 
 def test_kernels():

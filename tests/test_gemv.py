@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import NAN_SCALE, ONE_SCALE, assert_accurate, shifted
+from support import NAN_SCALE, ONE_SCALE, assert_accurate, shifted, with_padding
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.reference import Operands, exact_values, safe_alpha
@@ -70,13 +70,8 @@ def test_only_row_0_of_a_padded_b_counts(gemv_backend, layout):
 def test_blocked_padding_does_not_leak(gemv_backend, m, padding):
     for k in filter(gemv_backend.takes, (96, 464, 192)):
         linear = Operands.random(m, k, 2, gemv_backend.device)
-        clean = linear.blocked()
-        sfa, sfb = (
-            flat.masked_fill(nv.to_blocked(torch.ones_like(scales)) == 0, padding)
-            for flat, scales in zip(clean[2:], linear[2:], strict=True)
-        )
-        result = gemv_backend(clean.a, clean.b, sfa, sfb, alpha=1e-4)
-        assert torch.equal(result, gemv_backend(*clean, alpha=1e-4))
+        result = gemv_backend(*with_padding(linear, padding), alpha=1e-4)
+        assert torch.equal(result, gemv_backend(*linear.blocked(), alpha=1e-4))
         assert_accurate(result, linear.expected(1e-4))
 
 

@@ -31,7 +31,7 @@ jobs:
           echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
       - name: Build and install the wheel
         run: |
-          python -m build --no-isolation --wheel
+          python -m build --no-isolation --skip-dependency-check --wheel
           pip install dist/*.whl
       - name: Test the wheel
         # Without the sources, nothing can import them in place of the wheel.

@@ -26,14 +26,18 @@ void quantize_rows(Tensor x, Tensor global_scales, Tensor codes, Tensor scales) 
 }
 
 void dequantize_rows(Tensor codes, Tensor scales, std::optional<Tensor> global_scales, Tensor out) {
-  require_same_device(codes, out);
-  require(out.is_contiguous() && out.numel() == 2 * codes.numel(),
-          "expected a compact out of the codes' size");
-  const MatrixView view = matrix_view(codes);
   const LaunchScope scope(codes);
-  dequantize({fp4_matrix(codes, scales), row_scales(global_scales, view.rows, view.batches, codes),
-              out.mutable_data_ptr(), float_type(out), view.rows, 2 * view.columns, view.batches},
-             scope.stream());
+  dequantize(dequantize_params(codes, scales, global_scales, out), scope.stream());
+}
+
+void dequantize_many(Tensors codes, Tensors scales, Tensors out) {
+  std::vector<DequantizeParams> groups;
+  for (size_t i = 0; i < codes.size(); ++i) {
+    require_same_device(codes[i], codes[0]);
+    groups.push_back(dequantize_params(codes[i], scales.at(i), {}, out.at(i)));
+  }
+  const LaunchScope scope(codes.at(0));
+  dequantize_groups(groups, scope.stream());
 }
 
 LinearScales linear_scales(const Tensor& linear, const Tensor& blocked) {
@@ -63,6 +67,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def("quantize_rows(Tensor x, Tensor global_scales, Tensor(a!) codes, Tensor(b!) scales) -> ()");
   m.def(
       "dequantize_rows(Tensor codes, Tensor scales, Tensor? global_scales, Tensor(a!) out) -> ()");
+  m.def("dequantize_groups(Tensor[] codes, Tensor[] scales, Tensor(a!)[] out) -> ()");
   m.def("block_scales(Tensor linear, Tensor(a!) blocked) -> ()");
   m.def("unblock_scales(Tensor blocked, Tensor(a!) linear) -> ()");
 }
@@ -70,6 +75,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
   m.impl("quantize_rows", TORCH_BOX(&quantize_rows));
   m.impl("dequantize_rows", TORCH_BOX(&dequantize_rows));
+  m.impl("dequantize_groups", TORCH_BOX(&dequantize_many));
   m.impl("block_scales", TORCH_BOX(&block_scales));
   m.impl("unblock_scales", TORCH_BOX(&unblock_scales));
 }

@@ -1,40 +1,11 @@
 // Operators for 16-bit activations times NVFP4 weights. Tensors are batch last, as in gemv.
 #include "api/tensors.h"
-#include "common/math.h"
 #include "sm80/linear_portable.h"
 #include "sm90/linear_ring.h"
 #include "sm90a/linear_wgmma.h"
 
 namespace nvfp4::api {
 namespace {
-
-using MaybeTensor = std::optional<Tensor>;
-
-LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
-                           const Tensor& out, const MaybeTensor& row_scales,
-                           const MaybeTensor& token_scales, const MaybeTensor& bias) {
-  require_same_device(x, codes);
-  require_same_device(x, out);
-  const MatrixView tokens = matrix_view(x), weight = matrix_view(codes), result = matrix_view(out);
-  require(tokens.columns == 2 * weight.columns && tokens.batches == weight.batches &&
-              result.rows == tokens.rows && result.columns == weight.rows &&
-              result.batches == weight.batches && out.element_size() == 2,
-          "the shapes of x, the weight and out do not match");
-  require(x.element_size() == 2 && tokens.column_stride == 1 &&
-              aligned_to(16, x.const_data_ptr(), 2 * tokens.row_stride, 2 * tokens.batch_stride),
-          "x must be 16-bit, with K contiguous and rows aligned to 16 bytes");
-  return {{x.const_data_ptr(), float_type(x), tokens.row_stride, tokens.batch_stride},
-          fp4_matrix(codes, scales),
-          {out.mutable_data_ptr(), float_type(out), result.row_stride, result.column_stride,
-           result.batch_stride},
-          tokens.rows,
-          weight.rows,
-          tokens.columns,
-          weight.batches,
-          api::row_scales(row_scales, weight.rows, weight.batches, x),
-          api::row_scales(token_scales, tokens.rows, weight.batches, x),
-          row_values(bias, weight.rows, weight.batches, x)};
-}
 
 // The operators differ only in the kernel, and in the integers that configure it.
 template <class Config, auto kKernel, class... Integers>

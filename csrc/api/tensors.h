@@ -11,14 +11,18 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <vector>
 
 #include "common/error.h"
 #include "params.h"
+#include "sm80/convert.h"
 
 namespace nvfp4::api {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+using Tensors = std::vector<Tensor>;
 
 // Makes a tensor's device current, and finds torch's current stream there.
 class LaunchScope {
@@ -56,5 +60,18 @@ RowValues row_scales(const std::optional<Tensor>& scales, int64_t rows, int64_t 
 ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa, const Tensor& sfb,
                              const Tensor& out, const std::optional<Tensor>& alpha_tensor,
                              double alpha);
+
+LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
+                           const Tensor& out, const MaybeTensor& row_scales,
+                           const MaybeTensor& token_scales, const MaybeTensor& bias,
+                           bool experts = false);
+
+DequantizeParams dequantize_params(const Tensor& codes, const Tensor& scales,
+                                   const MaybeTensor& global_scales, const Tensor& out);
+
+// Groups' factors: `alpha_slots[i]` is the index of group i's tensor, or -1 for its number alone.
+inline MaybeTensor alpha_tensor_of(const Tensors& tensors, int64_t slot) {
+  return slot < 0 ? MaybeTensor() : tensors.at(slot);
+}
 
 }  // namespace nvfp4::api

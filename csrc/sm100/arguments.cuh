@@ -38,33 +38,49 @@ inline void check_operand(const Fp4Matrix& operand, int64_t rows, const ProductP
       "the CUTLASS kernels need 16-byte aligned operands");
 }
 
+inline void check_problem(const ProductParams& p) {
+  require(p.m > 0 && p.n > 0 && p.k > 0 && p.k <= INT_MAX && p.batches > 0,
+          "the CUTLASS kernels need a non-empty problem with K below 2^31");
+  check_operand(p.a, p.m, p);
+  check_operand(p.b, p.n, p);
+  require(p.out.column_stride == 1 && reinterpret_cast<uintptr_t>(p.out.data) % 16 == 0,
+          "the CUTLASS kernels need a row-major, 16-byte aligned output");
+}
+
+// One batch's pointers, in CUTLASS's types.
+template <class Types>
+struct Pointers {
+  using Code = typename Types::Mainloop::ArrayElementA;
+  using Scale = typename Types::Mainloop::ElementSF;
+  const Code *a, *b;
+  const Scale *sfa, *sfb;
+  typename Types::Output* out;
+
+  __host__ __device__ Pointers(const ProductParams& p, int64_t batch)
+      : a(reinterpret_cast<const Code*>(p.a.codes + batch * p.a.batch_stride)),
+        b(reinterpret_cast<const Code*>(p.b.codes + batch * p.b.batch_stride)),
+        sfa(reinterpret_cast<const Scale*>(p.a.scales + batch * p.a.scale_batch_stride)),
+        sfb(reinterpret_cast<const Scale*>(p.b.scales + batch * p.b.scale_batch_stride)),
+        out(static_cast<typename Types::Output*>(p.out.data) + batch * p.out.batch_stride) {}
+};
+
 template <class Types>
 typename Types::Arguments make_arguments(const ProductParams& p, int64_t first_batch, int batches) {
-  using Mainloop = typename Types::Mainloop;
-  using ScaleConfig = typename Mainloop::Sm1xxBlkScaledConfig;
-  using Code = typename Mainloop::ArrayElementA;
-  using Scale = typename Mainloop::ElementSF;
-
-  const auto codes = [&](const Fp4Matrix& x) {
-    return reinterpret_cast<const Code*>(x.codes + first_batch * x.batch_stride);
-  };
-  const auto scales = [&](const Fp4Matrix& x) {
-    return reinterpret_cast<const Scale*>(x.scales + first_batch * x.scale_batch_stride);
-  };
+  using ScaleConfig = typename Types::Mainloop::Sm1xxBlkScaledConfig;
+  const Pointers<Types> at(p, first_batch);
   // CUTLASS counts 4-bit elements.
   const auto stride = [](const Fp4Matrix& x) {
     return cute::make_stride(2 * x.row_stride, cute::_1{}, 2 * x.batch_stride);
   };
   const auto shape = cute::make_shape(int(p.m), int(p.n), int(p.k), batches);
-  auto* out = static_cast<typename Types::Output*>(p.out.data) + first_batch * p.out.batch_stride;
   const auto out_stride = cute::make_stride(p.out.row_stride, cute::_1{}, p.out.batch_stride);
 
-  typename Types::Arguments arguments{cutlass::gemm::GemmUniversalMode::kGemm,
-                                      shape,
-                                      {codes(p.a), stride(p.a), codes(p.b), stride(p.b),
-                                       scales(p.a), ScaleConfig::tile_atom_to_shape_SFA(shape),
-                                       scales(p.b), ScaleConfig::tile_atom_to_shape_SFB(shape)},
-                                      {{}, out, out_stride, out, out_stride}};
+  typename Types::Arguments arguments{
+      cutlass::gemm::GemmUniversalMode::kGemm,
+      shape,
+      {at.a, stride(p.a), at.b, stride(p.b), at.sfa, ScaleConfig::tile_atom_to_shape_SFA(shape),
+       at.sfb, ScaleConfig::tile_atom_to_shape_SFB(shape)},
+      {{}, at.out, out_stride, at.out, out_stride}};
   arguments.epilogue.thread.alpha = p.alpha.value;
   arguments.epilogue.thread.alpha_ptr = p.alpha.pointer;
   arguments.epilogue.thread.beta = p.beta;  // at 0 the epilogue loads no source tile
@@ -91,13 +107,7 @@ typename Types::Kernel::Params schedule_of(const typename Types::Arguments& argu
 // One launch takes the whole batch, unless it overflows the grid's z or a 32-bit scale offset.
 template <class Types>
 std::vector<typename Types::Arguments> plan_launches(const ProductParams& p) {
-  require(p.m > 0 && p.n > 0 && p.k > 0 && p.k <= INT_MAX && p.batches > 0,
-          "the CUTLASS kernels need a non-empty problem with K below 2^31");
-  check_operand(p.a, p.m, p);
-  check_operand(p.b, p.n, p);
-  require(p.out.column_stride == 1 && reinterpret_cast<uintptr_t>(p.out.data) % 16 == 0,
-          "the CUTLASS kernels need a row-major, 16-byte aligned output");
-
+  check_problem(p);
   const int64_t step =
       std::min(kGridLimitYZ, INT_MAX / blocked_batch_bytes(std::max(p.m, p.n), p.k));
   std::vector<typename Types::Arguments> launches;

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <vector>
 
 #include "params.h"
 
@@ -22,5 +23,17 @@ struct CutlassGemm {
 // kSmCount SMs share each MMA: 1 (tile 128x128x256) or 2 (tile 256x128x256).
 template <int kSmCount, FloatType kOutput>
 CutlassGemm cutlass_gemm();
+
+// Up to kMaxGroups problems, each as above with a beta of 0, in one launch after a set-up kernel.
+struct CutlassGroupedGemm {
+  using Groups = std::vector<ProductParams>;
+  size_t (*workspace_bytes)(const Groups&, int sm_count);
+  void (*launch)(const Groups&, int sm_count, void* workspace, cudaStream_t);
+  // `workspace` is host memory here.
+  void (*walk_on_host)(const Groups&, int sm_count, void* workspace);
+};
+
+template <int kSmCount, FloatType kOutput>
+CutlassGroupedGemm cutlass_grouped_gemm();
 
 }  // namespace nvfp4

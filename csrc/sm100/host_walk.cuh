@@ -28,13 +28,10 @@ std::vector<float> read_row(const Code* codes, Stride stride, const Scale* scale
   return values;
 }
 
-template <class Types>
-void walk_tile(const typename Types::Arguments& arguments, int first_row, int first_column,
-               int batch) {
-  const auto [m, n, k, batches] = arguments.problem_shape;
-  const auto& in = arguments.mainloop;
-  const auto& out = arguments.epilogue;
-  const float alpha = out.thread.alpha_ptr ? *out.thread.alpha_ptr : out.thread.alpha;
+// `in` and `out` have the fields of a batched kernel's mainloop and epilogue arguments.
+template <class Types, class Inputs, class Outputs>
+void walk_tile(int m, int n, int k, const Inputs& in, const Outputs& out, float alpha, float beta,
+               int first_row, int first_column, int batch) {
   const auto offset = [&](auto stride, int row, int column) {
     return row * cute::get<0>(stride) + column * cute::get<1>(stride) +
            batch * cute::get<2>(stride);
@@ -51,8 +48,8 @@ void walk_tile(const typename Types::Arguments& arguments, int first_row, int fi
       double sum = 0;
       for (size_t i = 0; i < values.size(); ++i) sum += double(values[i]) * other[i];
       float result = alpha * float(sum);
-      if (out.thread.beta != 0) {
-        result += out.thread.beta * float(out.ptr_C[offset(out.dC, row, column)]);
+      if (beta != 0) {
+        result += beta * float(out.ptr_C[offset(out.dC, row, column)]);
       }
       out.ptr_D[offset(out.dD, row, column++)] = typename Types::Output(result);
     }
@@ -65,6 +62,9 @@ void walk_arguments(const typename Types::Arguments& arguments) {
   static_assert(cute::size<0>(CtaTile{}) == 128 && cute::size<1>(CtaTile{}) == 128);
   constexpr unsigned kCluster = cute::size(typename Types::Cluster{});
 
+  const auto [m, n, k, batches] = arguments.problem_shape;
+  const auto& factors = arguments.epilogue.thread;
+  const float alpha = factors.alpha_ptr ? *factors.alpha_ptr : factors.alpha;
   const auto schedule = schedule_of<Types>(arguments);
   const dim3 grid = Types::Kernel::get_grid_shape(schedule);
   const bool transposed =
@@ -75,7 +75,35 @@ void walk_arguments(const typename Types::Arguments& arguments) {
         // A transposed grid swaps the clusters' coordinates, not the CTAs' within a cluster.
         const unsigned tile_m = transposed ? y * kCluster + x % kCluster : x;
         const unsigned tile_n = transposed ? x / kCluster : y;
-        walk_tile<Types>(arguments, tile_m * 128, tile_n * 128, z);
+        walk_tile<Types>(m, n, k, arguments.mainloop, arguments.epilogue, alpha, factors.beta,
+                         tile_m * 128, tile_n * 128, z);
+      }
+    }
+  }
+}
+
+// The grouped scheduler is persistent: it visits every tile of each shape in its device array.
+template <class Types>
+void walk_grouped_arguments(const typename Types::Arguments& arguments) {
+  const auto& in = arguments.mainloop;
+  const auto& out = arguments.epilogue;
+  for (int i = 0; i < arguments.problem_shape.num_groups; ++i) {
+    const auto [m, n, k] = arguments.problem_shape.problem_shapes[i];
+    const struct {
+      std::decay_t<decltype(*in.ptr_A)> ptr_A, ptr_B;
+      std::decay_t<decltype(*in.dA)> dA, dB;
+      std::decay_t<decltype(*in.ptr_SFA)> ptr_SFA, ptr_SFB;
+      std::decay_t<decltype(*in.layout_SFA)> layout_SFA, layout_SFB;
+    } inputs{in.ptr_A[i],   in.ptr_B[i],   in.dA[i],         in.dB[i],
+             in.ptr_SFA[i], in.ptr_SFB[i], in.layout_SFA[i], in.layout_SFB[i]};
+    const struct {
+      typename Types::Output *ptr_C, *ptr_D;
+      std::decay_t<decltype(*out.dD)> dC, dD;
+    } outputs{nullptr, out.ptr_D[i], {}, out.dD[i]};
+    const float alpha = *out.thread.alpha_ptr_array[i * cute::get<2>(out.thread.dAlpha)];
+    for (int row = 0; row < m; row += 128) {
+      for (int column = 0; column < n; column += 128) {
+        walk_tile<Types>(m, n, k, inputs, outputs, alpha, out.thread.beta, row, column, 0);
       }
     }
   }

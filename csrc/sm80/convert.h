@@ -3,6 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <vector>
+
 #include "params.h"
 
 namespace nvfp4 {
@@ -23,6 +25,9 @@ struct DequantizeParams {
 };
 
 void dequantize(const DequantizeParams& params, cudaStream_t stream);
+
+// Up to kMaxGroups matrices to bfloat16, in one launch.
+void dequantize_groups(const std::vector<DequantizeParams>& groups, cudaStream_t stream);
 
 // Linear scales with any strides, in bytes.
 struct LinearScales {

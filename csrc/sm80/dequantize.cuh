@@ -27,6 +27,8 @@ struct Dequantizer {
     const int k = (thread - group * pieces) * kValues;
     const int64_t batch = p.batches == 1 ? 0 : group / groups;
     const int64_t first_row = (group - batch * groups) * kRows;
+    // A CTA's first thread always gets here, so no kernel ends before those ahead of it.
+    wait_for_earlier_kernels();
     uint32_t codes[kRows], scales[kRows];
     float global_scales[kRows];
 #pragma unroll

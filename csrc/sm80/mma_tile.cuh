@@ -55,6 +55,21 @@ class MmaTile {
  public:
   static constexpr int kSharedBytes = kSumBytes > kTokenBytes ? kSumBytes : kTokenBytes;
 
+  static constexpr int kTileTokens = kTokens;
+
+  __host__ __device__ static int64_t count(const LinearParams& p) {
+    return p.batches * ceil_div(p.n, kRows) * ceil_div(p.tokens, kTokens);
+  }
+
+  // Tokens run fastest, so that neighbours share the weight's rows through L2.
+  __device__ static MmaTile numbered(const LinearParams& p, int64_t index, uint8_t* shared) {
+    const int64_t token_tiles = ceil_div(p.tokens, kTokens), row_tiles = ceil_div(p.n, kRows);
+    const int64_t rows = index / token_tiles;
+    return {
+        p,     rows / row_tiles, rows % row_tiles * kRows, index % token_tiles * kTokens, p.tokens,
+        shared};
+  }
+
   __device__ MmaTile(const LinearParams& p, int64_t batch, int64_t row, int64_t token,
                      int64_t token_end, uint8_t* shared)
       : p_(p),
@@ -198,6 +213,18 @@ void with_tile(int tile_tokens, Launch launch) {
     default:
       throw std::invalid_argument("the portable kernel has no tile of that many tokens");
   }
+}
+
+template <class Launch>
+void with_tile(FloatType type, int tile_tokens, Launch launch) {
+  if (type == FloatType::kFloat16) return with_tile<FloatType::kFloat16>(tile_tokens, launch);
+  with_tile<FloatType::kBFloat16>(tile_tokens, launch);
+}
+
+inline void check_tile_operands(const LinearParams& p) {
+  require(p.k % kBlockSize == 0 && p.k <= 1 << 30, "K must be a multiple of 16, up to 2^30");
+  require(aligned_to(8, p.weight.codes, p.weight.row_stride, p.weight.batch_stride),
+          "the portable kernel needs codes aligned to 8 bytes");
 }
 
 }  // namespace nvfp4::sm80

@@ -17,4 +17,12 @@ struct LinearRingConfig {
 // weight has gemv_ring's requirements.
 void linear_ring(const LinearParams& params, const LinearRingConfig& config, cudaStream_t stream);
 
+struct ExpertRingConfig {
+  int warps = 16;
+  int stages = 4;
+  int tile_tokens = 8;  // up to 16; an expert with more has its weight read once for each tile
+};
+
+void experts_ring(const ExpertParams& params, const ExpertRingConfig& config, cudaStream_t stream);
+
 }  // namespace nvfp4

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "common/launch.cuh"
 #include "sm90a/producers.cuh"
@@ -16,11 +17,27 @@ namespace nvfp4::sm90a {
 
 constexpr int kWeightStages = 3;
 
+// A Schedule is the kernel's parameter. It has prepare(Shared&), which every thread calls, and then
+// size(Shared), work(Shared, index) and static_weight(). `Shared` follows the barriers.
+template <class Schedule>
+constexpr int kHeaderBytes =
+    sizeof(Barriers) + (std::is_empty_v<typename Schedule::Shared>
+                            ? 0
+                            : ceil_div(sizeof(typename Schedule::Shared), 1024) * 1024);
+
+extern __shared__ __align__(1024) uint8_t tile_memory[];
+
+template <class Schedule>
+__device__ auto& shared_of(const Schedule&) {
+  return *reinterpret_cast<typename Schedule::Shared*>(tile_memory + sizeof(Barriers));
+}
+
 template <class Schedule, class Body>
 __device__ void for_each_tile(const Schedule& schedule, Body body) {
+  const int size = schedule.size(shared_of(schedule));
 #pragma unroll 1
-  for (int index = blockIdx.x; index < schedule.size(); index += gridDim.x)
-    body(Tile(schedule[index]));
+  for (int index = blockIdx.x; index < size; index += gridDim.x)
+    body(Tile(schedule.work(shared_of(schedule), index)));
 }
 
 template <int kTokens, class Schedule>
@@ -64,10 +81,9 @@ __device__ void consume(const Schedule& schedule, const Pipe& weights, const Pip
 template <FloatType kType, int kTokens, class Schedule>
 __global__ void __launch_bounds__(kThreads, 1)
     wgmma_kernel(const __grid_constant__ Schedule schedule, int token_slots) {
-  extern __shared__ __align__(1024) uint8_t tile_memory[];
   let_next_kernel_start();
   auto& barriers = *reinterpret_cast<Barriers*>(tile_memory);
-  uint8_t* weight_memory = tile_memory + sizeof(Barriers);
+  uint8_t* weight_memory = tile_memory + kHeaderBytes<Schedule>;
   uint8_t* token_memory = weight_memory + kWeightStages * sizeof(WeightStage);
   uint8_t* received = token_memory + token_slots * slot_bytes(kTokens);
   barriers.weights.init(kWeightStages, kScaleCopiers + 1, kConsumerWarps);
@@ -75,6 +91,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   barriers.inbox.open();
   const Pipe weights(barriers.weights, weight_memory, sizeof(WeightStage), kWeightStages);
   const Pipe tokens(barriers.tokens, token_memory, slot_bytes(kTokens), token_slots);
+  schedule.prepare(shared_of(schedule));
   __syncthreads();
 
   const int warp = warp_index();
@@ -94,7 +111,7 @@ void launch_tiles(const Schedule& schedule, int64_t works, const WgmmaConfig& co
   require(config.splits >= 1 && config.splits <= kMaxSplits && works <= 1 << 30,
           "invalid configuration for the wgmma kernel");
   const DeviceInfo& device = current_device();
-  const int room = device.shared_bytes_per_cta - sizeof(Barriers) - inbox_bytes(config) -
+  const int room = device.shared_bytes_per_cta - kHeaderBytes<Schedule> - inbox_bytes(config) -
                    kWeightStages * sizeof(WeightStage);
   const int token_slots = std::min(kMaxSlots, room / slot_bytes(kTokens));
   require(token_slots >= 2, "this tile leaves no room for so many splits");

@@ -9,12 +9,15 @@ namespace {
 using namespace sm90a;
 
 struct DenseSchedule {
+  struct Shared {};
+
   Problem problem;
   TileOrder order;
   int works;
 
-  __device__ int size() const { return works; }
-  __device__ Work operator[](int index) const { return order(problem, index); }
+  __device__ void prepare(Shared&) const {}
+  __device__ int size(const Shared&) const { return works; }
+  __device__ Work work(const Shared&, int index) const { return order(problem, index); }
   __device__ bool static_weight() const { return problem.params.static_weight; }
 };
 
@@ -22,11 +25,10 @@ struct DenseSchedule {
 
 void linear_wgmma(const LinearParams& p, const WgmmaConfig& config, cudaStream_t stream) {
   if (p.tokens == 0 || p.n == 0 || p.batches == 0) return;
-  require(config.tile_tokens > 0 && config.splits <= ceil_div(p.k, kStageK),
-          "invalid configuration for the wgmma kernel");
+  const Problem problem = make_problem(p, config);
   const TileOrder order = TileOrder::of(p, config);
   const int64_t works = p.batches * order.row_tiles * order.token_tiles;
-  const DenseSchedule schedule{make_problem(p, config), order, int(works)};
+  const DenseSchedule schedule{problem, order, int(works)};
   if (p.x.type == FloatType::kFloat16) {
     launch_schedule<FloatType::kFloat16>(schedule, works, config, stream);
   } else {

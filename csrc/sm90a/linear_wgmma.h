@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <vector>
+
 #include "params.h"
 
 namespace nvfp4 {
@@ -14,6 +16,12 @@ struct WgmmaConfig {
 // The product for many tokens, for compute capability 9.0 alone. The weight has gemv_ring's
 // requirements.
 void linear_wgmma(const LinearParams& params, const WgmmaConfig& config, cudaStream_t stream);
+
+// Up to kMaxGroups such products, with x in bfloat16, in one launch.
+void grouped_wgmma(const std::vector<LinearParams>& groups, const WgmmaConfig& config,
+                   cudaStream_t stream);
+
+void experts_wgmma(const ExpertParams& params, int tile_tokens, cudaStream_t stream);
 
 // How many clusters of `size` CTAs the current device runs at once. A cluster cannot span two
 // groups of SMs, and those differ from card to card.

@@ -80,8 +80,10 @@ class TileOutput {
                                  RowEpilogue::finish(p_, factors_[1], rescale)};
     // The tokens to store, counted from this thread's first.
     const int begin = 8 * share.begin, end = min(8 * share.end, tile_.token_end - token());
-    if (!tile_.problem->paired_stores) {
+    if (tile_.problem->pairs == Pairs::kNone) {
       store_singly(rows, sums, begin, end);
+    } else if (tile_.problem->pairs == Pairs::kOfTokens) {
+      store_transposed(rows, sums, begin, end);
     } else if (p_.out.type == FloatType::kFloat16) {
       store_pairs<FloatType::kFloat16>(rows, sums, begin, end);
     } else {
@@ -106,6 +108,24 @@ class TileOutput {
           round_pair(kOutput, rows[0].apply(sums[at]), rows[1].apply(sums[at + 2]));
       if (offset >= begin && offset < end)
         *reinterpret_cast<uint32_t*>(out + offset * stride) = pair;
+    }
+  }
+
+  // For a GEMM whose larger operand is the left one.
+  template <int kCount>
+  __device__ void store_transposed(const RowEpilogue (&rows)[2], const float (&sums)[kCount],
+                                   int begin, int end) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (row_ + r >= p_.n) return;
+      uint16_t* out = static_cast<uint16_t*>(p_.out.data) +
+                      output_index(p_.out, tile_.batch, token(), row_ + r);
+#pragma unroll
+      for (int offset = 0; offset < 2 * kCount; offset += 8) {
+        const float* two = sums + offset / 2 + 2 * r;
+        const uint32_t pair = round_pair(p_.out.type, rows[r].apply(two[0]), rows[r].apply(two[1]));
+        if (offset >= begin && offset < end) *reinterpret_cast<uint32_t*>(out + offset) = pair;
+      }
     }
   }
 

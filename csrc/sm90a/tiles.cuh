@@ -38,25 +38,39 @@ struct alignas(1024) Barriers {
   Inbox inbox;
 };
 
+// Which two neighbouring outputs make an aligned word that needs no loads. Experts, whose outputs
+// have no batch stride, may start at an odd token.
+enum class Pairs { kNone, kOfRows, kOfTokens };
+
 // One product, ready for TMA.
 struct Problem {
   CUtensorMap codes;
   CUtensorMap x;
   LinearParams params;
   bool wide_scales;
-  bool paired_stores;  // two neighbouring outputs are one aligned word, and need no loads
+  Pairs pairs;
 };
+
+inline Pairs pairs_of(const LinearParams& p) {
+  const OutputMatrix& out = p.out;
+  if (p.beta != 0 || p.token_scales.data || !aligned_to(4, out.data, 2 * out.batch_stride))
+    return Pairs::kNone;
+  if (out.column_stride == 1 && aligned_to(2, out.row_stride, p.n)) return Pairs::kOfRows;
+  if (out.row_stride == 1 && out.batch_stride != 0 && aligned_to(2, out.column_stride, p.tokens))
+    return Pairs::kOfTokens;
+  return Pairs::kNone;
+}
 
 inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config) {
   require(p.tokens <= 1 << 30, "too many tokens for the wgmma kernel");
+  require(config.tile_tokens > 0 && config.splits <= ceil_div(p.k, kStageK),
+          "invalid configuration for the wgmma kernel");
   const WordRows x{
       p.x.data, 2 * p.k, p.tokens, p.batches, 2 * p.x.row_stride, 2 * p.x.batch_stride};
   return {
       map_codes(p.weight, p.n, p.k, p.batches, kStageK / 2, kTileRows, CU_TENSOR_MAP_SWIZZLE_128B),
       make_tensor_map(x, 2 * kStepK, config.tile_tokens, CU_TENSOR_MAP_SWIZZLE_128B), p,
-      allows_wide_scales(p.weight, p.k),
-      p.out.column_stride == 1 && p.beta == 0 && !p.token_scales.data &&
-          aligned_to(4, p.out.data, 2 * p.out.row_stride, 2 * p.out.batch_stride, 2 * p.n)};
+      allows_wide_scales(p.weight, p.k), pairs_of(p)};
 }
 
 // What a cluster computes at a time: a tile of rows by a tile of tokens.

@@ -6,7 +6,7 @@ import functools
 
 import torch
 
-from ..ops.gemv import gemv, kernel_for
+from ..ops.product import gemv, kernel_for
 from ..reference import Operands, safe_alpha
 from . import timing
 from .suite import Row, Suite, geometric_means

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ..bench import gemv, linear
+from ..bench import chart, gemm, gemv, linear
 from ..bench.suite import Row, Suite, format_table
 from ..dispatch import kernels
 from .info import describe_build, describe_device
 
-SUITES = gemv.SUITES | linear.SUITES
+SUITES = gemv.SUITES | linear.SUITES | gemm.SUITES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="also write the results to FILE; with none, print them in place of the tables",
     )
+    parser.add_argument("--chart", metavar="FILE", help="draw the linear suite as an SVG")
 
 
 def _run_suite(name: str, suite: Suite) -> list[Row]:
@@ -42,11 +43,13 @@ def run(args: argparse.Namespace) -> int:
     for name in args.suites:
         if name not in SUITES:
             raise ValueError(f"the suite is {name!r}; expected one of {', '.join(SUITES)}")
+    if args.chart and args.suites and "linear" not in args.suites:
+        raise ValueError("--chart draws the linear suite; add it to the suites")
     if not torch.cuda.is_available():
         raise ValueError("bench needs a GPU, and torch sees none; `demo` times the CPU path")
     kernels("gemv", "cuda")  # says so if this build cannot run here
-    if args.json not in (None, "-"):
-        Path(args.json).touch()  # so that a bad path fails before the work, not after
+    for path in {args.json, args.chart} - {None, "-"}:
+        Path(path).touch()  # so that a bad path fails before the work, not after
 
     tables = args.json != "-"
     report: dict[str, Any] = {
@@ -63,6 +66,9 @@ def run(args: argparse.Namespace) -> int:
         if tables:
             parts = [format_table(part) for part in (rows, summary) if part]
             print("", SUITES[name].title, *parts, sep="\n\n", flush=True)
+    if args.chart:
+        summary = report["suites"]["linear"]["summary"]
+        Path(args.chart).write_text(chart.linear_chart(summary, torch.cuda.get_device_name()))
     if args.json == "-":
         print(json.dumps(report, indent=1))
     elif args.json:

@@ -9,7 +9,7 @@ import torch
 
 from ..bench import timing
 from ..dispatch import kernels
-from ..ops.gemv import gemv, kernel_for
+from ..ops.product import gemv, kernel_for
 from ..quantization import quantize
 from ..reference import Operands
 from .info import describe_device

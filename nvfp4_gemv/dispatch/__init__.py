@@ -7,13 +7,21 @@ from typing import Any
 
 import torch
 
+from .experts import EXPERT_KERNELS
+from .gemm import GEMM_KERNELS, GROUPED_GEMM_KERNELS
 from .gemv import GEMV_KERNELS
 from .linear import LINEAR_KERNELS
 from .target import Choice, Kernel, Target, names_for, target_of
 
 __all__ = ["OPERATIONS", "Choice", "Target", "all_kernels", "kernels", "takes", "target_of"]
 
-_TABLES: dict[str, Sequence[Kernel[Any]]] = {"gemv": GEMV_KERNELS, "linear": LINEAR_KERNELS}
+_TABLES: dict[str, Sequence[Kernel[Any]]] = {
+    "gemv": GEMV_KERNELS,
+    "gemm": GEMM_KERNELS,
+    "grouped_gemm": GROUPED_GEMM_KERNELS,
+    "linear": LINEAR_KERNELS,
+    "grouped_linear": EXPERT_KERNELS,
+}
 OPERATIONS = tuple(_TABLES)
 
 

@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 from ..formats import ceil_div
 from .ring import PANEL_OCTETS, WARP_K, split_ring_config
-from .target import Choice, Kernel, Target, choose
+from .target import Choice, Kernel, LinearProblem, Target, choose
 from .wgmma import wgmma_config
 
 RING_TOKENS = 16
-
-
-class LinearProblem(NamedTuple):
-    tokens: int
-    n: int
-    k: int
-    batches: int = 1
 
 
 def _ring_config(problem: LinearProblem, target: Target) -> tuple[int, ...]:
@@ -48,7 +40,7 @@ def _ring_config(problem: LinearProblem, target: Target) -> tuple[int, ...]:
     return (*ring, token_slots, tokens > 1 and target.major == 9)
 
 
-def _portable_config(problem: LinearProblem, target: Target) -> tuple[int]:
+def portable_tile(problem: LinearProblem, target: Target) -> tuple[int]:
     """The largest tile that the tokens need, unless a smaller one would use more of the SMs."""
     for tile_tokens, tile_rows in ((64, 128), (32, 64)):
         tiles = ceil_div(problem.tokens, tile_tokens) * ceil_div(problem.n, tile_rows)
@@ -70,9 +62,9 @@ LINEAR_KERNELS: tuple[Kernel[LinearProblem], ...] = (
         "wgmma",
         lambda target: target.major == 9,
         k_multiple=64,
-        configure=lambda problem, target: wgmma_config(*problem, target),
+        configure=lambda problem, target: wgmma_config([problem], target),
     ),
-    Kernel("portable", lambda target: target.major >= 8, configure=_portable_config),
+    Kernel("portable", lambda target: target.major >= 8, configure=portable_tile),
 )
 
 

@@ -21,6 +21,11 @@ class RingConfig(NamedTuple):
     workers: int
 
 
+def max_warps(target: Target) -> int:
+    """Compute capability 12.x has less than half the shared memory."""
+    return MAX_WARPS // 2 if target.major == 12 else MAX_WARPS
+
+
 def ring_config(k: int, workers: int, splits: int = 1, max_warps: int = MAX_WARPS) -> RingConfig:
     """Equal slabs, as wide as allowed, and about 60 KB of codes in flight."""
     k = max(k, 1)
@@ -41,9 +46,7 @@ def split_ring_config(
 
     Costs count the time of one octet of a full slab. `slab_cost` is that of the other operand.
     """
-    # Compute capability 12.x has less than half the shared memory.
-    max_warps = MAX_WARPS // 2 if target.major == 12 else MAX_WARPS
-    whole = ring_config(k, target.sm_count, 1, max_warps)
+    whole = ring_config(k, target.sm_count, 1, max_warps(target))
     if rows * batches == 0:
         return whole
 
@@ -57,6 +60,8 @@ def split_ring_config(
 
     capacities = enumerate(target.cluster_capacity[1:max_splits], start=2)
     split = (
-        ring_config(k, capacity, splits, max_warps) for splits, capacity in capacities if capacity
+        ring_config(k, capacity, splits, max_warps(target))
+        for splits, capacity in capacities
+        if capacity
     )
     return min((whole, *(config for config in split if config.splits > 1)), key=cost)

@@ -49,9 +49,12 @@ class Target:
             )
 
 
+CPU = Target(None)
+
+
 def target_of(device: torch.device) -> Target:
     if device.type == "cpu":
-        return Target(None)
+        return CPU
     if device.type != "cuda":
         raise ValueError(f"the device is {device}; expected a CUDA device or the CPU")
     if (device.index or 0) >= torch.cuda.device_count():
@@ -67,6 +70,15 @@ def _gpu_target(index: int) -> Target:
         return target
     capacity = tuple(_native.ops.cluster_capacity(index, size) for size in range(1, 9))
     return dataclasses.replace(target, cluster_capacity=capacity)
+
+
+class LinearProblem(NamedTuple):
+    """16-bit tokens [tokens, k] times an NVFP4 weight [n, k], for each batch."""
+
+    tokens: int
+    n: int
+    k: int
+    batches: int = 1
 
 
 class Choice(NamedTuple):
@@ -91,7 +103,9 @@ class Kernel(Generic[Problem]):
         if k % self.k_multiple:
             return f"K is {k}; kernel {self.name!r} expects a multiple of {self.k_multiple}"
         if tokens > self.max_tokens:
-            return f"x has {tokens} tokens; kernel {self.name!r} expects at most {self.max_tokens}"
+            return (
+                f"there are {tokens} tokens; kernel {self.name!r} expects at most {self.max_tokens}"
+            )
         return None
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..formats import ceil_div
-from .target import Target
+from .target import LinearProblem, Target
 
 TILE_ROWS = 128
 STAGE_K = 256
@@ -43,10 +44,16 @@ def candidates(k: int) -> list[WgmmaConfig]:
     return [config for config in configs if config.fits()]
 
 
-def wgmma_config(tokens: int, n: int, k: int, batches: int, target: Target) -> WgmmaConfig:
+def wgmma_config(problems: Sequence[LinearProblem], target: Target) -> WgmmaConfig:
+    """One configuration for all the problems of a launch."""
+
     def time(config: WgmmaConfig) -> float:
         capacity = target.cluster_capacity[config.splits - 1]
-        waves = ceil_div(batches * config.works(tokens, n), capacity) if capacity else math.inf
-        return waves * config.work_time(k)
+        parts = [(p.batches * config.works(p.tokens, p.n), config.work_time(p.k)) for p in problems]
+        works = sum(count for count, _ in parts)
+        if works == 0 or capacity == 0:
+            return math.inf
+        mean = sum(count * each for count, each in parts) / works
+        return max(ceil_div(works, capacity) * mean, *(each for _, each in parts))
 
-    return min(candidates(k), key=time)
+    return min(candidates(min((problem.k for problem in problems), default=0)), key=time)

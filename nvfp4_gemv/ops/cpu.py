@@ -9,7 +9,7 @@ import torch
 
 from ..formats import BLOCK, CHUNK_VALUES, as_bytes, ceil_div, decode
 from ..layouts import BAND_ROWS, blocked_tiles, tiles_to_rows
-from .operands import Operand, batch_first
+from .operands import Operand, Product, batch_first
 
 
 def _parts(matrix: Operand, row_values: int) -> Iterator[tuple[slice, slice]]:
@@ -32,6 +32,13 @@ def decode_part(
     bands = slice(rows.start // BAND_ROWS, ceil_div(rows.stop, BAND_ROWS))
     tiles = blocked_tiles(scales, operand.rows, cols, operand.batches)[batches, bands]
     return decode(part, tiles_to_rows(tiles)[:, : part.shape[1], :cols])
+
+
+def decode_into(
+    values: torch.Tensor, operand: Operand, codes: torch.Tensor, scales: torch.Tensor
+) -> None:
+    for batches, rows in _parts(operand, operand.k):
+        values[batches, rows] = decode_part(operand, codes, scales, batches, rows)
 
 
 def _row_values(values: torch.Tensor, rows: int, batches: int) -> torch.Tensor:
@@ -84,20 +91,30 @@ def linear(
                 out[batches, some, rows] = values
 
 
-def gemv(
-    left: Operand,
-    right: Operand,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    sfa: torch.Tensor,
-    sfb: torch.Tensor,
+def experts(
+    weight: Operand,
+    x: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
     out: torch.Tensor,
-    alpha_tensor: torch.Tensor | None,
-    alpha: float,
+    row_scales: torch.Tensor | None,
+    offsets: torch.Tensor,
 ) -> None:
-    factor = alpha if alpha_tensor is None else alpha_tensor.view(())
-    result = batch_first(out.unsqueeze(1) if out.dim() == 1 else out).detach()
-    for batches, rows in _parts(left, left.k):
-        vectors = decode_part(right, b, sfb, batches, slice(0, 1))
-        products = decode_part(left, a, sfa, batches, rows).mul_(vectors)
-        result[batches, rows] = products.sum(-1, keepdim=True) * factor
+    begin, single = 0, weight._replace(batches=1)
+    factors = None if row_scales is None else _row_values(row_scales, weight.rows, weight.batches)
+    for expert, offset in enumerate(offsets.clamp(max=len(x)).tolist()):
+        if offset > begin:
+            rows, own = slice(begin, offset), None if factors is None else factors[expert]
+            tensors = (x[rows], codes[:, :, expert], scales[:, :, expert], out[rows], own)
+            linear(single, *tensors, None, None, 1.0, 0.0, False)
+            begin = offset
+    out[begin:] = 0
+
+
+def gemv(product: Product) -> None:
+    factor = product.alpha if product.alpha_tensor is None else product.alpha_tensor.view(())
+    result = batch_first(product.out).detach()
+    for batches, rows in _parts(product.a.info, product.a.info.k):
+        vectors = decode_part(*product.b, batches, slice(0, 1))
+        terms = decode_part(*product.a, batches, rows).mul_(vectors)
+        result[batches, rows] = terms.sum(-1, keepdim=True) * factor

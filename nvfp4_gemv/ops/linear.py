@@ -9,14 +9,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._native import ops
-from ..checks import require_device, require_dtype, require_tensor
+from ..checks import require_tensor
 from ..dispatch import Choice, target_of
-from ..dispatch.linear import LinearProblem, choose_linear
-from ..formats import FLOAT_DTYPES, HALF_DTYPES, as_bytes
-from ..tensor import NVFP4Tensor
-from . import cpu
-from .operands import Metadata, Operand, Signature, check_operand, readable, signature
+from ..dispatch.linear import choose_linear
+from ..dispatch.target import LinearProblem
+from ..formats import FLOAT_DTYPES, as_bytes
+from ..tensor import NVFP4Tensor, require_nvfp4
+from .decoded import linear_runner
+from .operands import (
+    Metadata,
+    Operand,
+    Signature,
+    check_activations,
+    check_bias,
+    check_weight,
+    readable,
+    signature,
+)
+from .quantized_linear import quantized_linear_op
 
 # How many weights the backward pass decodes at a time.
 _BACKWARD_VALUES = 1 << 26
@@ -33,7 +43,7 @@ class Plan(NamedTuple):
 
 
 def linear(
-    x: torch.Tensor,
+    x: torch.Tensor | NVFP4Tensor,
     weight: NVFP4Tensor,
     bias: torch.Tensor | None = None,
     *,
@@ -43,7 +53,8 @@ def linear(
     """`x @ weight.T + bias`, as `torch.nn.functional.linear`. Gradients reach `x` and `bias`.
 
     Args:
-        x: [..., K], bfloat16 or float16.
+        x: [..., K], bfloat16 or float16. An NVFP4Tensor goes through `gemm`'s kernels, and gives
+            bfloat16.
         weight: [N, K], with one global scale or one for each row.
         bias: [N]. It and the global scale are applied in float32, before rounding.
         static_weight: A promise that no work still in flight writes the weight, which lets the
@@ -53,13 +64,14 @@ def linear(
     Returns:
         [..., N], in the dtype of `x`.
     """
-    if not isinstance(weight, NVFP4Tensor):
-        raise TypeError(f"weight must be an NVFP4Tensor, got {type(weight).__name__}")
-    require_tensor("x", x)
+    require_nvfp4("weight", weight)
     if bias is not None:
         require_tensor("bias", bias)
-    if torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu") and x.dtype in FLOAT_DTYPES:
-        x = x.to(torch.get_autocast_dtype(x.device.type))
+    if isinstance(x, NVFP4Tensor):
+        product: torch.Tensor = quantized_linear_op(*_parts(x), *_parts(weight), bias, kernel)
+        return product
+    require_tensor("x", x)
+    x = follow_autocast(x)
     needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
     if torch.compiler.is_compiling() or (needs_grad and torch.is_grad_enabled()):
         codes, scales = as_bytes(weight.data), as_bytes(weight.scales)
@@ -68,6 +80,16 @@ def linear(
         )
         return result
     return _run(x, weight.data, weight.scales, weight.global_scale, bias, static_weight, kernel)
+
+
+def _parts(tensor: NVFP4Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return as_bytes(tensor.data), as_bytes(tensor.scales), tensor.scale_or_one()
+
+
+def follow_autocast(x: torch.Tensor) -> torch.Tensor:
+    if torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu") and x.dtype in FLOAT_DTYPES:
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
 
 
 def _run(
@@ -121,46 +143,21 @@ def aligned_rows(x: torch.Tensor, tokens: int) -> torch.Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def check_activations(x: Signature, weight: Metadata, k: int) -> None:
-    shape, dtype, device = x
-    require_dtype("x", dtype, HALF_DTYPES)
-    require_device("x", device, "weight", weight.device)
-    if len(shape) == 0:
-        raise ValueError(f"x has shape []; expected [..., {k}]")
-    if shape[-1] != k:
-        raise ValueError(f"x has K = {shape[-1]}; expected {k}, the K of weight")
-
-
-def check_bias(bias: Signature, n: int, device: torch.device) -> None:
-    shape, dtype, bias_device = bias
-    require_dtype("bias", dtype, FLOAT_DTYPES)
-    require_device("bias", bias_device, "weight", device)
-    if tuple(shape) != (n,):
-        raise ValueError(f"bias has shape {list(shape)}; expected [{n}]")
-
-
 @functools.lru_cache(maxsize=4096)
 def plan_linear(
     x: Signature, codes: Signature, scales: Signature, bias: Signature | None, kernel: str
 ) -> Plan:
     meta = Metadata(*codes)
-    if len(meta.shape) != 2:
-        raise ValueError(f"weight has {len(meta.shape)} dimensions; expected [N, K]")
-    weight = check_operand("weight", meta, Metadata(*scales))
+    weight = check_weight(meta, Metadata(*scales))
     check_activations(x, meta, weight.k)
     if bias is not None:
         check_bias(bias, weight.rows, meta.device)
     tokens = math.prod(x[0][:-1])
     problem = LinearProblem(tokens, weight.rows, weight.k)
     choice = choose_linear(problem, target_of(meta.device), kernel)
-    return Plan(weight, tokens, (*x[0][:-1], weight.rows), choice, runner(choice.name, weight))
-
-
-def runner(name: str, weight: Operand) -> Callable[..., None]:
-    if name == "cpu":
-        return functools.partial(cpu.linear, weight)
-    run: Callable[..., None] = getattr(ops, f"linear_{name}").default
-    return run
+    return Plan(
+        weight, tokens, (*x[0][:-1], weight.rows), choice, linear_runner(choice.name, weight)
+    )
 
 
 _linear_op = torch.library.custom_op("nvfp4_gemv::linear", _run, mutates_args=())

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..checks import require_device, require_dtype, require_tensor, require_whole_blocks
-from ..formats import BLOCK, CODE_DTYPES, HALF_DTYPES, SCALE_DTYPES, as_bytes
+from ..formats import BLOCK, CODE_DTYPES, FLOAT_DTYPES, HALF_DTYPES, SCALE_DTYPES, as_bytes
 from ..layouts import blocked_strides, blocked_tiles, check_blocked
 from .overlap import overlaps_itself
 
@@ -48,6 +48,27 @@ class Operand(NamedTuple):
     blocked: bool
     copy_codes: bool
     copy_scales: bool
+
+
+class Matrix(NamedTuple):
+    """An operand, in tensors that the kernels can read."""
+
+    info: Operand
+    codes: torch.Tensor
+    scales: torch.Tensor
+
+
+class Product(NamedTuple):
+    a: Matrix
+    b: Matrix
+    out: torch.Tensor  # [M, N] or [M, N, L]
+    alpha_tensor: torch.Tensor | None
+    alpha: float
+
+
+def traceable(tensor: torch.Tensor) -> torch.Tensor:
+    """Compilers know little of the FP4 dtype."""
+    return as_bytes(tensor) if tensor.dtype == torch.float4_e2m1fn_x2 else tensor
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
@@ -132,7 +153,7 @@ def check_operand(name: str, codes: Metadata, scales: Metadata) -> Operand:
             f"of {name} {list(codes.shape)}, or blocked scales, flat (.view(-1)) or 6-D"
         )
     if rows > 1 and batches > 0 and not _columns_are_contiguous(codes):
-        _warn_of_strided_k(name, len(codes.shape) == 3)
+        _warn_of_strided_k(name, len(codes.shape) == 3 and name != "weight")
     return Operand(rows, k, batches, blocked, not _rows_are_aligned(codes, 16), not scales_in_place)
 
 
@@ -149,6 +170,30 @@ def check_pair(a: Metadata, b: Metadata, sfa: Metadata, sfb: Metadata) -> tuple[
     if batches != left.batches:
         raise ValueError(f"b has L = {batches}; expected {left.batches}, the L of a")
     return left, check_operand("b", b, sfb)
+
+
+def check_weight(codes: Metadata, scales: Metadata) -> Operand:
+    if len(codes.shape) != 2:
+        raise ValueError(f"weight has {len(codes.shape)} dimensions; expected [N, K]")
+    return check_operand("weight", codes, scales)
+
+
+def check_activations(x: Signature, weight: Metadata, k: int) -> None:
+    shape, dtype, device = x
+    require_dtype("x", dtype, HALF_DTYPES)
+    require_device("x", device, "weight", weight.device)
+    if len(shape) == 0:
+        raise ValueError(f"x has shape []; expected [..., {k}]")
+    if shape[-1] != k:
+        raise ValueError(f"x has K = {shape[-1]}; expected {k}, the K of weight")
+
+
+def check_bias(bias: Signature, n: int, device: torch.device) -> None:
+    shape, dtype, bias_device = bias
+    require_dtype("bias", dtype, FLOAT_DTYPES)
+    require_device("bias", bias_device, "weight", device)
+    if tuple(shape) != (n,):
+        raise ValueError(f"bias has shape {list(shape)}; expected [{n}]")
 
 
 def check_output(
@@ -173,19 +218,21 @@ def check_output(
     return out.dtype
 
 
-def split_alpha(alpha: object, device: torch.device) -> tuple[torch.Tensor | None, float]:
+def split_alpha(
+    alpha: object, device: torch.device, name: str = "alpha"
+) -> tuple[torch.Tensor | None, float]:
     """`alpha` as the operators take it: a tensor, or else a number."""
     if isinstance(alpha, float):
         return None, alpha
     if isinstance(alpha, torch.Tensor):
-        require_dtype("alpha", alpha.dtype, (torch.float32,))
-        require_device("alpha", alpha.device, "a", device)
+        require_dtype(name, alpha.dtype, (torch.float32,))
+        require_device(name, alpha.device, "a", device)
         if alpha.numel() != 1:
-            raise ValueError(f"alpha has shape {list(alpha.shape)}; expected one element")
+            raise ValueError(f"{name} has shape {list(alpha.shape)}; expected one element")
         return alpha.detach(), 1.0
     if isinstance(alpha, numbers.Real):
         return None, float(alpha)
-    raise TypeError(f"alpha must be a number or a float32 tensor, got {type(alpha).__name__}")
+    raise TypeError(f"{name} must be a number or a float32 tensor, got {type(alpha).__name__}")
 
 
 def _compact_copy(tensor: torch.Tensor) -> torch.Tensor:

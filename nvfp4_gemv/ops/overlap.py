@@ -57,3 +57,19 @@ def require_apart(
     """The spans, from `byte_span`, settle almost every call without the solver."""
     if -other_span < other.data_ptr() - out.data_ptr() < out_span and share_memory(out, other):
         raise ValueError(f"out shares memory with {name}; expected memory of its own")
+
+
+def require_outputs_apart(
+    outputs: dict[str, torch.Tensor], inputs: dict[str, torch.Tensor]
+) -> None:
+    """Sweeps over the tensors by address, so that many groups cost little."""
+    tensors = outputs | inputs
+    reaching: dict[str, int] = {}
+    for start, name in sorted((tensor.data_ptr(), name) for name, tensor in tensors.items()):
+        tensor = tensors[name]
+        reaching = {other: end for other, end in reaching.items() if end > start}
+        for other in reaching:
+            if (name in outputs or other in outputs) and share_memory(tensor, tensors[other]):
+                first, second = (name, other) if name in outputs else (other, name)
+                raise ValueError(f"{first} shares memory with {second}; expected memory of its own")
+        reaching[name] = start + byte_span(tensor.shape, tensor.stride(), tensor.dtype)

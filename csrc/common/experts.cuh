@@ -1,0 +1,111 @@
+// Turns offsets in device memory into work. Each CTA builds the table for itself.
+//
+// An expert's tokens are cut into pieces of at most one tile, and the pieces of all the experts are
+// numbered in order. An expert with no tokens has no piece, so its weight is never read.
+#pragma once
+
+#include "common/epilogue.cuh"
+#include "common/error.h"
+#include "common/math.h"
+
+namespace nvfp4 {
+
+inline void check_experts(const ExpertParams& params) {
+  const LinearParams& p = params.linear;
+  require(p.batches >= 1 && p.batches <= kMaxExperts && p.tokens <= 1 << 30 &&
+              p.x.batch_stride == 0 && p.out.batch_stride == 0,
+          "expected 1 to 1,024 experts, and one x and out of at most 2^30 rows");
+}
+
+// The most pieces that any offsets can give.
+inline int64_t most_pieces(const LinearParams& p, int tile_tokens) {
+  const int64_t active = p.batches < p.tokens ? p.batches : p.tokens;
+  return active + (p.tokens - active) / tile_tokens;
+}
+
+struct ExpertPiece {
+  int expert;
+  int token;
+  int token_end;  // of the expert, not of the piece
+};
+
+class alignas(16) ExpertTable {
+ public:
+  // Called by every thread. Waits for earlier kernels, and zeroes the rows past the last offset.
+  __device__ void build(const ExpertParams& params, int tile_tokens) {
+    const LinearParams& p = params.linear;
+    const int experts = p.batches;
+    if (threadIdx.x * 32 < experts) prefetch_to_l2(params.offsets + threadIdx.x * 32);
+    wait_for_earlier_kernels();
+#pragma unroll 1
+    for (int i = threadIdx.x; i < experts; i += blockDim.x) {
+      ends_[i] = min(int(load_bytes<4>(params.offsets + i)), int(p.tokens));
+    }
+    __syncthreads();
+    if (warp_index() == 0) number_pieces(experts, tile_tokens);
+    __syncthreads();
+#pragma unroll 1
+    for (int64_t token = ends_[experts - 1] + blockIdx.x; token < p.tokens; token += gridDim.x) {
+#pragma unroll 1
+      for (int64_t row = threadIdx.x; row < p.n; row += blockDim.x)
+        store_output(p.out, 0, token, row, 0);
+    }
+    __syncwarp();
+  }
+
+  __device__ int pieces() const { return pieces_before_[experts_]; }
+
+  __device__ ExpertPiece operator[](int piece) const {
+    int expert = 0;
+#pragma unroll 1
+    for (int step = 1 << (31 - __clz(experts_)); step > 0; step >>= 1) {
+      const int next = min(expert + step, experts_);
+      expert = pieces_before_[next] <= piece ? next : expert;
+    }
+    const int begin = expert == 0 ? 0 : ends_[expert - 1];
+    return {expert, begin + (piece - pieces_before_[expert]) * tile_tokens_, ends_[expert]};
+  }
+
+ private:
+  // The combination of the values of the lanes before this one, from 0.
+  template <class Combine>
+  __device__ static int scan_before(int value, Combine combine) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int other = __shfl_up_sync(kWholeWarp, value, distance);
+      if (lane >= distance) value = combine(value, other);
+    }
+    value = __shfl_up_sync(kWholeWarp, value, 1);
+    return lane == 0 ? 0 : value;
+  }
+
+  // A lane takes a run of experts. An offset that falls counts as the largest one before it.
+  __device__ void number_pieces(int experts, int tile_tokens) {
+    const int run = ceil_div(experts, 32);
+    const int first = min(int(threadIdx.x) * run, experts), last = min(first + run, experts);
+    int end = 0, count = 0;
+    for (int i = first; i < last; ++i) end = max(end, ends_[i]);
+    end = scan_before(end, [](int a, int b) { return max(a, b); });
+    for (int i = first; i < last; ++i) {
+      const int tokens = max(ends_[i] - end, 0);
+      count += tokens <= tile_tokens ? tokens > 0 : ceil_div(tokens, tile_tokens);
+      ends_[i] = end += tokens;
+      pieces_before_[i + 1] = count;
+    }
+    count = scan_before(count, [](int a, int b) { return a + b; });
+    for (int i = first; i < last; ++i) pieces_before_[i + 1] += count;
+    if (threadIdx.x == 0) {
+      pieces_before_[0] = 0;
+      experts_ = experts;
+      tile_tokens_ = tile_tokens;
+    }
+  }
+
+  int experts_;
+  int tile_tokens_;
+  int ends_[kMaxExperts];
+  int pieces_before_[kMaxExperts + 1];
+};
+
+}  // namespace nvfp4

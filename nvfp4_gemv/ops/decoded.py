@@ -1,0 +1,75 @@
+"""NVFP4 times NVFP4 on `linear`'s kernels: the smaller operand decodes exactly to bfloat16."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from .._native import ops
+from . import cpu
+from .operands import Matrix, Operand, Product
+
+
+def linear_runner(name: str, weight: Operand) -> Callable[..., None]:
+    if name == "cpu":
+        return functools.partial(cpu.linear, weight)
+    run: Callable[..., None] = getattr(ops, f"linear_{name}").default
+    return run
+
+
+def _smaller_first(product: Product) -> tuple[Matrix, Matrix, torch.Tensor]:
+    a, b, out = product.a, product.b, product.out
+    return (a, b, out) if a.info.rows <= b.info.rows else (b, a, out.transpose(0, 1))
+
+
+def _scratch(matrices: Sequence[Matrix]) -> list[torch.Tensor]:
+    """Room for each matrix's values, as [L, rows, K], in one allocation."""
+    shapes = [(matrix.info.batches, matrix.info.rows, matrix.info.k) for matrix in matrices]
+    sizes = [batches * rows * k for batches, rows, k in shapes]
+    memory = matrices[0].codes.new_empty(sum(sizes), dtype=torch.bfloat16)
+    return [part.view(shape) for part, shape in zip(memory.split(sizes), shapes, strict=True)]
+
+
+def decode(matrix: Matrix) -> torch.Tensor:
+    """[rows, K, L], with no global scale."""
+    (values,) = _scratch([matrix])
+    if values.is_cuda:
+        ops.dequantize_rows.default(matrix.codes, matrix.scales, None, values)
+    else:
+        cpu.decode_into(values, *matrix)
+    return values.permute(1, 2, 0)
+
+
+def gemm(name: str, product: Product, beta: float, config: tuple[int, ...]) -> None:
+    small, large, out = _smaller_first(product)
+    tensors = (decode(small), large.codes, large.scales, out, product.alpha_tensor, None, None)
+    linear_runner(name, large.info)(*tensors, product.alpha, beta, False, *config)
+
+
+def alpha_lists(
+    factors: Sequence[tuple[torch.Tensor | None, float]],
+) -> tuple[list[torch.Tensor], list[int], list[float]]:
+    """Groups' factors as the operators take them: tensors, each group's index or -1, numbers."""
+    tensors: list[torch.Tensor] = []
+    slots = []
+    for tensor, _ in factors:
+        slots.append(-1 if tensor is None else len(tensors))
+        tensors += [] if tensor is None else [tensor]
+    return tensors, slots, [number for _, number in factors]
+
+
+def grouped_gemm(name: str, products: Sequence[Product], config: tuple[int, ...]) -> None:
+    """Two launches."""
+    small, large, outs = zip(*map(_smaller_first, products), strict=True)
+    values = _scratch(small)
+    ops.dequantize_groups.default([x.codes for x in small], [x.scales for x in small], values)
+    getattr(ops, f"grouped_{name}").default(
+        [part.permute(1, 2, 0) for part in values],
+        [x.codes for x in large],
+        [x.scales for x in large],
+        outs,
+        *alpha_lists([(product.alpha_tensor, product.alpha) for product in products]),
+        *config,
+    )

@@ -1,0 +1,117 @@
+"""The linear layers of a mixture of experts, in one launch."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from .._native import ops
+from ..checks import require_device, require_dtype, require_tensor
+from ..dispatch import Choice, target_of
+from ..dispatch.experts import MAX_EXPERTS, choose_experts
+from ..dispatch.target import LinearProblem
+from ..formats import as_bytes
+from ..tensor import NVFP4Tensor, require_nvfp4
+from . import cpu
+from .linear import aligned_rows, follow_autocast
+from .operands import (
+    Metadata,
+    Operand,
+    Signature,
+    check_activations,
+    check_operand,
+    readable,
+    signature,
+)
+
+
+def grouped_linear(
+    x: torch.Tensor, weight: NVFP4Tensor, offsets: torch.Tensor, *, kernel: str = "auto"
+) -> torch.Tensor:
+    """Each expert's rows of `x` times its weight. Only experts that have tokens are read.
+
+    Args:
+        x: [T, K], bfloat16 or float16, sorted by expert.
+        weight: [E, N, K], with one global scale, one for each expert, or one for each row.
+        offsets: int32 [E] on the device: each expert's end row. The kernel reads it, so there is no
+            sync. One that falls counts as the largest before it, and one past T as T.
+        kernel: "auto", or another of `kernels("grouped_linear", device)`.
+
+    Returns:
+        [T, N], in the dtype of `x`. Rows past the last offset are zero.
+    """
+    require_nvfp4("weight", weight)
+    require_tensor("x", x)
+    require_tensor("offsets", offsets)
+    x = follow_autocast(x)
+    # There is no gradient, and as an operator it says so when one is asked for.
+    if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()):
+        codes, scales = as_bytes(weight.data), as_bytes(weight.scales)
+        result: torch.Tensor = _experts_op(x, codes, scales, weight.global_scale, offsets, kernel)
+        return result
+    return _run(x, weight.data, weight.scales, weight.global_scale, offsets, kernel)
+
+
+def _run(
+    x: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    global_scale: torch.Tensor | None,
+    offsets: torch.Tensor,
+    kernel: str,
+) -> torch.Tensor:
+    if codes.dim() != 3:
+        raise ValueError(f"weight has {codes.dim()} dimensions; expected [E, N, K]")
+    codes, scales = codes.permute(1, 2, 0), scales.permute(1, 2, 0)
+    weight, choice = plan_experts(
+        (x.shape, x.dtype, x.device),
+        signature("weight", codes),
+        signature("weight.scales", scales),
+        (offsets.shape, offsets.dtype, offsets.device),
+        kernel,
+    )
+    out = x.new_empty((len(x), weight.rows))
+    if 0 in (len(x), weight.rows, weight.k, weight.batches):
+        return out.zero_()
+    if global_scale is not None and global_scale.dim() == 3:
+        global_scale = global_scale.permute(1, 2, 0)
+    tensors = (aligned_rows(x, len(x)), *readable(weight, codes, scales), out, global_scale)
+    if choice.name == "cpu":
+        cpu.experts(weight, *tensors, offsets)
+    else:
+        getattr(ops, f"experts_{choice.name}").default(
+            *tensors, offsets.contiguous(), *choice.config
+        )
+    return out
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_experts(
+    x: Signature, codes: Signature, scales: Signature, offsets: Signature, kernel: str
+) -> tuple[Operand, Choice]:
+    meta = Metadata(*codes)
+    weight = check_operand("weight", meta, Metadata(*scales))
+    if len(x[0]) != 2:
+        raise ValueError(f"x has shape {list(x[0])}; expected [T, {weight.k}]")
+    check_activations(x, meta, weight.k)
+    if weight.batches > MAX_EXPERTS:
+        raise ValueError(f"weight has {weight.batches} experts; expected at most {MAX_EXPERTS}")
+    shape, dtype, device = offsets
+    require_dtype("offsets", dtype, (torch.int32,))
+    require_device("offsets", device, "weight", meta.device)
+    if tuple(shape) != (weight.batches,):
+        raise ValueError(
+            f"offsets has shape {list(shape)}; expected [{weight.batches}], one an expert"
+        )
+    problem = LinearProblem(x[0][0], weight.rows, weight.k, weight.batches)
+    return weight, choose_experts(problem, target_of(device), kernel)
+
+
+_experts_op = torch.library.custom_op("nvfp4_gemv::grouped_linear", _run, mutates_args=())
+
+
+@_experts_op.register_fake
+def _(x: torch.Tensor, codes: torch.Tensor, *unused: Any) -> torch.Tensor:
+    return x.new_empty((x.shape[0], codes.shape[1]))

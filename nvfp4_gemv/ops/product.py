@@ -1,0 +1,263 @@
+"""`gemv` and `gemm`: batched products of two NVFP4 operands."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from typing import Any, NamedTuple
+
+import torch
+
+from .._native import ops
+from ..checks import require_tensor
+from ..dispatch import Choice, target_of
+from ..dispatch.gemm import as_linear, choose_gemm
+from ..dispatch.gemv import GemvProblem, choose_gemv
+from . import cpu, cutlass, decoded
+from .operands import (
+    Matrix,
+    Metadata,
+    Operand,
+    Product,
+    Signature,
+    check_output,
+    check_pair,
+    readable,
+    signature,
+    split_alpha,
+    traceable,
+)
+from .overlap import byte_span, require_apart
+
+INPUTS = ("a", "b", "sfa", "sfb")
+
+
+def gemv(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    sfa: torch.Tensor,
+    sfb: torch.Tensor,
+    out: torch.Tensor | None = None,
+    *,
+    alpha: float | torch.Tensor = 1.0,
+    out_dtype: torch.dtype | None = None,
+    kernel: str = "auto",
+) -> torch.Tensor:
+    """`alpha * a @ b` for each batch, with NVFP4 operands in CUTLASS's order.
+
+    Args:
+        a: The matrices' codes, [M, K/2, L] or [M, K/2]. K is a multiple of 16.
+        b: The vectors' codes, [N, K/2, L], [N, K/2] or [K/2]. N is 1, or 128 with only row 0 read.
+        sfa: The scales of `a`: linear ([M, K/16, L], [M, K/16]) or blocked (flat or 6-D).
+        sfb: The scales of `b`, likewise.
+        out: Where to write the result, with any strides.
+        alpha: A number, or one float32 on the device. Applied in float32, before rounding.
+        out_dtype: float16 (the default) or bfloat16.
+        kernel: "auto", or another of `kernels("gemv", device)`.
+
+    Returns:
+        [M, 1, L]; [M, 1] for a 2-D `a`; [M] for a 1-D `b`.
+    """
+    run = _traced if torch.compiler.is_compiling() else _run
+    return run("gemv", a, b, sfa, sfb, out, alpha, 0.0, out_dtype, kernel)
+
+
+def gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    sfa: torch.Tensor,
+    sfb: torch.Tensor,
+    out: torch.Tensor | None = None,
+    *,
+    alpha: float | torch.Tensor = 1.0,
+    beta: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    kernel: str = "auto",
+) -> torch.Tensor:
+    """`alpha * a @ b.T + beta * out` for each batch. The arguments are `gemv`'s, with any N.
+
+    At a `beta` of 0 the old `out` is never read; any other value needs `out`.
+
+    Returns:
+        [M, N, L]; [M, N] for a 2-D `a`; [M] for a 1-D `b`.
+    """
+    if not isinstance(beta, float | numbers.Real):
+        raise TypeError(f"beta must be a number, got {type(beta).__name__}")
+    if beta != 0 and out is None:
+        raise ValueError(f"beta is {beta}; expected 0, or an out for it to scale")
+    run = _traced if torch.compiler.is_compiling() else _run
+    return run("gemm", a, b, sfa, sfb, out, alpha, float(beta), out_dtype, kernel)
+
+
+class Shapes(NamedTuple):
+    """A checked product."""
+
+    left: Operand
+    right: Operand
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    empty: bool  # there is nothing to multiply
+    spans: tuple[int, ...]  # of the inputs, and then of `out` where one is given
+
+    def new_result(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def product(self, *arguments: Any) -> Product:
+        """Takes a, b, sfa, sfb, out and the two forms of alpha."""
+        a, b, sfa, sfb, out, *factor = arguments
+        left = Matrix(self.left, *readable(self.left, a, sfa))
+        right = Matrix(self.right, *readable(self.right, b, sfb))
+        return Product(left, right, out.unsqueeze(1) if out.dim() == 1 else out, *factor)
+
+
+def _result_layout(
+    op: str, a: tuple[int, ...], b: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    rank = 1 if len(b) == 1 else len(a)
+    n = 1 if op == "gemv" or len(b) == 1 else b[0]
+    return (a[0], n, *a[2:])[:rank], (n, 1, a[0] * n)[:rank]
+
+
+def empty_result(
+    op: str, a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype | None
+) -> torch.Tensor:
+    """What the result will look like, for a tracer. Nothing is checked."""
+    layout = _result_layout(op, a.shape, b.shape)
+    return torch.empty_strided(*layout, dtype=dtype or torch.float16, device=a.device)
+
+
+@functools.lru_cache(maxsize=4096)
+def check_product(op: str, *arguments: Any) -> Shapes:
+    """Takes the signatures of a, b, sfa, sfb and out (or None), and then out_dtype."""
+    *signatures, out_dtype = arguments
+    tensors = [Metadata(*fields) for fields in signatures if fields is not None]
+    left, right = check_pair(*tensors[:4])
+    if op == "gemv" and right.rows not in (1, cutlass.PADDED_N):
+        raise ValueError(
+            f"b has N = {right.rows}; expected 1, or 128 with the vector in row 0. "
+            "Use gemm for a matrix."
+        )
+    device = tensors[0].device
+    shape, strides = _result_layout(op, tensors[0].shape, tensors[1].shape)
+    dtype = check_output(tensors[4] if len(tensors) > 4 else None, out_dtype, shape, device)
+    empty = 0 in (left.rows, right.rows, left.k, left.batches)
+    spans = tuple(byte_span(meta.shape, meta.strides, meta.dtype) for meta in tensors)
+    return Shapes(left, right, shape, strides, dtype, device, empty, spans)
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_product(
+    op: str, kernel: str, *arguments: Signature | torch.dtype | None
+) -> tuple[Shapes, Choice]:
+    shapes = check_product(op, *arguments)
+    left, right, target = shapes.left, shapes.right, target_of(shapes.device)
+    if op == "gemm":
+        return shapes, choose_gemm(
+            as_linear(left.rows, right.rows, left.k, left.batches), target, kernel
+        )
+    problem = GemvProblem(left.rows, left.k, left.batches, left.blocked and right.blocked)
+    return shapes, choose_gemv(problem, target, kernel)
+
+
+def kernel_for(a: torch.Tensor, b: torch.Tensor, sfa: torch.Tensor, sfb: torch.Tensor) -> str:
+    """The kernel that `gemv` picks for these operands."""
+    signatures = map(signature, INPUTS, (a, b, sfa, sfb))
+    return plan_product("gemv", "auto", *signatures, None, None)[1].name
+
+
+def _run(
+    op: str,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    sfa: torch.Tensor,
+    sfb: torch.Tensor,
+    out: torch.Tensor | None,
+    alpha: float | torch.Tensor,
+    beta: float,
+    out_dtype: torch.dtype | None,
+    kernel: str,
+) -> torch.Tensor:
+    shapes, (name, config) = plan_product(
+        op,
+        kernel,
+        signature("a", a),
+        signature("b", b),
+        signature("sfa", sfa),
+        signature("sfb", sfb),
+        None if out is None else signature("out", out),
+        out_dtype,
+    )
+    factor = split_alpha(alpha, shapes.device)
+    if out is None:
+        out = shapes.new_result()
+    else:
+        for label, tensor, span in zip(INPUTS, (a, b, sfa, sfb), shapes.spans, strict=False):
+            require_apart(out, shapes.spans[-1], label, tensor, span)
+        if factor[0] is not None:
+            require_apart(out, shapes.spans[-1], "alpha", factor[0], 4)
+        torch.autograd.graph.increment_version(out)
+
+    if shapes.empty:
+        out.detach()[...] = beta * out.detach().float() if beta != 0 else 0.0
+    elif op == "gemv" and name != "cpu" and not name.startswith("cutlass"):
+        # The streaming kernels take microseconds, so their way is kept short.
+        a, sfa = readable(shapes.left, a, sfa)
+        b, sfb = readable(shapes.right, b, sfb)
+        operator = ops.gemv_ring if name == "ring" else ops.gemv_portable
+        operator.default(a, b, sfa, sfb, out, *factor, *config)
+    else:
+        _multiply(op, Choice(name, config), shapes.product(a, b, sfa, sfb, out, *factor), beta)
+    return out
+
+
+def _multiply(op: str, choice: Choice, product: Product, beta: float) -> None:
+    if op == "gemv" and choice.name == "cpu":
+        cpu.gemv(product)
+    elif op == "gemv":
+        cutlass.gemv(product, choice.config[0])
+    elif choice.name.startswith("cutlass"):
+        cutlass.gemm(product, beta, choice.config[0])
+    else:
+        decoded.gemm(choice.name, product, beta, choice.config)
+
+
+# Dynamo cannot trace a path that looks at addresses, so compiled code calls it as one operator.
+@torch.library.custom_op("nvfp4_gemv::product", mutates_args=("out",))
+def _product_op(
+    op: str,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    sfa: torch.Tensor,
+    sfb: torch.Tensor,
+    out: torch.Tensor,
+    alpha_tensor: torch.Tensor | None,
+    alpha: float,
+    beta: float,
+    out_dtype: torch.dtype | None,
+    kernel: str,
+) -> None:
+    factor = alpha if alpha_tensor is None else alpha_tensor
+    _run(op, a, b, sfa, sfb, out, factor, beta, out_dtype, kernel)
+
+
+def _traced(
+    op: str,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    sfa: torch.Tensor,
+    sfb: torch.Tensor,
+    out: torch.Tensor | None,
+    alpha: float | torch.Tensor,
+    beta: float,
+    out_dtype: torch.dtype | None,
+    kernel: str,
+) -> torch.Tensor:
+    for name, tensor in zip(INPUTS, (a, b, sfa, sfb), strict=True):
+        require_tensor(name, tensor)
+    if out is None:
+        out = empty_result(op, a, b, out_dtype)
+    inputs = [traceable(tensor) for tensor in (a, b, sfa, sfb)]
+    _product_op(op, *inputs, out, *split_alpha(alpha, a.device), beta, out_dtype, kernel)
+    return out

@@ -1,0 +1,135 @@
+import pytest
+import torch
+from support import (
+    NAN_SCALE,
+    assert_accurate,
+    assert_same_bits_over_runs,
+    capture,
+    copy_late,
+    shifted,
+)
+
+import nvfp4_gemv as nv
+from nvfp4_gemv.reference import exact_experts, random_values, random_weight
+
+
+def int32(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def layer(device, counts, n, k, dtype=torch.bfloat16, spare=0):
+    x = random_values((sum(counts) + spare, k), dtype, device)
+    offsets = int32(counts, device).cumsum(0, dtype=torch.int32)
+    return x, random_weight((len(counts), n, k), device, per_row=True), offsets
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "counts",
+    [
+        (0, 3, 0, 0, 1),
+        (1,),
+        (0, 0),
+        (9, 17, 8, 16),
+        (300, 1, 0, 131),
+        (0, 1, 2) * 43,
+        (0,) * 1023 + (2,),
+    ],
+    ids=lambda counts: f"{len(counts)}-experts-{sum(counts)}-tokens",
+)
+def test_matches_float64(experts_backend, counts, dtype):
+    for n, k in ((7, 80), (160, 64), (45, 2112)):
+        if experts_backend.takes(k) and len(counts) * n * k < 2e7:
+            x, weight, offsets = layer(experts_backend.device, counts, n, k, dtype, spare=3)
+            expected = exact_experts(x, weight, offsets)
+            # Neither an idle expert nor a row past the last offset may be read into a result.
+            weight.scales[int32(counts, x.device) == 0] = NAN_SCALE
+            x[-3:] = torch.nan
+            result = experts_backend(x, weight, offsets)
+            assert (result.shape, result.dtype) == ((len(x), n), dtype)
+            assert_accurate(result, expected)
+            assert not result[-3:].any()
+
+
+@pytest.mark.parametrize("shape", [None, (), (3, 1, 1), (40, 1)])
+def test_each_form_of_global_scale(experts_backend, shape):
+    x, weight, offsets = layer(experts_backend.device, (2, 5, 1), 40, 128)
+    scale = None if shape is None else torch.rand(shape, device=x.device)
+    weight = nv.NVFP4Tensor(shifted(weight.data, 1), weight.scales, scale)
+    strided = offsets.repeat_interleave(2)[::2]
+    assert_accurate(
+        experts_backend(shifted(x, 1), weight, strided), exact_experts(x, weight, offsets)
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ((5, 2, 8), (5, 5, 8)),
+        ((-4, 3, -(2**31)), (0, 3, 3)),
+        ((2, 99, 4), (2, 8, 8)),
+        ((2**31 - 1, 0, 2**31 - 1), (8, 8, 8)),
+    ],
+)
+def test_offsets_that_fall_or_overrun(experts_backend, given, meant):
+    x, weight, _ = layer(experts_backend.device, (8, 0, 0), 24, 64)
+    result = experts_backend(x, weight, int32(given, x.device))
+    assert_accurate(result, exact_experts(x, weight, int32(meant, x.device)))
+
+
+def test_nothing_to_do(experts_backend):
+    assert experts_backend(*layer(experts_backend.device, (0, 0), 8, 64)).shape == (0, 8)
+    result = experts_backend(*layer(experts_backend.device, (), 8, 64, spare=2))
+    assert result.tolist() == [[0] * 8] * 2
+
+
+def test_a_graph_follows_the_offsets(experts_gpu):
+    x, weight, offsets = layer("cuda", (4, 4, 0), 200, 1024)
+    graph, result = capture(lambda: experts_gpu(x, weight, offsets))
+    for ends in ((4, 8, 8), (0, 1, 8), (0, 0, 0)):
+        offsets.copy_(int32(ends, "cuda"))
+        graph.replay()
+        assert_accurate(result, exact_experts(x, weight, offsets))
+
+
+@pytest.mark.parametrize("counts", [(1, 0, 0, 2) * 4, (70, 0, 200, 13)])
+def test_same_bits_over_1000_runs(experts_gpu, counts):
+    arguments = layer("cuda", counts, 1536, 2048)
+    assert_accurate(experts_gpu(*arguments), exact_experts(*arguments))
+    assert_same_bits_over_runs(lambda: experts_gpu(*arguments))
+
+
+def test_waits_for_late_offsets(experts_gpu):
+    x, weight, final = layer("cuda", (3, 0, 2), 64, 256)
+    offsets = torch.zeros_like(final)
+    experts_gpu(x, weight, offsets)
+    copy_late(offsets, final)
+    assert_accurate(experts_gpu(x, weight, offsets), exact_experts(x, weight, final))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (
+            {"x": torch.zeros(2, 3, 64).half()},
+            ValueError,
+            r"x has shape \[2, 3, 64\]; expected \[T, 64\]",
+        ),
+        ({"x": torch.zeros(2, 48).half()}, ValueError, "x has K = 48; expected 64"),
+        ({"x": torch.zeros(2, 64)}, TypeError, "x must be"),
+        ({"weight": random_weight((8, 64), "cpu")}, ValueError, r"expected \[E, N, K\]"),
+        ({"weight": random_weight((1025, 1, 64), "cpu")}, ValueError, "1025 experts"),
+        ({"offsets": torch.tensor([1, 2])}, TypeError, "offsets must be torch.int32"),
+        ({"offsets": [1, 2]}, TypeError, "offsets must be a torch.Tensor"),
+        (
+            {"offsets": int32([0, 1, 2], "cpu")},
+            ValueError,
+            r"offsets has shape \[3\]; expected \[2\]",
+        ),
+        ({"offsets": int32([1, 2], "meta")}, ValueError, "offsets is on meta"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    good = dict(zip(("x", "weight", "offsets"), layer("cpu", (1, 1), 8, 64), strict=True))
+    with pytest.raises(error, match=message):
+        nv.grouped_linear(**good | change)
