@@ -67,7 +67,8 @@ struct RowValues {
 };
 
 // out[tokens, n, batches] = scale * x[tokens, k, batches] x weight[n, k, batches]^T + bias +
-// beta * out, where scale is alpha * row_scales[n] * token_scales[tokens].
+// beta * out, where scale is alpha * row_scales[n] * token_scales[tokens]. If `gated`, columns 2i
+// and 2i + 1 of that are a gate and a value, and column i of out is silu(gate) * value.
 struct LinearParams {
   DenseMatrix x;  // 16-bit, with rows aligned to 16 bytes
   Fp4Matrix weight;
@@ -82,6 +83,7 @@ struct LinearParams {
   float alpha = 1.0f;
   float beta = 0.0f;
   bool static_weight = false;  // no work in flight writes the weight, so it may be loaded early
+  bool gated = false;          // needs an even n, a beta of 0, and no token_scales
 };
 
 // Groups travel as kernel parameters, so that a graph can capture them. More take more launches.

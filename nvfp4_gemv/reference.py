@@ -37,6 +37,13 @@ class Expected(NamedTuple):
         shares = (result.double() - values).abs() / bound
         return float(shares.nan_to_num(nan=math.inf, posinf=math.inf).max())
 
+    def gated(self) -> Expected:
+        """`silu(gate) * value` for pairs of columns. SiLU's slope stays under 1.1."""
+        gate, value = self.values[..., 0::2], self.values[..., 1::2]
+        gate_sizes, value_sizes = self.magnitudes[..., 0::2], self.magnitudes[..., 1::2]
+        silu = gate * gate.sigmoid()
+        return Expected(silu * value, 1.1 * gate_sizes * value.abs() + silu.abs() * value_sizes)
+
 
 def _minifloat(bits: int, mantissa_bits: int, bias: int) -> float:
     exponent, mantissa = divmod(bits, 1 << mantissa_bits)

@@ -27,7 +27,7 @@ from .reference import (
 
 class Case(NamedTuple):
     label: str
-    run: Callable[[], torch.Tensor]
+    run: Callable[..., torch.Tensor]
     expected: Expected
 
 
@@ -77,6 +77,13 @@ _SMALL_LINEAR = [
 _LARGE_LINEAR = [(1, 28672, 4096), (16, 4096, 14336), (128, 6144, 4096), (2048, 4096, 4096)]
 
 
+def _plain_and_gated(case: Case) -> Iterator[Case]:
+    yield case
+    if case.expected.values.shape[-1] % 2 == 0:
+        run = functools.partial(case.run, gated=True)
+        yield Case(f"{case.label} gated", run, case.expected.gated())
+
+
 def _linear_cases(kernel: str, device: torch.device, quick: bool) -> Iterator[Case]:
     for tokens, n, k in _SMALL_LINEAR + ([] if quick else _LARGE_LINEAR):
         if not takes("linear", kernel, k, tokens):
@@ -85,7 +92,8 @@ def _linear_cases(kernel: str, device: torch.device, quick: bool) -> Iterator[Ca
         for dtype in HALF_DTYPES:
             x, bias = random_values((tokens, k), dtype, device), random_values((n,), dtype, device)
             run = functools.partial(linear, x, weight, bias, kernel=kernel)
-            yield Case(f"tokens={tokens} N={n} K={k} {dtype}", run, exact_linear(x, weight, bias))
+            label = f"tokens={tokens} N={n} K={k} {dtype}"
+            yield from _plain_and_gated(Case(label, run, exact_linear(x, weight, bias)))
 
 
 _GEMM_ALPHA = safe_alpha(4096)
@@ -155,9 +163,8 @@ def _expert_cases(kernel: str, device: torch.device, quick: bool) -> Iterator[Ca
         for dtype in HALF_DTYPES:
             x = random_values((sum(counts) + 2, k), dtype, device)
             run = functools.partial(grouped_linear, x, weight, offsets, kernel=kernel)
-            yield Case(
-                f"tokens={counts} N={n} K={k} {dtype}", run, exact_experts(x, weight, offsets)
-            )
+            label = f"tokens={counts} N={n} K={k} {dtype}"
+            yield from _plain_and_gated(Case(label, run, exact_experts(x, weight, offsets)))
 
 
 # For each operation: (kernel, device, quick) -> cases.

@@ -76,7 +76,7 @@ def test_linear_and_conversions_opcheck(device):
     weight = random_weight((24, 64), device)
     packed = (weight.data, weight.scales, weight.global_scale)
     x, bias = (random_values(s, torch.float16, device).requires_grad_() for s in ((3, 64), (24,)))
-    torch.library.opcheck(torch.ops.nvfp4_gemv.linear, (x, *packed, bias, False, "auto"))
+    torch.library.opcheck(torch.ops.nvfp4_gemv.linear, (x, *packed, bias, False, False, "auto"))
     torch.library.opcheck(torch.ops.nvfp4_gemv.quantize, (x.detach(), weight.global_scale))
     torch.library.opcheck(torch.ops.nvfp4_gemv.dequantize, (*packed, torch.bfloat16))
 
@@ -87,6 +87,7 @@ def test_matrices_and_experts_compile_whole(device):
             nv.gemm(*groups[0], out.clone(), alpha=1e-4, beta=0.5),
             *nv.grouped_gemm(*zip(*groups, strict=True), alpha=[1e-4, weight.global_scale]),
             nv.grouped_linear(x, experts, offsets),
+            nv.linear(x, weight, gated=True),
             nv.linear(packed_x, weight),
         )
 
@@ -97,4 +98,4 @@ def test_matrices_and_experts_compile_whole(device):
     arguments = (groups, out, x, experts, offsets, nv.quantize(x), weight)
     assert all(map(torch.equal, torch.compile(run, fullgraph=True)(*arguments), run(*arguments)))
     packed = (experts.data, experts.scales, experts.global_scale)
-    torch.library.opcheck(torch.ops.nvfp4_gemv.grouped_linear, (x, *packed, offsets, "auto"))
+    torch.library.opcheck(torch.ops.nvfp4_gemv.grouped_linear, (x, *packed, offsets, True, "auto"))

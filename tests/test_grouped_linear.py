@@ -77,6 +77,12 @@ def test_offsets_that_fall_or_overrun(experts_backend, given, meant):
     assert_accurate(result, exact_experts(x, weight, int32(meant, x.device)))
 
 
+@pytest.mark.parametrize("counts", [(0, 3, 0, 1), (70, 0, 13)])
+def test_gated(experts_backend, counts):
+    arguments = layer(experts_backend.device, counts, 202, 1088, spare=2)
+    assert_accurate(experts_backend(*arguments, gated=True), exact_experts(*arguments).gated())
+
+
 def test_nothing_to_do(experts_backend):
     assert experts_backend(*layer(experts_backend.device, (0, 0), 8, 64)).shape == (0, 8)
     result = experts_backend(*layer(experts_backend.device, (), 8, 64, spare=2))

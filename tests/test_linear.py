@@ -52,6 +52,34 @@ def test_any_leading_shape(linear_backend, leading):
     assert_accurate(result, exact_linear(x, weight, bias))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_gated(linear_backend, dtype):
+    for tokens, n, k in (
+        (1, 2, 16),
+        (1, 9002, 256),
+        (7, 202, 8192),
+        (16, 350, 64),
+        (97, 258, 4096),
+    ):
+        if linear_backend.takes(k, tokens):
+            arguments = problem(linear_backend, tokens, n, k, dtype)
+            result = linear_backend(*arguments, gated=True)
+            assert result.shape == (tokens, n // 2)
+            assert_accurate(result, exact_linear(*arguments).gated())
+    with pytest.raises(ValueError, match="N = 7; expected an even number"):
+        linear_backend(*problem(linear_backend, 1, 7, 64), gated=True)
+
+
+def test_gated_has_a_gradient(device):
+    weight = random_weight((24, 64), device, per_row=True)
+    x = random_values((3, 64), torch.float16, device).requires_grad_()
+    nv.linear(x, weight, gated=True).sum().backward()
+    wide = x.detach().double().requires_grad_()
+    product = wide @ weight.dequantize(torch.float64).T
+    (torch.nn.functional.silu(product[:, 0::2]) * product[:, 1::2]).sum().backward()
+    assert (x.grad - wide.grad).norm() < 0.005 * wide.grad.norm()
+
+
 def test_an_empty_weight(linear_backend):
     assert linear_backend(*problem(linear_backend, 3, 0, 64)).shape == (3, 0)
     x, weight, bias = problem(linear_backend, 3, 5, 0)

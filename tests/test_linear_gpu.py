@@ -41,7 +41,7 @@ def test_every_wgmma_configuration(tile_tokens, dtype):
                 buffer = torch.full((1102, n + 2), torch.nan, dtype=dtype, device="cuda")
                 out = buffer[1:-1, :n]
                 tensors = (x, weight.data, weight.scales, out, weight.global_scale, None, None)
-                torch.ops.nvfp4_gemv.linear_wgmma(*tensors, 1.0, 0.0, False, *config)
+                torch.ops.nvfp4_gemv.linear_wgmma(*tensors, 1.0, 0.0, False, False, *config)
                 assert expected.error(out) <= 1, config
                 assert buffer.isnan().sum() == buffer.numel() - out.numel(), config
 

@@ -23,8 +23,8 @@ void grouped(Tensors x, Tensors codes, Tensors scales, Tensors out, Tensors alph
 
 template <class Config, auto kKernel, class... Integers>
 void experts(Tensor x, Tensor codes, Tensor scales, Tensor out, MaybeTensor row_scales,
-             Tensor offsets, Integers... config) {
-  const LinearParams params = linear_params(x, codes, scales, out, row_scales, {}, {}, true);
+             Tensor offsets, bool gated, Integers... config) {
+  const LinearParams params = linear_params(x, codes, scales, out, row_scales, {}, {}, gated, true);
   require_same_device(x, offsets);
   require(x.dim() == 2 && out.dim() == 2 && offsets.scalar_type() == ScalarType::Int &&
               offsets.is_contiguous() && offsets.numel() == params.batches,
@@ -39,8 +39,9 @@ void experts(Tensor x, Tensor codes, Tensor scales, Tensor out, MaybeTensor row_
 #define NVFP4_GROUP_ARGUMENTS                                                                \
   "(Tensor[] x, Tensor[] codes, Tensor[] scales, Tensor(a!)[] out, Tensor[] alpha_tensors, " \
   "int[] alpha_slots, float[] alphas, "
-#define NVFP4_EXPERT_ARGUMENTS \
-  "(Tensor x, Tensor codes, Tensor scales, Tensor(a!) out, Tensor? row_scales, Tensor offsets, "
+#define NVFP4_EXPERT_ARGUMENTS                                                                   \
+  "(Tensor x, Tensor codes, Tensor scales, Tensor(a!) out, Tensor? row_scales, Tensor offsets, " \
+  "bool gated, "
 
 STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def("grouped_portable" NVFP4_GROUP_ARGUMENTS "int tile_tokens) -> ()");

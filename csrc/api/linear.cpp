@@ -11,9 +11,10 @@ namespace {
 template <class Config, auto kKernel, class... Integers>
 void linear(Tensor x, Tensor codes, Tensor scales, Tensor out, MaybeTensor row_scales,
             MaybeTensor token_scales, MaybeTensor bias, double alpha, double beta,
-            bool static_weight, Integers... config) {
+            bool static_weight, bool gated, Integers... config) {
   const LaunchScope scope(x);
-  LinearParams params = linear_params(x, codes, scales, out, row_scales, token_scales, bias);
+  LinearParams params = linear_params(x, codes, scales, out, row_scales, token_scales, bias, gated);
+  require(!gated || (beta == 0 && !token_scales), "a gated product has no beta or token scales");
   params.alpha = float(alpha);
   params.beta = float(beta);
   params.static_weight = static_weight;
@@ -31,7 +32,7 @@ int64_t cluster_capacity(int64_t device, int64_t size) {
 
 #define NVFP4_LINEAR_ARGUMENTS                                                   \
   "(Tensor x, Tensor codes, Tensor scales, Tensor(a!) out, Tensor? row_scales, " \
-  "Tensor? token_scales, Tensor? bias, float alpha, float beta, bool static_weight, "
+  "Tensor? token_scales, Tensor? bias, float alpha, float beta, bool static_weight, bool gated, "
 
 STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def("linear_portable" NVFP4_LINEAR_ARGUMENTS "int tile_tokens) -> ()");

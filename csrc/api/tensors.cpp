@@ -154,7 +154,8 @@ ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa
 
 LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
                            const Tensor& out, const MaybeTensor& row_scales,
-                           const MaybeTensor& token_scales, const MaybeTensor& bias, bool experts) {
+                           const MaybeTensor& token_scales, const MaybeTensor& bias, bool gated,
+                           bool experts) {
   require_same_device(x, codes);
   require_same_device(x, out);
   MatrixView tokens = matrix_view(x), weight = matrix_view(codes), result = matrix_view(out);
@@ -164,23 +165,25 @@ LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& s
     tokens.batch_stride = result.batch_stride = 0;
   }
   require(tokens.columns == 2 * weight.columns && tokens.batches == weight.batches &&
-              result.rows == tokens.rows && result.columns == weight.rows &&
+              result.rows == tokens.rows && result.columns << gated == weight.rows &&
               result.batches == weight.batches && out.element_size() == 2,
           "the shapes of x, the weight and out do not match");
   require(x.element_size() == 2 && tokens.column_stride == 1 &&
               aligned_to(16, x.const_data_ptr(), 2 * tokens.row_stride, 2 * tokens.batch_stride),
           "x must be 16-bit, with K contiguous and rows aligned to 16 bytes");
-  return {{x.const_data_ptr(), float_type(x), tokens.row_stride, tokens.batch_stride},
-          fp4_matrix(codes, scales),
-          {out.mutable_data_ptr(), float_type(out), result.row_stride, result.column_stride,
-           result.batch_stride},
-          tokens.rows,
-          weight.rows,
-          tokens.columns,
-          weight.batches,
-          api::row_scales(row_scales, weight.rows, weight.batches, x),
-          api::row_scales(token_scales, tokens.rows, weight.batches, x),
-          row_values(bias, weight.rows, weight.batches, x)};
+  LinearParams params{{x.const_data_ptr(), float_type(x), tokens.row_stride, tokens.batch_stride},
+                      fp4_matrix(codes, scales),
+                      {out.mutable_data_ptr(), float_type(out), result.row_stride,
+                       result.column_stride, result.batch_stride},
+                      tokens.rows,
+                      weight.rows,
+                      tokens.columns,
+                      weight.batches,
+                      api::row_scales(row_scales, weight.rows, weight.batches, x),
+                      api::row_scales(token_scales, tokens.rows, weight.batches, x),
+                      row_values(bias, weight.rows, weight.batches, x)};
+  params.gated = gated;
+  return params;
 }
 
 DequantizeParams dequantize_params(const Tensor& codes, const Tensor& scales,

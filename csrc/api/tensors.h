@@ -64,7 +64,7 @@ ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa
 LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
                            const Tensor& out, const MaybeTensor& row_scales,
                            const MaybeTensor& token_scales, const MaybeTensor& bias,
-                           bool experts = false);
+                           bool gated = false, bool experts = false);
 
 DequantizeParams dequantize_params(const Tensor& codes, const Tensor& scales,
                                    const MaybeTensor& global_scales, const Tensor& out);

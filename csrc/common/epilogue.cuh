@@ -59,6 +59,10 @@ __device__ inline void store_output(const OutputMatrix& out, int64_t batch, int6
       round_pair(out.type, value, 0);
 }
 
+__device__ inline float silu_mul(float gate, float value) {
+  return __fdividef(gate, 1 + __expf(-gate)) * value;
+}
+
 // What turns the sums of one weight row into outputs.
 struct RowEpilogue {
   float scale;

@@ -47,7 +47,7 @@ class alignas(16) ExpertTable {
 #pragma unroll 1
     for (int64_t token = ends_[experts - 1] + blockIdx.x; token < p.tokens; token += gridDim.x) {
 #pragma unroll 1
-      for (int64_t row = threadIdx.x; row < p.n; row += blockDim.x)
+      for (int64_t row = threadIdx.x; row < p.n >> p.gated; row += blockDim.x)
         store_output(p.out, 0, token, row, 0);
     }
     __syncwarp();

@@ -204,7 +204,7 @@ struct Consumer {
     const int row = panel.row + adder_row(), token = adder_token();
     const int rows_left = min(panel.row + 8 * panel.octets, source.rows) - row;
     uint16_t* out = static_cast<uint16_t*>(p.out.data) +
-                    output_index(p.out, panel.batch, panel.token + token, row);
+                    output_index(p.out, panel.batch, panel.token + token, row >> p.gated);
     sync_threads(kSumsWritten, 32 * (layout.warps + 1));
     const float4* own = warp_sums + threadIdx.x;
     auto* received = reinterpret_cast<float4*>(shared + layout.received_offset()) + threadIdx.x;
@@ -219,8 +219,17 @@ struct Consumer {
     const auto is_output = [&](int i) {
       return split_rank() == 0 && i / 2 * 8 < rows_left && token + i % 2 < panel.tokens;
     };
-    if (p.beta == 0 && !p.token_scales.data) {
-      const float sums[4] = {total.x, total.y, total.z, total.w};
+    const float sums[4] = {total.x, total.y, total.z, total.w};
+    if (p.gated) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float own = rows[i / 2].apply(sums[i]);
+        const float next_row = __shfl_down_sync(kWholeWarp, own, 4);
+        const uint16_t bits = round_pair(p.out.type, silu_mul(own, next_row), 0);
+        if (is_output(i) && g % 2 == 0)
+          out[i % 2 * p.out.row_stride + i / 2 * 4 * p.out.column_stride] = bits;
+      }
+    } else if (p.beta == 0 && !p.token_scales.data) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const uint16_t bits = round_pair(p.out.type, rows[i / 2].apply(sums[i]), 0);

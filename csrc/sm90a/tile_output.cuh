@@ -80,7 +80,9 @@ class TileOutput {
                                  RowEpilogue::finish(p_, factors_[1], rescale)};
     // The tokens to store, counted from this thread's first.
     const int begin = 8 * share.begin, end = min(8 * share.end, tile_.token_end - token());
-    if (tile_.problem->pairs == Pairs::kNone) {
+    if (p_.gated) {
+      store_gated(rows, sums, begin, end);
+    } else if (tile_.problem->pairs == Pairs::kNone) {
       store_singly(rows, sums, begin, end);
     } else if (tile_.problem->pairs == Pairs::kOfTokens) {
       store_transposed(rows, sums, begin, end);
@@ -108,6 +110,20 @@ class TileOutput {
           round_pair(kOutput, rows[0].apply(sums[at]), rows[1].apply(sums[at + 2]));
       if (offset >= begin && offset < end)
         *reinterpret_cast<uint32_t*>(out + offset * stride) = pair;
+    }
+  }
+
+  template <int kCount>
+  __device__ void store_gated(const RowEpilogue (&rows)[2], const float (&sums)[kCount], int begin,
+                              int end) const {
+    const int64_t stride = p_.out.row_stride;
+    uint16_t* out =
+        static_cast<uint16_t*>(p_.out.data) + output_index(p_.out, tile_.batch, token(), row_ / 2);
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      const int offset = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
+      const float value = silu_mul(rows[0].apply(sums[at]), rows[1].apply(sums[at + 2]));
+      if (offset >= begin && offset < end) out[offset * stride] = round_pair(p_.out.type, value, 0);
     }
   }
 

@@ -53,6 +53,11 @@ def _exact_matmul_dtype() -> torch.dtype:
     return torch.float32 if backend.matmul.fp32_precision in ("none", "ieee") else torch.float64
 
 
+def silu_mul(values: torch.Tensor) -> torch.Tensor:
+    """What a gated epilogue makes of columns that alternate between a gate and its value."""
+    return torch.nn.functional.silu(values[..., 0::2].float()) * values[..., 1::2]
+
+
 def linear(
     weight: Operand,
     x: torch.Tensor,
@@ -65,6 +70,7 @@ def linear(
     alpha: float,
     beta: float,
     static_weight: bool,
+    gated: bool,
 ) -> None:
     """Takes the arguments of the CUDA operators."""
     x, out = batch_first(x.detach()), batch_first(out.detach())
@@ -88,7 +94,10 @@ def linear(
                     values += _row_values(bias, weight.rows, weight.batches)[batches, None, rows]
                 if beta != 0:
                     values += beta * out[batches, some, rows].float()
-                out[batches, some, rows] = values
+                if gated:
+                    out[batches, some, rows.start // 2 : rows.stop // 2] = silu_mul(values)
+                else:
+                    out[batches, some, rows] = values
 
 
 def experts(
@@ -99,6 +108,7 @@ def experts(
     out: torch.Tensor,
     row_scales: torch.Tensor | None,
     offsets: torch.Tensor,
+    gated: bool,
 ) -> None:
     begin, single = 0, weight._replace(batches=1)
     factors = None if row_scales is None else _row_values(row_scales, weight.rows, weight.batches)
@@ -106,7 +116,7 @@ def experts(
         if offset > begin:
             rows, own = slice(begin, offset), None if factors is None else factors[expert]
             tensors = (x[rows], codes[:, :, expert], scales[:, :, expert], out[rows], own)
-            linear(single, *tensors, None, None, 1.0, 0.0, False)
+            linear(single, *tensors, None, None, 1.0, 0.0, False, gated)
             begin = offset
     out[begin:] = 0
 

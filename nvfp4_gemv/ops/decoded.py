@@ -45,7 +45,7 @@ def decode(matrix: Matrix) -> torch.Tensor:
 def gemm(name: str, product: Product, beta: float, config: tuple[int, ...]) -> None:
     small, large, out = _smaller_first(product)
     tensors = (decode(small), large.codes, large.scales, out, product.alpha_tensor, None, None)
-    linear_runner(name, large.info)(*tensors, product.alpha, beta, False, *config)
+    linear_runner(name, large.info)(*tensors, product.alpha, beta, False, False, *config)
 
 
 def alpha_lists(

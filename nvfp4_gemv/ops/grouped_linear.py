@@ -22,13 +22,19 @@ from .operands import (
     Signature,
     check_activations,
     check_operand,
+    output_columns,
     readable,
     signature,
 )
 
 
 def grouped_linear(
-    x: torch.Tensor, weight: NVFP4Tensor, offsets: torch.Tensor, *, kernel: str = "auto"
+    x: torch.Tensor,
+    weight: NVFP4Tensor,
+    offsets: torch.Tensor,
+    *,
+    gated: bool = False,
+    kernel: str = "auto",
 ) -> torch.Tensor:
     """Each expert's rows of `x` times its weight. Only experts that have tokens are read.
 
@@ -37,6 +43,7 @@ def grouped_linear(
         weight: [E, N, K], with one global scale, one for each expert, or one for each row.
         offsets: int32 [E] on the device: each expert's end row. The kernel reads it, so there is no
             sync. One that falls counts as the largest before it, and one past T as T.
+        gated: As in `linear`: pairs of rows give `silu(gate) * value`.
         kernel: "auto", or another of `kernels("grouped_linear", device)`.
 
     Returns:
@@ -49,9 +56,11 @@ def grouped_linear(
     # There is no gradient, and as an operator it says so when one is asked for.
     if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()):
         codes, scales = as_bytes(weight.data), as_bytes(weight.scales)
-        result: torch.Tensor = _experts_op(x, codes, scales, weight.global_scale, offsets, kernel)
+        result: torch.Tensor = _experts_op(
+            x, codes, scales, weight.global_scale, offsets, gated, kernel
+        )
         return result
-    return _run(x, weight.data, weight.scales, weight.global_scale, offsets, kernel)
+    return _run(x, weight.data, weight.scales, weight.global_scale, offsets, gated, kernel)
 
 
 def _run(
@@ -60,6 +69,7 @@ def _run(
     scales: torch.Tensor,
     global_scale: torch.Tensor | None,
     offsets: torch.Tensor,
+    gated: bool,
     kernel: str,
 ) -> torch.Tensor:
     if codes.dim() != 3:
@@ -72,17 +82,17 @@ def _run(
         (offsets.shape, offsets.dtype, offsets.device),
         kernel,
     )
-    out = x.new_empty((len(x), weight.rows))
+    out = x.new_empty((len(x), output_columns(weight.rows, gated)))
     if 0 in (len(x), weight.rows, weight.k, weight.batches):
         return out.zero_()
     if global_scale is not None and global_scale.dim() == 3:
         global_scale = global_scale.permute(1, 2, 0)
     tensors = (aligned_rows(x, len(x)), *readable(weight, codes, scales), out, global_scale)
     if choice.name == "cpu":
-        cpu.experts(weight, *tensors, offsets)
+        cpu.experts(weight, *tensors, offsets, gated)
     else:
         getattr(ops, f"experts_{choice.name}").default(
-            *tensors, offsets.contiguous(), *choice.config
+            *tensors, offsets.contiguous(), bool(gated), *choice.config
         )
     return out
 
@@ -113,5 +123,6 @@ _experts_op = torch.library.custom_op("nvfp4_gemv::grouped_linear", _run, mutate
 
 
 @_experts_op.register_fake
-def _(x: torch.Tensor, codes: torch.Tensor, *unused: Any) -> torch.Tensor:
-    return x.new_empty((x.shape[0], codes.shape[1]))
+def _(x: torch.Tensor, codes: torch.Tensor, *others: Any) -> torch.Tensor:
+    gated = others[-2]
+    return x.new_empty((x.shape[0], codes.shape[1] // (1 + gated)))

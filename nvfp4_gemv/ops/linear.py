@@ -15,6 +15,7 @@ from ..dispatch.linear import choose_linear
 from ..dispatch.target import LinearProblem
 from ..formats import FLOAT_DTYPES, as_bytes
 from ..tensor import NVFP4Tensor, require_nvfp4
+from .cpu import silu_mul
 from .decoded import linear_runner
 from .operands import (
     Metadata,
@@ -23,6 +24,7 @@ from .operands import (
     check_activations,
     check_bias,
     check_weight,
+    output_columns,
     readable,
     signature,
 )
@@ -48,6 +50,7 @@ def linear(
     bias: torch.Tensor | None = None,
     *,
     static_weight: bool = False,
+    gated: bool = False,
     kernel: str = "auto",
 ) -> torch.Tensor:
     """`x @ weight.T + bias`, as `torch.nn.functional.linear`. Gradients reach `x` and `bias`.
@@ -59,6 +62,8 @@ def linear(
         bias: [N]. It and the global scale are applied in float32, before rounding.
         static_weight: A promise that no work still in flight writes the weight, which lets the
             kernel load it while the one before finishes.
+        gated: Rows 2i and 2i + 1 of the weight are a gate and its value, and output i is
+            `silu(gate) * value`. There are N/2 outputs.
         kernel: "auto", or another of `kernels("linear", device)`.
 
     Returns:
@@ -69,17 +74,27 @@ def linear(
         require_tensor("bias", bias)
     if isinstance(x, NVFP4Tensor):
         product: torch.Tensor = quantized_linear_op(*_parts(x), *_parts(weight), bias, kernel)
-        return product
+        return _gate_afterwards(product) if gated else product
     require_tensor("x", x)
     x = follow_autocast(x)
     needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
-    if torch.compiler.is_compiling() or (needs_grad and torch.is_grad_enabled()):
+    needs_grad = needs_grad and torch.is_grad_enabled()
+    if gated and needs_grad:
+        return _gate_afterwards(linear(x, weight, bias, static_weight=static_weight, kernel=kernel))
+    if needs_grad or torch.compiler.is_compiling():
         codes, scales = as_bytes(weight.data), as_bytes(weight.scales)
         result: torch.Tensor = _linear_op(
-            x, codes, scales, weight.global_scale, bias, static_weight, kernel
+            x, codes, scales, weight.global_scale, bias, static_weight, gated, kernel
         )
         return result
-    return _run(x, weight.data, weight.scales, weight.global_scale, bias, static_weight, kernel)
+    return _run(
+        x, weight.data, weight.scales, weight.global_scale, bias, static_weight, gated, kernel
+    )
+
+
+def _gate_afterwards(product: torch.Tensor) -> torch.Tensor:
+    output_columns(product.shape[-1], True)
+    return silu_mul(product).to(product.dtype)
 
 
 def _parts(tensor: NVFP4Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -99,6 +114,7 @@ def _run(
     global_scale: torch.Tensor | None,
     bias: torch.Tensor | None,
     static_weight: bool,
+    gated: bool,
     kernel: str,
 ) -> torch.Tensor:
     plan = plan_linear(
@@ -106,16 +122,17 @@ def _run(
         signature("weight", codes),
         signature("weight.scales", scales),
         None if bias is None else (bias.shape, bias.dtype, bias.device),
+        gated,
         kernel,
     )
     weight = plan.weight
     out = x.new_empty(plan.shape)
     if weight.k == 0 or plan.tokens == 0 or weight.rows == 0:
-        return out.zero_() if bias is None else out.copy_(bias)
+        return out.zero_() if bias is None else out.copy_(silu_mul(bias) if gated else bias)
     codes, scales = readable(weight, codes, scales)
     # A copy that was just made is work in flight.
     static_weight = bool(static_weight) and not (weight.copy_codes or weight.copy_scales)
-    rows = out if len(plan.shape) == 2 else out.view(plan.tokens, weight.rows)
+    rows = out if len(plan.shape) == 2 else out.view(plan.tokens, -1)
     x = aligned_rows(x, plan.tokens)
     plan.run(
         x,
@@ -128,6 +145,7 @@ def _run(
         1.0,
         0.0,
         static_weight,
+        bool(gated),
         *plan.choice.config,
     )
     return out
@@ -145,7 +163,12 @@ def aligned_rows(x: torch.Tensor, tokens: int) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=4096)
 def plan_linear(
-    x: Signature, codes: Signature, scales: Signature, bias: Signature | None, kernel: str
+    x: Signature,
+    codes: Signature,
+    scales: Signature,
+    bias: Signature | None,
+    gated: bool,
+    kernel: str,
 ) -> Plan:
     meta = Metadata(*codes)
     weight = check_weight(meta, Metadata(*scales))
@@ -155,17 +178,17 @@ def plan_linear(
     tokens = math.prod(x[0][:-1])
     problem = LinearProblem(tokens, weight.rows, weight.k)
     choice = choose_linear(problem, target_of(meta.device), kernel)
-    return Plan(
-        weight, tokens, (*x[0][:-1], weight.rows), choice, linear_runner(choice.name, weight)
-    )
+    shape = (*x[0][:-1], output_columns(weight.rows, gated))
+    return Plan(weight, tokens, shape, choice, linear_runner(choice.name, weight))
 
 
 _linear_op = torch.library.custom_op("nvfp4_gemv::linear", _run, mutates_args=())
 
 
 @_linear_op.register_fake
-def _(x: torch.Tensor, codes: torch.Tensor, *unused: Any) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], codes.shape[0]))
+def _(x: torch.Tensor, codes: torch.Tensor, *others: Any) -> torch.Tensor:
+    gated = others[-2]
+    return x.new_empty((*x.shape[:-1], codes.shape[0] // (1 + gated)))
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -187,7 +210,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         grad_x = torch.cat(parts, dim=1).view(*grad.shape[:-1], k)
     if bias is not None and ctx.needs_input_grad[4]:
         grad_bias = rows.sum(0, dtype=torch.float32).to(bias.dtype)
-    return grad_x, None, None, None, grad_bias, None, None
+    return grad_x, None, None, None, grad_bias, None, None, None
 
 
 _linear_op.register_autograd(_backward, setup_context=_keep_for_backward)

@@ -188,6 +188,12 @@ def check_activations(x: Signature, weight: Metadata, k: int) -> None:
         raise ValueError(f"x has K = {shape[-1]}; expected {k}, the K of weight")
 
 
+def output_columns(n: int, gated: bool) -> int:
+    if gated and n % 2:
+        raise ValueError(f"weight has N = {n}; expected an even number, as gated pairs its rows")
+    return n // 2 if gated else n
+
+
 def check_bias(bias: Signature, n: int, device: torch.device) -> None:
     shape, dtype, bias_device = bias
     require_dtype("bias", dtype, FLOAT_DTYPES)

@@ -70,7 +70,7 @@ def _run(
     else:
         each = token_scales.expand(*leading, 1).reshape(tokens, 1)
         tensors = (decoded.decode(x), weight.codes, weight.scales, out, row_scales, each, bias)
-        decoded.linear_runner(choice.name, right)(*tensors, 1.0, 0.0, False, *choice.config)
+        decoded.linear_runner(choice.name, right)(*tensors, 1.0, 0.0, False, False, *choice.config)
     return result
 
 
