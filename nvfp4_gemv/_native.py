@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.util
+from importlib.machinery import PathFinder
+from pathlib import Path
 
 import torch  # the extension links libtorch, so this comes first
 
 _NAME = "nvfp4_gemv._C"
-_module = importlib.import_module(_NAME) if importlib.util.find_spec(_NAME) else None
+# Only beside this file: an editable install elsewhere would offer its own binary.
+_is_built = PathFinder.find_spec(_NAME, [str(Path(__file__).parent)]) is not None
+_module = importlib.import_module(_NAME) if _is_built else None
 
 ARCHITECTURES: tuple[str, ...] = tuple(_module.architectures.split("+")) if _module else ()
 CUDA_VERSION: tuple[int, int] | None = (
