@@ -3,6 +3,7 @@
 from . import gpumode
 from ._native import set_launch_overlap
 from ._version import VERSION as __version__
+from .checkpoints import load_model, load_weights, quantize_model, save_model
 from .dispatch import kernels
 from .layouts import from_blocked, to_blocked
 from .nn import NVFP4Linear
@@ -25,7 +26,11 @@ __all__ = [
     "grouped_linear",
     "kernels",
     "linear",
+    "load_model",
+    "load_weights",
     "quantize",
+    "quantize_model",
+    "save_model",
     "set_launch_overlap",
     "to_blocked",
 ]

@@ -17,60 +17,24 @@ from .tensor import NVFP4Tensor, checked_global_scale, require_nvfp4
 _PACKED = {"weight": CODE_DTYPES, "weight_scale": SCALE_DTYPES, "weight_scale_2": (torch.float32,)}
 
 
-class NVFP4Linear(torch.nn.Module):
-    """A drop-in for `torch.nn.Linear` in inference, with a frozen NVFP4 weight.
-
-    The state dict has ModelOpt's keys: `weight`, `weight_scale`, `weight_scale_2` and `bias`.
-    Changing the module's dtype changes only the bias. Set `static_weight` once nothing writes the
-    weight any more: see `linear`.
-    """
+class PackedModule(torch.nn.Module):
+    """Holds an NVFP4 weight in buffers that follow the module's device, and never its dtype."""
 
     weight: torch.Tensor
     weight_scale: torch.Tensor
     weight_scale_2: torch.Tensor
-    bias: torch.nn.Parameter | None
 
-    def __init__(
-        self, weight: NVFP4Tensor, bias: torch.Tensor | None = None, *, static_weight: bool = False
-    ) -> None:
+    def __init__(self, weight: NVFP4Tensor) -> None:
         super().__init__()
         require_nvfp4("weight", weight)
-        if len(weight.shape) != 2:
-            raise ValueError(f"weight has shape {list(weight.shape)}; expected [N, K]")
-        self.out_features, self.in_features = weight.shape
-        self.static_weight = static_weight
         self.register_buffer("weight", as_bytes(weight.data))
         self.register_buffer("weight_scale", weight.scales.view(torch.float8_e4m3fn))
         self.register_buffer("weight_scale_2", weight.scale_or_one())
-        if bias is not None:
-            require_tensor("bias", bias)
-            check_bias((bias.shape, bias.dtype, bias.device), self.out_features, weight.device)
-            bias = torch.nn.Parameter(bias.detach(), requires_grad=False)
-        self.register_parameter("bias", bias)
-
-    @classmethod
-    def from_linear(cls, module: torch.nn.Linear, *, static_weight: bool = False) -> NVFP4Linear:
-        """A quantised copy of `module`, which is left as it is."""
-        if not isinstance(module, torch.nn.Linear):
-            raise TypeError(f"module must be a torch.nn.Linear, got {type(module).__name__}")
-        bias = None if module.bias is None else module.bias.detach().clone()
-        return cls(quantize(module.weight), bias, static_weight=static_weight).train(
-            module.training
-        )
 
     @property
     def packed(self) -> NVFP4Tensor:
         """The weight. It shares the module's memory."""
         return NVFP4Tensor.unchecked(self.weight, self.weight_scale, self.weight_scale_2)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return linear(x, self.packed, self.bias, static_weight=self.static_weight)
-
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}"
-        )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         packed = [getattr(self, name) for name in _PACKED]
@@ -103,7 +67,7 @@ class NVFP4Linear(torch.nn.Module):
                 checked_global_scale(
                     scale,
                     "weight",
-                    self.weight.new_empty(self.out_features, 0, device=scale.device),
+                    self.weight.new_empty((*self.weight.shape[:-1], 0), device=scale.device),
                 )
             except ValueError as error:
                 errors.append(f"{prefix}weight_scale_2: {error}")
@@ -119,3 +83,47 @@ def _wrong_dtypes(state_dict: Mapping[str, object], prefix: str) -> list[str]:
         if isinstance(tensor := state_dict.get(prefix + name), torch.Tensor)
         and tensor.dtype not in dtypes
     ]
+
+
+class NVFP4Linear(PackedModule):
+    """A drop-in for `torch.nn.Linear` in inference, with a frozen NVFP4 weight.
+
+    The state dict has ModelOpt's keys: `weight`, `weight_scale`, `weight_scale_2` and `bias`.
+    Changing the module's dtype changes only the bias. Set `static_weight` once nothing writes the
+    weight any more: see `linear`.
+    """
+
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self, weight: NVFP4Tensor, bias: torch.Tensor | None = None, *, static_weight: bool = False
+    ) -> None:
+        super().__init__(weight)
+        if len(weight.shape) != 2:
+            raise ValueError(f"weight has shape {list(weight.shape)}; expected [N, K]")
+        self.out_features, self.in_features = weight.shape
+        self.static_weight = static_weight
+        if bias is not None:
+            require_tensor("bias", bias)
+            check_bias((bias.shape, bias.dtype, bias.device), self.out_features, weight.device)
+            bias = torch.nn.Parameter(bias.detach(), requires_grad=False)
+        self.register_parameter("bias", bias)
+
+    @classmethod
+    def from_linear(cls, module: torch.nn.Linear, *, static_weight: bool = False) -> NVFP4Linear:
+        """A quantised copy of `module`, which is left as it is."""
+        if not isinstance(module, torch.nn.Linear):
+            raise TypeError(f"module must be a torch.nn.Linear, got {type(module).__name__}")
+        bias = None if module.bias is None else module.bias.detach().clone()
+        return cls(quantize(module.weight), bias, static_weight=static_weight).train(
+            module.training
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return linear(x, self.packed, self.bias, static_weight=self.static_weight)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}"
+        )

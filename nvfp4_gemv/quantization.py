@@ -23,13 +23,13 @@ def quantize(x: torch.Tensor, global_scale: torch.Tensor | float | None = None) 
     require_whole_blocks("x", x.shape[-1])
     x = x.detach()
     if global_scale is None:
-        global_scale = _fitted_global_scale(x)
+        global_scale = fitted_global_scale(x)
     global_scale = checked_global_scale(global_scale, "x", x).detach()
     data, scales = quantize_op(x, global_scale)
     return NVFP4Tensor(data, scales.view(torch.float8_e4m3fn), global_scale)
 
 
-def _fitted_global_scale(x: torch.Tensor) -> torch.Tensor:
+def fitted_global_scale(x: torch.Tensor) -> torch.Tensor:
     if x.numel() == 0:
         return x.new_ones((), dtype=torch.float32)
     lowest, highest = torch.aminmax(x)

@@ -12,7 +12,7 @@ Row = dict[str, str | int | float | None]
 @dataclass(frozen=True)
 class Suite:
     title: str
-    cases: Sequence[Callable[[], Row]]
+    cases: Sequence[Callable[[], Row | list[Row]]]
     summarize: Callable[[list[Row]], list[Row]] = lambda rows: []
 
 

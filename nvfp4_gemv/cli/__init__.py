@@ -6,9 +6,16 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import bench, check, demo, info
+from . import bench, check, demo, generate, info, quantize
 
-_COMMANDS = {"demo": demo, "info": info, "check": check, "bench": bench}
+_COMMANDS = {
+    "demo": demo,
+    "info": info,
+    "check": check,
+    "bench": bench,
+    "quantize": quantize,
+    "generate": generate,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return int(_COMMANDS[args.command].run(args))
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ModuleNotFoundError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

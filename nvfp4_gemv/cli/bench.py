@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ..bench import chart, gemm, gemv, linear
+from ..bench import chart, decode, gemm, gemv, linear
 from ..bench.suite import Row, Suite, format_table
 from ..dispatch import kernels
 from .info import describe_build, describe_device
 
-SUITES = gemv.SUITES | linear.SUITES | gemm.SUITES
+SUITES = gemv.SUITES | linear.SUITES | gemm.SUITES | decode.SUITES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,8 @@ def _run_suite(name: str, suite: Suite) -> list[Row]:
     rows = []
     for index, case in enumerate(suite.cases):
         print(f"\r{name}: {index + 1}/{len(suite.cases)}", end="", file=sys.stderr, flush=True)
-        rows.append(case())
+        result = case()
+        rows += result if isinstance(result, list) else [result]
     print(file=sys.stderr, flush=True)
     return rows
 

@@ -1,0 +1,130 @@
+"""Finds a checkpoint's files, and reads their tensors one at a time."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import safetensors
+import torch
+
+CONFIG = "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+GENERATION_CONFIG = "generation_config.json"
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SHARD = re.compile(r"model-\d+-of-(\d+)\.safetensors")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty where there is no such file."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} holds a {type(content).__name__}; expected a JSON object")
+    return content
+
+
+def locate(path_or_hub_id: str | os.PathLike[str]) -> Path:
+    """The folder or file itself, or else a download of the hub's."""
+    name = os.fspath(path_or_hub_id)
+    if (path := Path(name).expanduser()).exists():
+        return path
+    if not isinstance(path_or_hub_id, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise FileNotFoundError(f"{name} does not exist")
+    try:
+        wanted = [CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG, SINGLE_FILE, INDEX]
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+        if shards := sorted(set(_weight_map(folder).values())):
+            huggingface_hub.snapshot_download(name, allow_patterns=shards, revision=folder.name)
+    except OSError as error:
+        raise FileNotFoundError(f"{name} is not a folder, and the hub answered: {error}") from error
+    return folder
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
+    """The index's file for each tensor. As in transformers, a single file comes first."""
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX).exists():
+        return {}
+    files = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise ValueError(f"{folder / INDEX} has no weight_map")
+    for file in files.values():
+        if not isinstance(file, str) or Path(file).name != file:
+            raise ValueError(f"{folder / INDEX} names {file!r}; expected a file in its folder")
+    return files
+
+
+def _shards(folder: Path, weight_map: dict[str, str]) -> list[Path]:
+    names = sorted(set(weight_map.values()))
+    if not names and (folder / SINGLE_FILE).exists():
+        names = [SINGLE_FILE]
+    if not names and (shard := next(filter(None, map(SHARD.match, os.listdir(folder))), None)):
+        names = [f"model-{i + 1:05}-of-{shard[1]}.safetensors" for i in range(int(shard[1]))]
+    if not names:
+        raise ValueError(
+            f"{folder} has neither {SINGLE_FILE} nor {INDEX}. Only safetensors files are read: "
+            "pickles (.bin, .pt) can run code"
+        )
+    for name in names:
+        if not (folder / name).is_file():
+            raise ValueError(f"{folder / name}, a shard of the checkpoint, is missing")
+    return [folder / name for name in names]
+
+
+class TensorFiles:
+    """The tensors of all a checkpoint's files, as they are stored."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder = path if path.is_dir() else path.parent
+        self.metadata: dict[str, str] = {}
+        self.paths: dict[str, Path] = {}
+        self._readers: dict[Path, Any] = {}
+        weight_map = _weight_map(path) if path.is_dir() else {}
+        with ExitStack() as opened:
+            for file in _shards(path, weight_map) if path.is_dir() else [path]:
+                self._add(file, opened)
+            for name, shard in weight_map.items():
+                if name not in self.paths:
+                    raise ValueError(f"{path / shard} lacks {name}, which {INDEX} lists")
+            self.close = opened.pop_all().close
+
+    def _add(self, file: Path, opened: ExitStack) -> None:
+        try:
+            # A mapped file's pages would count as a second copy of the model.
+            reader: Any = safetensors.safe_open(file, "pt", backend="pread")
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{file} is truncated, or not a safetensors file: {error}") from None
+        self._readers[file] = opened.enter_context(reader)
+        self.metadata |= reader.metadata() or {}
+        for name in reader.offset_keys():
+            if name in self.paths:
+                raise ValueError(f"{name} is in both {self.paths[name]} and {file}")
+            self.paths[name] = file
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.paths
+
+    def describe(self, name: str) -> tuple[str, list[int]]:
+        """The dtype, by its safetensors name, and the shape."""
+        header = self._readers[self.paths[name]].get_slice(name)
+        return header.get_dtype(), header.get_shape()
+
+    def read(self, name: str) -> torch.Tensor:
+        try:
+            tensor: torch.Tensor = self._readers[self.paths[name]].get_tensor(name)
+        except safetensors.SafetensorError as error:
+            raise self.error(name, f"cannot be read: {error}") from None
+        return tensor
+
+    def error(self, name: str, problem: str) -> ValueError:
+        return ValueError(f"{name} in {self.paths.get(name, self.folder)} {problem}")

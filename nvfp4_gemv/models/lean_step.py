@@ -1,0 +1,70 @@
+"""Cuts the small kernels from a one-token step. Beside NVFP4 layers, they take half the time."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import eager_mask
+
+from ..nn import NVFP4Linear
+
+_ATTENTION = "nvfp4_one_token"
+
+
+def _attend(
+    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
+) -> Any:
+    """The heads that share keys and values stand as that many queries, so nothing is repeated."""
+    batch, heads, tokens, width = query.shape
+    usual = attention_mask is not None and attention_mask.shape[1] == tokens == 1
+    if not usual or options.get("position_bias") is not None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    queries = query.reshape(batch, key.shape[1], -1, width)
+    result = torch.nn.functional.scaled_dot_product_attention(
+        queries, key, value, attention_mask, scale=options.get("scaling")
+    )
+    return result.reshape(batch, 1, heads, -1), None
+
+
+transformers.AttentionInterface.register(_ATTENTION, _attend)
+# An additive mask, made once a step. Each layer would convert a boolean one again.
+transformers.AttentionMaskInterface.register(_ATTENTION, eager_mask)
+
+
+def _as_one_kernel(norm: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """torch's own RMS norm, if `norm` computes the same. Many that have the name do not."""
+    weight = getattr(norm, "weight", None)
+    eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+    if not type(norm).__name__.endswith("RMSNorm") or weight is None or eps is None:
+        return None
+    if len(inspect.signature(norm.forward).parameters) != 1 or weight.element_size() != 2:
+        return None
+    fused = functools.partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
+    probe = torch.linspace(-1, 3, weight.numel()).view(1, 1, *weight.shape).to(weight)
+    return fused if torch.allclose(fused(probe), norm(probe), rtol=0.02, atol=0) else None
+
+
+@contextmanager
+def lean_step(model: Any) -> Iterator[None]:
+    """For capturing a step. The caller promises that nothing will write the weights."""
+    if model.device.type == "cuda":
+        torch.cuda.synchronize(model.device)  # so that the weights have settled
+    with ExitStack() as undo, torch.no_grad():
+        for module in model.modules():
+            if isinstance(module, NVFP4Linear) and "static_weight" in vars(module):
+                undo.callback(setattr, module, "static_weight", module.static_weight)
+                module.static_weight = True
+            elif "forward" not in vars(module) and (fused := _as_one_kernel(module)):
+                undo.callback(delattr, module, "forward")
+                vars(module)["forward"] = fused
+        if model.config._attn_implementation == "sdpa" and model._can_set_attn_implementation():
+            undo.callback(setattr, model.config, "_attn_implementation", "sdpa")
+            model.config._attn_implementation = _ATTENTION
+        yield

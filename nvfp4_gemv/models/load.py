@@ -1,0 +1,209 @@
+"""Fills an empty model from a checkpoint, one layer at a time. Every tensor is accounted for."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from tqdm.auto import tqdm
+
+from ..checks import require_dtype
+from ..dispatch import target_of
+from ..formats import HALF_DTYPES
+from ..nn import NVFP4Linear
+from ..tensor import NVFP4Tensor
+from . import parallel
+from .dialects import Checkpoint, Weight
+from .experts import NVFP4Experts, expert_parts
+from .files import GENERATION_CONFIG, read_json
+from .fusion import fuse
+from .names import Names
+from .save import guard_save_pretrained
+from .skeleton import blocks, empty_model, untie_head
+
+
+def chosen_device(device: torch.device | str | int | None) -> torch.device:
+    if device is None:
+        gpu = f"cuda:{os.environ['LOCAL_RANK']}" if "LOCAL_RANK" in os.environ else "cuda"
+        device = gpu if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device is {device!r}: {error}") from None
+    target_of(device).require_built()
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the holes that a layer's copies leave, and they add up to more than a layer."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def load(
+    source: str | os.PathLike[str],
+    device: torch.device | str | int | None,
+    dtype: torch.dtype | None,
+    tensor_parallel: bool | None,
+    progress: bool,
+    convert: Callable[[Any, list[str]], object] = lambda model, names: None,
+) -> Any:
+    """`convert` is given the names of each layer's modules, before the next layer is read."""
+    if dtype is not None:
+        require_dtype("dtype", dtype, HALF_DTYPES)
+    device = chosen_device(device)
+    ranks = 1 if tensor_parallel is False else parallel.world_size()
+    if ranks > 1:
+        parallel.join_ranks(device)
+    with Checkpoint(source) as checkpoint, torch.no_grad():
+        dtype = dtype or checkpoint.dtype
+        model = empty_model(checkpoint.config, os.fspath(source), dtype)
+        sharding = parallel.Sharding(model, torch.distributed.get_rank() if ranks > 1 else 0, ranks)
+        loader = Loader(checkpoint, model, sharding, device, dtype)
+        layers = blocks(model)
+        modules: dict[str, list[str]] = {layer: [] for layer in ("", *layers)}
+        for name, _ in model.named_modules():
+            owners = (name[: dot.start()] for dot in re.finditer(r"\.|$", name))
+            modules[next((owner for owner in owners if owner in modules), "")].append(name)
+        # The embeddings come first: they are the largest, and converting one takes twice its room.
+        for layer, names in tqdm(modules.items(), "Loading", unit="layer", disable=not progress):
+            for name in names:
+                loader.fill(name)
+            loader.tie()
+            convert(model, names)
+            for name in sharding.hooks.keys() & names:
+                model.get_submodule(name).register_forward_hook(sharding.hooks[name])
+            if layer:
+                fuse(model.get_submodule(layer))
+            _return_freed_memory()
+        loader.require_all_read()
+        if settings := read_json(checkpoint.files.folder / GENERATION_CONFIG):
+            model.generation_config = transformers.GenerationConfig.from_dict(settings)
+    model.nvfp4_ranks = ranks
+    guard_save_pretrained(model)
+    return model.eval().requires_grad_(False)
+
+
+class Loader:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: Any,
+        sharding: parallel.Sharding,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.checkpoint, self.model, self.cuts = checkpoint, model, sharding.cuts
+        self.device, self.dtype = device, dtype
+        self.names = Names(model)
+        self.stored = {self.names.in_model(name): name for name in checkpoint.names}
+        self.unread = set(checkpoint.names)
+        self.in_float32 = list(model._get_dtype_plan(dtype))
+        self.filled: set[str] = set()
+        names: dict[int, list[str]] = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            names.setdefault(id(parameter), []).append(name)
+        self.tied = [group for group in names.values() if len(group) > 1]
+
+    def _missing(self, name: str) -> ValueError:
+        stored = self.names.in_checkpoint(name)
+        return self.checkpoint.files.error(stored, "is missing, and the model needs it")
+
+    def _read(self, name: str, shape: torch.Size, cut: parallel.Cut | None) -> Weight:
+        if name not in self.stored:
+            raise self._missing(name)
+        stored = self.stored[name]
+        self.unread.discard(stored)
+        weight = self.checkpoint.read(stored, self.dtype)
+        if weight.shape != shape:
+            problem = f"has shape {list(weight.shape)}; config.json implies {list(shape)}"
+            raise self.checkpoint.files.error(stored, problem)
+        return weight if cut is None else cut.of(weight)
+
+    def _is_nvfp4(self, name: str) -> bool:
+        return name in self.stored and bool(self.checkpoint.names[self.stored[name]].global_scale)
+
+    def _dense(self, name: str, like: torch.Tensor, cut: parallel.Cut | None) -> torch.Tensor:
+        wide = like.is_floating_point() and any(re.search(x, name) for x in self.in_float32)
+        dtype = torch.float32 if wide else like.dtype
+        weight = self._read(name, like.shape, cut).to(self.device)
+        return weight.dequantize(dtype) if isinstance(weight, NVFP4Tensor) else weight.to(dtype)
+
+    def fill(self, path: str) -> None:
+        """Loads a module's own tensors, and replaces it if they are packed."""
+        try:
+            module = self.model.get_submodule(path)
+        except AttributeError:  # the activation of experts that were just replaced
+            return
+        self.filled.add(path)
+        prefix, cut = f"{path}." if path else "", self.cuts.get(path)
+        if expert_parts(module) and f"{prefix}down_proj" not in self.stored:
+            self._fill_experts(path, module)
+        elif type(module) is torch.nn.Linear and self._is_nvfp4(f"{prefix}weight"):
+            weight: Any = self._read(f"{prefix}weight", module.weight.shape, cut)
+            bias = None if module.bias is None else self._dense(f"{prefix}bias", module.bias, cut)
+            self.model.set_submodule(path, NVFP4Linear(weight.to(self.device), bias))
+        else:
+            for name, empty in list(module.named_parameters(recurse=False)):
+                if prefix + name in self.stored or not any(prefix + name in x for x in self.tied):
+                    value = self._dense(prefix + name, empty, cut)
+                    setattr(module, name, torch.nn.Parameter(value, requires_grad=False))
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                computed = name in module._non_persistent_buffers_set
+                value = buffer if computed else self._dense(prefix + name, buffer, None)
+                module._buffers[name] = value.to(self.device)
+            if cut is not None and not module.weight.is_meta:
+                module.out_features, module.in_features = module.weight.shape
+
+    def _fill_experts(self, path: str, module: Any) -> None:
+        parts = expert_parts(module)
+        experts = range(len(parts["down_proj"]))
+
+        def place(expert: int, part: str) -> tuple[str, torch.Tensor, parallel.Cut | None]:
+            return f"{path}.{expert}.{part}.weight", parts[part][0], self.cuts.get(f"{path}.{part}")
+
+        def packed(expert: int, part: str) -> Any:
+            name, like, cut = place(expert, part)
+            return self._read(name, like.shape, cut)
+
+        if all(self._is_nvfp4(place(expert, part)[0]) for expert in experts for part in parts):
+            self.model.set_submodule(path, NVFP4Experts(module, packed, self.device))
+            return
+        for name in list(module._parameters):
+            own = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
+            stack: Any = None
+            for expert in experts:
+                weight = torch.cat([self._dense(*place(expert, part)) for part in own])
+                stack = weight.new_empty(len(experts), *weight.shape) if stack is None else stack
+                stack[expert] = weight
+            setattr(module, name, torch.nn.Parameter(stack, requires_grad=False))
+
+    def require_all_read(self) -> None:
+        for name in sorted(self.unread):
+            if not self.names.may_be_left_over(name):
+                kind = type(self.model).__name__
+                raise self.checkpoint.files.error(name, f"has no place in {kind}")
+
+    def tie(self) -> None:
+        """Whichever of some tied parameters is stored serves the rest, unless they differ."""
+        for group in [x for x in self.tied if {n.rpartition(".")[0] for n in x} <= self.filled]:
+            self.tied.remove(group)
+            parameters = dict(self.model.named_parameters(remove_duplicate=False))
+            loaded = [parameters[x] for x in group if x in parameters and x in self.stored]
+            for name in group:
+                own = parameters.get(name)
+                if own is not None and not loaded:
+                    raise self._missing(name)
+                if own is not None and (own.is_meta or torch.equal(own, loaded[0])):
+                    path, _, last = name.rpartition(".")
+                    setattr(self.model.get_submodule(path), last, loaded[0])
+                else:
+                    untie_head(self.model)

@@ -1,0 +1,152 @@
+"""Writes compressed-tensors' NVFP4A16 format."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from tqdm.auto import tqdm
+
+from ..formats import BLOCK
+from ..nn import NVFP4Linear
+from ..tensor import NVFP4Tensor
+from .dialects import Weight
+from .experts import NVFP4Experts, expert_parts
+from .files import INDEX, SINGLE_FILE
+from .fusion import Joined
+from .names import Names
+from .staging import staged_checkpoint
+
+SHARD_BYTES = 5_000_000_000
+_FORMAT = "nvfp4-pack-quantized"
+
+
+def _refuse_save_pretrained(*args: object, **kwargs: object) -> None:
+    raise ValueError("save_pretrained cannot write NVFP4 layers; use nvfp4_gemv.save_model")
+
+
+def guard_save_pretrained(model: Any) -> None:
+    """transformers would write the packed buffers under names that nothing reads back."""
+    packed = any(isinstance(module, NVFP4Linear | NVFP4Experts) for module in model.modules())
+    if packed and isinstance(model, transformers.PreTrainedModel):
+        vars(model)["save_pretrained"] = _refuse_save_pretrained
+
+
+def _weights(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Weight]]:
+    """Under the names that they had before fusing."""
+    if isinstance(module, NVFP4Experts):
+        for expert, part, weight in module.weights():
+            yield f"{prefix}{expert}.{part}.weight", weight
+    elif parts := expert_parts(module):
+        for part, stack in parts.items():
+            yield from ((f"{prefix}{i}.{part}.weight", weight) for i, weight in enumerate(stack))
+    elif isinstance(module, NVFP4Linear) and not isinstance(module, Joined):
+        yield f"{prefix}weight", module.packed
+        if module.bias is not None:
+            yield f"{prefix}bias", module.bias
+    elif not isinstance(module, Joined):
+        yield from module.named_parameters(prefix.rstrip("."), recurse=False)
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:
+                yield prefix + name, buffer
+        for name, child in module.named_children():
+            yield from _weights(child, f"{prefix}{name}.")
+
+
+def _stored_tensors(name: str, weight: Weight) -> dict[str, torch.Tensor]:
+    if not isinstance(weight, NVFP4Tensor):
+        return {name: weight.detach()}
+    scales = weight.scale_or_one().unique()
+    if len(scales) != 1 or not 0 < scales.reciprocal() < torch.inf:
+        raise ValueError(
+            f"{name} has the global scales {scales[:4].tolist()}; the format holds one positive, "
+            "finite scale for each layer"
+        )
+    return {
+        f"{name}_packed": weight.data,
+        f"{name}_scale": weight.scales,
+        f"{name}_global_scale": scales.reciprocal(),
+    }
+
+
+def _quantization_config(ignored: list[str]) -> dict[str, Any]:
+    weights = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False}
+    weights |= {"strategy": "tensor_group", "group_size": BLOCK}
+    weights |= {"scale_dtype": str(torch.float8_e4m3fn)}
+    group = {"format": _FORMAT, "targets": ["Linear"], "weights": weights}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _FORMAT,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group | {"input_activations": None}},
+        "ignore": ignored,
+    }
+
+
+def _write_shards(tensors: dict[str, torch.Tensor], folder: Path, progress: bool) -> None:
+    shards: list[list[str]] = [[]]
+    size = 0
+    for name, tensor in tensors.items():
+        if size + tensor.nbytes > SHARD_BYTES and size > 0:
+            shards, size = [*shards, []], 0
+        shards[-1].append(name)
+        size += tensor.nbytes
+    files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
+    files = files if len(shards) > 1 else [SINGLE_FILE]
+    for file, names in zip(
+        tqdm(files, "Saving", unit="file", disable=not progress), shards, strict=True
+    ):
+        # Copies, since safetensors takes neither strides nor views of one storage.
+        copies = {x: torch.empty(tensors[x].shape, dtype=tensors[x].dtype) for x in names}
+        save_file(
+            {x: own.copy_(tensors[x]) for x, own in copies.items()}, folder / file, {"format": "pt"}
+        )
+        del copies
+        shutil.copymode(folder / "config.json", folder / file)  # it writes for the owner alone
+    if len(shards) > 1:
+        index = {
+            "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+            "weight_map": {
+                x: file for file, names in zip(files, shards, strict=True) for x in names
+            },
+        }
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def save(model: Any, path: str | os.PathLike[str], tokenizer: Any, progress: bool) -> None:
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
+    if getattr(model, "nvfp4_ranks", 1) > 1:
+        raise ValueError("this rank holds only a part of the model; load it whole to save it")
+    names, weights = Names(model), dict(_weights(model))
+    if not any(isinstance(weight, NVFP4Tensor) for weight in weights.values()):
+        raise ValueError("model has no NVFP4 layer; call quantize_model first")
+    embeddings = {name for name, x in model.named_modules() if isinstance(x, torch.nn.Embedding)}
+    tensors: dict[str, torch.Tensor] = {}
+    ignored, seen = [], set()
+    for name, weight in weights.items():
+        stored, module = names.in_checkpoint(name), name.removesuffix(".weight")
+        if isinstance(weight, torch.Tensor) and weight.dim() == 2 and module not in embeddings:
+            ignored += [module, stored.removesuffix(".weight")]
+        if id(weight) not in seen:  # a tied weight is stored once
+            tensors |= _stored_tensors(stored, weight)
+        seen.add(id(weight))
+
+    config: Any = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.quantization_config = _quantization_config(list(dict.fromkeys(ignored)))
+    with staged_checkpoint(Path(path).expanduser()) as folder:
+        config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.to_json_file(folder / "generation_config.json")
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        _write_shards(tensors, folder, progress)

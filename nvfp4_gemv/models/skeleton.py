@@ -1,0 +1,74 @@
+"""Builds transformers' model for a configuration, with no memory for its parameters."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from .files import CONFIG
+
+
+@contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    """Unlike `torch.device("meta")`, this lets modules compute buffers that no checkpoint holds."""
+    thread = threading.get_ident()
+
+    def to_meta(module: torch.nn.Module, name: str, parameter: Any) -> Any:
+        if threading.get_ident() != thread or parameter.is_meta:
+            return parameter
+        return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def _model_class(config: Any) -> Any:
+    for name in config.architectures or ():
+        found = getattr(transformers, name, None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"transformers has no language model for {config.model_type!r}")
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def empty_model(settings: dict[str, Any], source: str, dtype: torch.dtype) -> Any:
+    """`settings` is the content of config.json. Only transformers' own classes are used."""
+    if not settings:
+        raise ValueError(f"{source} has no {CONFIG}")
+    if (kind := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"{CONFIG} of {source} has model_type {kind!r}, which transformers "
+            f"{transformers.__version__} lacks; a checkpoint's own code is never run"
+        )
+    plain = {key: value for key, value in settings.items() if key != "quantization_config"}
+    config = transformers.CONFIG_MAPPING[kind].from_dict(plain)
+    config.name_or_path = source
+    with _parameters_on_meta():
+        # A configuration could name a kernel on the hub for these, which is code too.
+        return _model_class(config)._from_config(
+            config, dtype=dtype, attn_implementation=None, experts_implementation=None
+        )
+
+
+def blocks(model: torch.nn.Module) -> list[str]:
+    """The names of the model's repeated layers, which are loaded and quantised one at a time."""
+    names: list[str] = []
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.ModuleList) and not (
+            names and name.startswith(f"{names[-1].rpartition('.')[0]}.")
+        ):
+            names += [f"{name}.{index}" for index in range(len(module))]
+    return names
+
+
+def untie_head(model: Any) -> None:
+    """Records that the head has a weight of its own, so that nothing ties it again."""
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = False
+    model.all_tied_weights_keys = {}

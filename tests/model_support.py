@@ -1,0 +1,87 @@
+"""Tiny models and checkpoints that several test files share."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+FIXTURES = Path(__file__).parent / "fixtures"
+CHECKPOINTS = sorted(path.name for path in FIXTURES.iterdir() if path.is_dir())
+TOKENS = torch.arange(3, 27).view(2, 12)
+_TINY = {
+    "vocab_size": 128,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "pad_token_id": None,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def tiny_model(kind="llama", dtype=torch.bfloat16, **settings):
+    torch.manual_seed(0)
+    config = transformers.CONFIG_MAPPING[kind](**_TINY | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for name, parameter in model.named_parameters():
+        # As initialised, biases are zero and norms one, so losing them would go unseen.
+        if name.endswith("bias") or "norm" in name:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def logits_of(model, tokens=TOKENS):
+    with torch.no_grad():
+        return model(tokens.to(model.device)).logits.float().cpu()
+
+
+def distance(result, expected):
+    return float((result - expected).norm() / expected.norm())
+
+
+def distance_from_expected(model, checkpoint):
+    expected = load_file(FIXTURES / checkpoint / "expected.safetensors")
+    return distance(logits_of(model, expected["input_ids"]), expected["logits"])
+
+
+def copy_of(checkpoint, folder):
+    return Path(shutil.copytree(FIXTURES / checkpoint, folder / checkpoint))
+
+
+def edit_tensors(folder, edit, metadata=None):
+    file = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    edit(tensors)
+    save_file(tensors, file, metadata)
+
+
+def edit_json(file, edit):
+    content = json.loads(file.read_text())
+    edit(content)
+    file.write_text(json.dumps(content))
+
+
+def split_in_two(folder):
+    """Alternate tensors, so that every layer straddles the shards."""
+    tensors = load_file(folder / "model.safetensors")
+    files = {x: f"model-0000{i % 2 + 1}-of-00002.safetensors" for i, x in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({x: tensors[x] for x in tensors if files[x] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors").unlink()
+
+
+def word_tokenizer():
+    import tokenizers
+
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(128)}, unk_token="w0")
+    core = tokenizers.Tokenizer(words)
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{% for message in messages %}w5 {{ message.content }} {% endfor %}w6"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)

@@ -1,0 +1,108 @@
+"""The decoding loop, and the quantize and generate commands."""
+
+import re
+
+import pytest
+import torch
+import transformers
+from model_support import FIXTURES, logits_of, tiny_model, word_tokenizer
+
+import nvfp4_gemv as nv
+from nvfp4_gemv.cli import main
+from nvfp4_gemv.models.decode import Decoder, has_static_step
+from nvfp4_gemv.models.lean_step import lean_step
+
+PROMPT = [5, 9, 77, 3, 14]
+MODELS = {
+    "llama": lambda: nv.load_model(FIXTURES / "llama-modelopt"),
+    "experts": lambda: nv.load_model(FIXTURES / "qwen3moe-modelopt"),
+    "sliding": lambda: nv.quantize_model(
+        tiny_model("mistral", sliding_window=4, initializer_range=0.1)
+    ),
+    "gemma": lambda: nv.quantize_model(tiny_model("gemma3_text", head_dim=16, sliding_window=4)),
+}
+
+
+def shortfalls(model, tokens, penalty=1.0):
+    """How far each token's logit is below the best, in a plain pass over the whole text."""
+    text = torch.tensor([PROMPT + tokens])
+    process = transformers.RepetitionPenaltyLogitsProcessor(penalty)
+    logits = logits_of(model, text)
+    scores = [process(text[:, :i], logits[:, i - 1]) for i in range(len(PROMPT), text.shape[1])]
+    return torch.stack([(x.max() - x[0, t]) / x.std() for x, t in zip(scores, tokens, strict=True)])
+
+
+@pytest.mark.parametrize("penalty", [1.0, 3.0])
+@pytest.mark.parametrize("name", MODELS)
+def test_greedy_tokens_are_the_models_best(name, device, penalty):
+    model = MODELS[name]().to(device)
+    assert has_static_step(model)
+    settings = transformers.GenerationConfig(repetition_penalty=penalty)
+    with lean_step(model):  # which only a GPU would use by itself
+        decoder = Decoder(model, PROMPT, 24, settings)
+        tokens = list(decoder)
+    assert len(tokens) == 24
+    assert (decoder.step != decoder._step) == (device == "cuda")
+    assert shortfalls(model, tokens, penalty).max() < 0.1
+    assert model.config._attn_implementation == "sdpa"
+    assert not any("forward" in vars(x) or vars(x).get("static_weight") for x in model.modules())
+
+
+def test_sampling_varies_within_its_limits(device):
+    model = MODELS["llama"]().to(device)
+    settings = transformers.GenerationConfig(do_sample=True, top_k=3, top_p=0.99, temperature=2.0)
+    torch.manual_seed(0)
+    gaps = shortfalls(model, list(Decoder(model, PROMPT, 40, settings)))
+    assert 10 < (gaps > 0).sum() < 38
+    assert gaps.mean() < 0.6  # any token at all would be about 2.5 below
+
+
+@pytest.mark.gpu
+def test_experts_never_sync():
+    experts = MODELS["experts"]().model.layers[0].mlp
+    x = torch.randn(2, 3, 96, device="cuda", dtype=torch.bfloat16)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = experts(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert result.isfinite().all()
+
+
+DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+
+
+@pytest.mark.parametrize("settings", [{"tie_word_embeddings": True}, DYNAMIC_ROPE])
+def test_quantize_then_generate(tmp_path, capsys, device, settings):
+    source, out = tmp_path / "source", tmp_path / "out"
+    model = tiny_model(eos_token_id=None, **settings)
+    model.save_pretrained(source)
+    word_tokenizer().save_pretrained(source)
+    assert main(["quantize", str(source), str(out), "--device", device, "--skip"]) == 0
+    loaded = nv.load_model(out, device="cpu")
+    assert torch.equal(logits_of(loaded), logits_of(nv.quantize_model(model, skip=())))
+    assert "Loading: 100%" in capsys.readouterr().err
+
+    options = ["--prompt", "w9", "--max-new-tokens", "6", "--device", device]
+    assert main(["generate", str(out), *options]) == 0
+    text, log = capsys.readouterr()
+    tokens = torch.tensor([5, 9, 6, *(int(word[1:]) for word in text.split())])
+    logits = logits_of(loaded, tokens[None])[0, 2:-1]
+    assert (logits.amax(-1) - logits[range(6), tokens[3:]]).max() < 0.1 * logits.std()
+    assert re.search(r"6 tokens: .* [\d.]+ tokens/s", log)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["quantize", FIXTURES / "llama-modelopt", FIXTURES / "llama-modelopt"], "own folder"),
+        (["quantize", FIXTURES / "llama-modelopt", FIXTURES / "README.md"], "is a file"),
+        (["generate", FIXTURES / "llama-modelopt", "--prompt", "a"], "no tokenizer"),
+        (["generate", FIXTURES / "absent", "--prompt", "a"], "does not exist"),
+        (["generate", "a", "--prompt", "a", "--max-new-tokens", "0"], "at least 1"),
+        (["generate", "a", "--prompt", "a", "--top-p", "2"], "at most 1"),
+    ],
+)
+def test_bad_commands(capsys, arguments, message):
+    assert main(list(map(str, arguments))) == 2
+    assert message in capsys.readouterr().err

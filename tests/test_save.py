@@ -1,0 +1,157 @@
+"""quantize_model and save_model."""
+
+import itertools
+import os
+
+import pytest
+import torch
+import transformers
+from model_support import CHECKPOINTS, FIXTURES, copy_of, distance, logits_of, tiny_model
+from safetensors.torch import load_file
+
+import nvfp4_gemv as nv
+
+FEW_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+DENSE = [
+    ("llama", {"attention_bias": True, "mlp_bias": True}, ("lm_head",)),
+    ("llama", {}, ()),
+    ("llama", {"tie_word_embeddings": True}, ()),
+    ("qwen2", {"tie_word_embeddings": True}, ("lm_head", "layers.0", "v_proj")),
+    ("gemma3_text", {"head_dim": 16}, ("lm_head",)),
+    ("phi3", {}, ("lm_head",)),
+]
+MIXTURES = [
+    ("mixtral", {}, ("lm_head",)),
+    ("mixtral", {"hidden_act": "gelu"}, ("layers.1.mlp",)),
+    ("qwen2_moe", {"num_experts": 4, "shared_expert_intermediate_size": 32} | FEW_EXPERTS, ()),
+]
+
+
+def with_decoded_weights(folder, kind, settings):
+    """transformers' own model and loader, on the checkpoint's values."""
+    weights = nv.load_weights(folder)
+    plain = {k: v.dequantize() if isinstance(v, nv.NVFP4Tensor) else v for k, v in weights.items()}
+    empty = tiny_model(kind, **settings)
+    empty.config.tie_word_embeddings = "lm_head.weight" not in plain
+    options = {"config": empty.config, "state_dict": plain, "dtype": torch.float32}
+    return type(empty).from_pretrained(None, **options)
+
+
+@pytest.mark.parametrize(("kind", "settings", "skip"), DENSE + MIXTURES)
+def test_quantize_save_and_load(tmp_path, device, kind, settings, skip):
+    model = tiny_model(kind, **settings).to(device)
+    before = logits_of(model)
+    assert nv.quantize_model(model, skip=skip) is model
+    after = logits_of(model)
+    assert 0.01 < distance(after, before) < 0.3
+    nv.save_model(model, tmp_path)
+    loaded = nv.load_model(tmp_path, device=device)
+    assert torch.equal(logits_of(loaded), after)
+    assert distance(after, logits_of(with_decoded_weights(tmp_path, kind, settings))) < 0.03
+    tied = loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert tied == loaded.config.tie_word_embeddings == model.config.tie_word_embeddings
+
+
+@pytest.mark.parametrize(("kind", "settings", "skip"), DENSE)
+def test_transformers_reads_it_back(tmp_path, kind, settings, skip):
+    model = nv.quantize_model(tiny_model(kind, **settings), skip=skip)
+    nv.save_model(model, tmp_path)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert distance(logits_of(theirs), logits_of(model)) < 0.03
+
+
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+def test_a_loaded_checkpoint_is_saved_whole(tmp_path, checkpoint, monkeypatch):
+    monkeypatch.setattr("nvfp4_gemv.models.save.SHARD_BYTES", 50_000)
+    model = nv.load_model(FIXTURES / checkpoint, device="cpu")
+    nv.save_model(model, tmp_path)
+    shards = list(tmp_path.glob("model-*.safetensors"))
+    assert len(shards) > 2
+    assert distance(logits_of(nv.load_model(tmp_path, device="cpu")), logits_of(model)) < 0.003
+    if "a16" in checkpoint:
+        ours = {name: x for shard in shards for name, x in load_file(shard).items()}
+        theirs = load_file(FIXTURES / checkpoint / "model.safetensors")
+        assert ours.keys() == theirs.keys()
+        for name, tensor in theirs.items():
+            torch.testing.assert_close(ours[name].float(), tensor.float(), rtol=2e-7, atol=0)
+
+
+def test_names_and_scales_are_what_other_runtimes_expect(tmp_path):
+    nv.save_model(nv.quantize_model(tiny_model("mixtral")), tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    assert tensors["model.layers.0.block_sparse_moe.gate.weight"].dtype == torch.bfloat16
+    for module, parts in (
+        ("self_attn", ("q_proj", "v_proj")),
+        ("block_sparse_moe.experts.7", ("w1", "w3")),
+    ):
+        assert torch.equal(
+            *(tensors[f"model.layers.0.{module}.{x}.weight_global_scale"] for x in parts)
+        )
+
+
+def contents(folder):
+    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_failure_at_any_step_leaves_the_old_checkpoint(tmp_path, monkeypatch):
+    folder, model = copy_of("llama-modelopt", tmp_path), nv.quantize_model(tiny_model())
+    before = contents(folder)
+    monkeypatch.setattr("nvfp4_gemv.models.save.SHARD_BYTES", 40_000)
+    calls = []
+
+    def failing(function):
+        def call(*arguments):
+            calls.append(function)
+            if len(calls) == step:
+                raise OSError("No space left on device")
+            return function(*arguments)
+
+        return call
+
+    for name in ("fsync", "replace"):
+        monkeypatch.setattr(os, name, failing(getattr(os, name)))
+    for step in itertools.count(1):  # noqa: B007
+        calls.clear()
+        try:
+            nv.save_model(model, folder)
+            break
+        except OSError:
+            assert contents(folder) == before
+    assert step > 10
+    assert torch.equal(logits_of(nv.load_model(folder, device="cpu")), logits_of(model))
+    assert contents(folder)["expected.safetensors"] == before["expected.safetensors"]
+    assert not {"model.safetensors", "hf_quant_config.json"} & contents(folder).keys()
+
+
+def test_a_float32_model_becomes_bfloat16():
+    model = nv.quantize_model(tiny_model(dtype=torch.float32))
+    assert model.model.rotary_emb.inv_freq.dtype == torch.float32
+    assert distance(logits_of(model), logits_of(nv.quantize_model(tiny_model()))) < 0.3
+    assert model.dtype == torch.bfloat16
+
+
+def test_a_ragged_layer_is_left_with_a_warning():
+    with pytest.warns(UserWarning, match="down_proj stays unquantised: K = 40"):
+        model = nv.quantize_model(tiny_model(intermediate_size=40))
+    assert type(model.model.layers[0].mlp.down_proj) is torch.nn.Linear
+    assert logits_of(model).isfinite().all()
+
+
+def test_bad_models(tmp_path):
+    model = tiny_model()
+    with pytest.raises(ValueError, match="call quantize_model first"):
+        nv.save_model(model, tmp_path / "out")
+    with pytest.raises(ValueError, match="no linear layer"):
+        nv.quantize_model(model, skip="*")
+    weight = model.model.layers[1].mlp.down_proj.weight.data
+    weight[0, 0] = torch.nan
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.down_proj has a NaN"):
+        nv.quantize_model(model)
+    assert not any(isinstance(module, nv.NVFP4Linear) for module in model.modules())
+    weight[0, 0] = 0
+    with pytest.raises(ValueError, match=r"use nvfp4_gemv\.save_model"):
+        nv.quantize_model(model).save_pretrained(tmp_path / "out")
+    model.model.layers[0].mlp.up_proj.weight_scale_2[0] *= 2
+    with pytest.raises(ValueError, match=r"up_proj\.weight has the global scales"):
+        nv.save_model(model, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
