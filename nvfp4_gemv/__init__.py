@@ -13,11 +13,13 @@ from .ops.linear import linear
 from .ops.product import gemm, gemv
 from .quantization import quantize
 from .tensor import NVFP4Tensor
+from .tuning import autotune
 
 __all__ = [
     "NVFP4Linear",
     "NVFP4Tensor",
     "__version__",
+    "autotune",
     "from_blocked",
     "gemm",
     "gemv",

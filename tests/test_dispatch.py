@@ -150,6 +150,11 @@ def test_gemms_for_each_gpu(major, kernel):
     assert choose_grouped_gemm(mixed, gpu(major)).name == "portable"
 
 
+def test_groups_of_mixed_sizes_get_the_tile_that_cuts_none():
+    groups = tuple(LinearProblem(m, 4096, 7168) for m in (80, 176, 128, 72, 64, 248, 96, 160))
+    assert choose_grouped_gemm(GroupedProblem(groups, False), gpu(9)) == ("wgmma", (256, 1))
+
+
 def test_experts_by_their_mean_number_of_tokens():
     choices = [choose_experts(LinearProblem(t, 1536, 2048, 128), gpu(9)) for t in (8, 1024, 12800)]
     assert [(name, config[-1]) for name, config in choices] == [

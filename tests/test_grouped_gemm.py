@@ -3,6 +3,7 @@ import torch
 from support import NAN_SCALE, assert_accurate, assert_same_bits_over_runs, capture, with_padding
 
 import nvfp4_gemv as nv
+from nvfp4_gemv.dispatch import Choice
 from nvfp4_gemv.reference import Operands
 
 # M, N, K, L.
@@ -43,6 +44,21 @@ def test_each_group_has_its_own_sizes(grouped_backend, layout, dtype):
     results = grouped_backend(*lists(given), alpha=1e-4, out_dtype=dtype)
     assert {result.dtype for result in results} == {dtype}
     assert_all_accurate(results, groups, [1e-4] * len(groups))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", [(256, 1), (96, 1), (192, 2), (128, 3)])
+def test_groups_mix_every_size_of_tile(monkeypatch, config):
+    if "wgmma" not in nv.kernels("grouped_gemm", "cuda"):
+        pytest.skip("not Hopper")
+    monkeypatch.setattr(
+        "nvfp4_gemv.ops.grouped_gemm.plan_launch", lambda *_: Choice("wgmma", config)
+    )
+    sizes = (5, 250, 64, 190, 90, 129, 128, 300)
+    groups = [
+        Operands.random(m, 768 + 64 * i, 1, "cuda", n=4000, seed=i) for i, m in enumerate(sizes)
+    ]
+    assert_all_accurate(nv.grouped_gemm(*lists(groups), alpha=1e-4), groups, [1e-4] * len(groups))
 
 
 def test_each_form_of_alpha(grouped_backend):

@@ -33,24 +33,29 @@ class alignas(16) ExpertTable {
  public:
   // Called by every thread. Waits for earlier kernels, and zeroes the rows past the last offset.
   __device__ void build(const ExpertParams& params, int tile_tokens) {
-    const LinearParams& p = params.linear;
-    const int experts = p.batches;
-    if (threadIdx.x * 32 < experts) prefetch_to_l2(params.offsets + threadIdx.x * 32);
+    if (threadIdx.x * 32 < params.linear.batches) prefetch_to_l2(params.offsets + threadIdx.x * 32);
     wait_for_earlier_kernels();
+    fill(params, tile_tokens);
+    zero_the_rest(params.linear);
+  }
+
+  // The same, but first from a guess: the offsets as they are while earlier kernels still run. They
+  // are seldom written that late. `prepare` follows each attempt, and may do no more than prefetch.
+  template <class Prepare>
+  __device__ void build_early(const ExpertParams& params, int tile_tokens, Prepare prepare) {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < experts; i += blockDim.x) {
-      ends_[i] = min(int(load_bytes<4>(params.offsets + i)), int(p.tokens));
+    for (bool guessed = true;; guessed = false) {
+      fill(params, tile_tokens);
+      prepare();
+      if (!guessed) break;
+      wait_for_earlier_kernels();
+      bool differs = false;
+#pragma unroll 1
+      for (int i = threadIdx.x; i < experts_; i += blockDim.x)
+        differs |= ends_[i] != end_of(params, i);
+      if (!__syncthreads_or(differs)) break;
     }
-    __syncthreads();
-    if (warp_index() == 0) number_pieces(experts, tile_tokens);
-    __syncthreads();
-#pragma unroll 1
-    for (int64_t token = ends_[experts - 1] + blockIdx.x; token < p.tokens; token += gridDim.x) {
-#pragma unroll 1
-      for (int64_t row = threadIdx.x; row < p.n >> p.gated; row += blockDim.x)
-        store_output(p.out, 0, token, row, 0);
-    }
-    __syncwarp();
+    zero_the_rest(params.linear);
   }
 
   __device__ int pieces() const { return pieces_before_[experts_]; }
@@ -67,6 +72,35 @@ class alignas(16) ExpertTable {
   }
 
  private:
+  // From L2, since L1 may hold the guess.
+  __device__ static int end_of(const ExpertParams& params, int expert) {
+    int offset;
+    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];"
+                 : "=r"(offset)
+                 : "l"(params.offsets + expert)
+                 : "memory");
+    return min(offset, int(params.linear.tokens));
+  }
+
+  __device__ void fill(const ExpertParams& params, int tile_tokens) {
+    const int experts = params.linear.batches;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < experts; i += blockDim.x) ends_[i] = end_of(params, i);
+    __syncthreads();
+    if (warp_index() == 0) number_pieces(experts, tile_tokens);
+    __syncthreads();
+  }
+
+  __device__ void zero_the_rest(const LinearParams& p) const {
+#pragma unroll 1
+    for (int64_t token = ends_[experts_ - 1] + blockIdx.x; token < p.tokens; token += gridDim.x) {
+#pragma unroll 1
+      for (int64_t row = threadIdx.x; row < p.n >> p.gated; row += blockDim.x)
+        store_output(p.out, 0, token, row, 0);
+    }
+    __syncwarp();
+  }
+
   // The combination of the values of the lanes before this one, from 0.
   template <class Combine>
   __device__ static int scan_before(int value, Combine combine) {

@@ -12,22 +12,18 @@ using namespace ring;
 
 class ExpertJobs {
  public:
-  __device__ ExpertJobs(const ExpertTable& table, int rows, int tile_tokens)
-      : table_(table),
-        tile_tokens_(tile_tokens),
-        partition_(Partition::of(rows, max(table.pieces(), 1), gridDim.x, true)) {
-    if (table.pieces() == 0) partition_.panels = 0;
+  __device__ ExpertJobs(const ExpertTable& table, int tile_tokens)
+      : table_(table), tile_tokens_(tile_tokens) {}
+
+  // Once the table is built.
+  __device__ void start(int rows) {
+    partition_ = Partition::of(rows, max(table_.pieces(), 1), gridDim.x, true);
+    if (table_.pieces() == 0) partition_.panels = 0;
+    if (!done()) first_ = look_up();
   }
 
   __device__ bool done() const { return index_ >= partition_.panels; }
-
-  __device__ Job peek() const {
-    const Panel panel = partition_[index_];
-    const ExpertPiece piece = table_[panel.batch];
-    return {{piece.expert, panel.row, panel.octets},
-            piece.token,
-            min(piece.token_end - piece.token, tile_tokens_)};
-  }
+  __device__ Job peek() const { return index_ == blockIdx.x ? first_ : look_up(); }
 
   __device__ Job next() {
     const Job job = peek();
@@ -36,9 +32,18 @@ class ExpertJobs {
   }
 
  private:
+  __device__ Job look_up() const {
+    const Panel panel = partition_[index_];
+    const ExpertPiece piece = table_[panel.batch];
+    return {{piece.expert, panel.row, panel.octets},
+            piece.token,
+            min(piece.token_end - piece.token, tile_tokens_)};
+  }
+
   const ExpertTable& table_;
   int tile_tokens_;
   Partition partition_;
+  Job first_;
   int index_ = blockIdx.x;
 };
 
@@ -52,8 +57,12 @@ __global__ void __launch_bounds__(kMaxThreads + kFactorThreads, 1)
   auto& table = *(reinterpret_cast<ExpertTable*>(shared + source.stages_offset) - 1);
   multiply_tokens<kType, kTokenTiles, false, false>(source, params.linear, layout, shared, [&] {
     if (threadIdx.x == 0) prefetch_map(source.codes);
-    table.build(params, layout.tokens);
-    return ExpertJobs(table, source.rows, layout.tokens);
+    ExpertJobs jobs(table, layout.tokens);
+    table.build_early(params, layout.tokens, [&] {
+      jobs.start(source.rows);
+      if (!jobs.done() && is_consumer(source)) prefetch_start(source, jobs.peek());
+    });
+    return jobs;
   });
 }
 

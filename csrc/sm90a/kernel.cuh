@@ -32,12 +32,32 @@ __device__ auto& shared_of(const Schedule&) {
   return *reinterpret_cast<typename Schedule::Shared*>(tile_memory + sizeof(Barriers));
 }
 
+// This CTA's Works. Rounds alternate in direction, which evens out Works that get shorter.
+template <class Schedule>
+class TileWalk {
+ public:
+  __device__ explicit TileWalk(const Schedule& schedule)
+      : schedule_(schedule), size_(schedule.size(shared_of(schedule))) {}
+
+  // Stops at the end, or at a tile for which `body` returns false.
+  template <class Body>
+  __device__ __forceinline__ void take_while(Body body) {
+#pragma unroll 1
+    for (; index_ < size_; index_ += step_, step_ = 2 * gridDim.x - step_) {
+      if (!body(Tile(schedule_.work(shared_of(schedule_), index_)))) break;
+    }
+  }
+
+ private:
+  const Schedule& schedule_;
+  const int size_;
+  int index_ = blockIdx.x;
+  int step_ = 2 * (gridDim.x - blockIdx.x) - 1;
+};
+
 template <class Schedule, class Body>
 __device__ void for_each_tile(const Schedule& schedule, Body body) {
-  const int size = schedule.size(shared_of(schedule));
-#pragma unroll 1
-  for (int index = blockIdx.x; index < size; index += gridDim.x)
-    body(Tile(schedule.work(shared_of(schedule), index)));
+  TileWalk(schedule).take_while([&](const Tile& tile) { return body(tile), true; });
 }
 
 template <int kTokens, class Schedule>
@@ -50,47 +70,66 @@ __device__ void produce(const Schedule& schedule, int warp, Pipe weights, Pipe t
     if (elect_one())
       for_each_tile(schedule, [&](const Tile& tile) { copy_codes(tile, weights, wait); });
   } else if (elect_one()) {
-    for_each_tile(schedule, [&](const Tile& tile) { copy_tokens<kTokens>(tile, tokens, wait); });
+    for_each_tile(schedule, [&](const Tile& tile) {
+      copy_tokens(tile, kTokens == kOwnTile ? tile.problem->tile_tokens : kTokens, tokens, wait);
+    });
   }
 }
 
 template <FloatType kType, int kTokens, class Schedule>
-__device__ void consume(const Schedule& schedule, const Pipe& weights, const Pipe& tokens,
-                        Inbox& inbox, float4* received) {
-  Mainloop<kType, kTokens> mainloop(weights, tokens);
-  bool first = true;
-  for_each_tile(schedule, [&](const Tile& tile) {
-    if (first) {
-      const LinearParams& p = tile.problem->params;
-      if (threadIdx.x < kTileRows) RowEpilogue::prefetch(p, tile.batch, tile.row + threadIdx.x);
-      // One stage is enough: memory keeps ahead of this kernel once it runs.
-      prefetch_rows(p.weight, tile.batch, tile.row, min(kTileRows, int(p.n) - tile.row),
-                    tile.k_begin, min(tile.k_begin + kStageK, int(p.k)), kConsumers);
-      wait_for_earlier_kernels();
-      first = false;
-    }
-    const TileOutput output(tile);
-    float sums[kTokens / 2];
-    mainloop.multiply(tile, sums);
-    const Share share(tile, kTokens);
-    if (split_count() > 1) exchange_sums(tile, share, sums, inbox, received);
-    output.store(share, sums, OrderedDecoder<kType>::kRescale);
+__device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& weights,
+                                        const Pipe& tokens, Inbox& inbox, float4* received) {
+  Mainloop<kType> mainloop(weights, tokens);
+  TileWalk walk(schedule);
+  int next_size = 0;
+  walk.take_while([&](const Tile& tile) {
+    const LinearParams& p = tile.problem->params;
+    if (threadIdx.x < kTileRows) RowEpilogue::prefetch(p, tile.batch, tile.row + threadIdx.x);
+    // One stage is enough: memory keeps ahead of this kernel once it runs.
+    prefetch_rows(p.weight, tile.batch, tile.row, min(kTileRows, int(p.n) - tile.row), tile.k_begin,
+                  min(tile.k_begin + kStageK, int(p.k)), kConsumers);
+    next_size = tile.problem->tile_tokens;
+    return false;
   });
+  wait_for_earlier_kernels();
+  // Inlined, since a call would break the pipeline of wgmmas.
+  const auto take_tiles = [&](auto size) __attribute__((always_inline)) {
+    constexpr int kSize = decltype(size)::kValue;
+    if (kTokens == kOwnTile && next_size != kSize) return;
+    walk.take_while([&](const Tile& tile) __attribute__((always_inline)) {
+      next_size = tile.problem->tile_tokens;
+      if (kTokens == kOwnTile && next_size != kSize) return false;
+      const TileOutput output(tile);
+      float sums[kSize / 2];
+      mainloop.template multiply<kSize>(tile, sums);
+      const Share share(tile, kSize);
+      if (split_count() > 1) exchange_sums(tile, share, sums, inbox, received);
+      output.store(share, sums, OrderedDecoder<kType>::kRescale);
+      return true;
+    });
+  };
+  // One loop after another. In a loop around a switch, what each size hoists would add up.
+  if constexpr (kTokens == kOwnTile) {
+    for_each_tile_size(take_tiles);
+  } else {
+    take_tiles(TileSize<kTokens>{});
+  }
 }
 
 template <FloatType kType, int kTokens, class Schedule>
 __global__ void __launch_bounds__(kThreads, 1)
-    wgmma_kernel(const __grid_constant__ Schedule schedule, int token_slots) {
+    wgmma_kernel(const __grid_constant__ Schedule schedule, int token_slots, int any_slot_bytes) {
+  const int token_bytes = kTokens == kOwnTile ? any_slot_bytes : slot_bytes(kTokens);
   let_next_kernel_start();
   auto& barriers = *reinterpret_cast<Barriers*>(tile_memory);
   uint8_t* weight_memory = tile_memory + kHeaderBytes<Schedule>;
   uint8_t* token_memory = weight_memory + kWeightStages * sizeof(WeightStage);
-  uint8_t* received = token_memory + token_slots * slot_bytes(kTokens);
+  uint8_t* received = token_memory + token_slots * token_bytes;
   barriers.weights.init(kWeightStages, kScaleCopiers + 1, kConsumerWarps);
   barriers.tokens.init(token_slots, 1, kConsumerWarps);
   barriers.inbox.open();
   const Pipe weights(barriers.weights, weight_memory, sizeof(WeightStage), kWeightStages);
-  const Pipe tokens(barriers.tokens, token_memory, slot_bytes(kTokens), token_slots);
+  const Pipe tokens(barriers.tokens, token_memory, token_bytes, token_slots);
   schedule.prepare(shared_of(schedule));
   __syncthreads();
 
@@ -107,42 +146,30 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <FloatType kType, int kTokens, class Schedule>
 void launch_tiles(const Schedule& schedule, int64_t works, const WgmmaConfig& config,
-                  cudaStream_t stream) {
+                  int token_bytes, cudaStream_t stream) {
   require(config.splits >= 1 && config.splits <= kMaxSplits && works <= 1 << 30,
           "invalid configuration for the wgmma kernel");
   const DeviceInfo& device = current_device();
   const int room = device.shared_bytes_per_cta - kHeaderBytes<Schedule> - inbox_bytes(config) -
                    kWeightStages * sizeof(WeightStage);
-  const int token_slots = std::min(kMaxSlots, room / slot_bytes(kTokens));
+  const int token_slots = std::min(kMaxSlots, room / token_bytes);
   require(token_slots >= 2, "this tile leaves no room for so many splits");
   const dim3 grid(config.splits > 1 ? works : std::min<int64_t>(works, device.sm_count),
                   config.splits);
   const LaunchShape shape{grid, kThreads, device.shared_bytes_per_cta, {1, grid.y}};
-  launch_dependent<wgmma_kernel<kType, kTokens, Schedule>>(shape, stream, schedule, token_slots);
+  launch_dependent<wgmma_kernel<kType, kTokens, Schedule>>(shape, stream, schedule, token_slots,
+                                                           token_bytes);
 }
 
 // Runs `works` Works of a schedule, with the kernel for the configuration's tile.
 template <FloatType kType, class Schedule>
 void launch_schedule(const Schedule& schedule, int64_t works, const WgmmaConfig& config,
                      cudaStream_t stream) {
-  switch (config.tile_tokens) {
-    case 32:
-      return launch_tiles<kType, 32>(schedule, works, config, stream);
-    case 64:
-      return launch_tiles<kType, 64>(schedule, works, config, stream);
-    case 96:
-      return launch_tiles<kType, 96>(schedule, works, config, stream);
-    case 128:
-      return launch_tiles<kType, 128>(schedule, works, config, stream);
-    case 160:
-      return launch_tiles<kType, 160>(schedule, works, config, stream);
-    case 192:
-      return launch_tiles<kType, 192>(schedule, works, config, stream);
-    case 256:
-      return launch_tiles<kType, 256>(schedule, works, config, stream);
-    default:
-      throw std::invalid_argument("the wgmma kernel has no tile of that many tokens");
-  }
+  for_each_tile_size([&](auto size) {
+    constexpr int kSize = decltype(size)::kValue;
+    if (kSize == config.tile_tokens)
+      launch_tiles<kType, kSize>(schedule, works, config, slot_bytes(kSize), stream);
+  });
 }
 
 }  // namespace nvfp4::sm90a

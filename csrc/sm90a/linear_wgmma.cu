@@ -26,7 +26,7 @@ struct DenseSchedule {
 void linear_wgmma(const LinearParams& p, const WgmmaConfig& config, cudaStream_t stream) {
   if (p.tokens == 0 || p.n == 0 || p.batches == 0) return;
   const Problem problem = make_problem(p, config);
-  const TileOrder order = TileOrder::of(p, config);
+  const TileOrder order = TileOrder::of(problem);
   const int64_t works = p.batches * order.row_tiles * order.token_tiles;
   const DenseSchedule schedule{problem, order, int(works)};
   if (p.x.type == FloatType::kFloat16) {

@@ -17,7 +17,8 @@ struct WgmmaConfig {
 // requirements.
 void linear_wgmma(const LinearParams& params, const WgmmaConfig& config, cudaStream_t stream);
 
-// Up to kMaxGroups such products, with x in bfloat16, in one launch.
+// Up to kMaxGroups such products, with x in bfloat16, in one launch. The configuration's tile
+// is the largest that a group may take.
 void grouped_wgmma(const std::vector<LinearParams>& groups, const WgmmaConfig& config,
                    cudaStream_t stream);
 

@@ -14,11 +14,10 @@ namespace nvfp4::sm90a {
 // The first of this consumer thread's two rows in a tile.
 __device__ inline int lane_row() { return threadIdx.x / 4 * 2; }
 
-template <FloatType kType, int kTokens>
+template <FloatType kType>
 class Mainloop {
   using Decoder = OrderedDecoder<kType>;
   static constexpr int kStepBlocks = kStepK / kBlockSize;
-  static constexpr int kSlotSteps = steps_per_slot(kTokens);
 
   // Two blocks of each of the lane's rows.
   struct Piece {
@@ -27,13 +26,13 @@ class Mainloop {
   };
 
  public:
-  using Sums = float[kTokens / 2];
-
   __device__ Mainloop(const Pipe& weights, const Pipe& tokens)
       : weights_(weights), tokens_(tokens), finished_tokens_(tokens) {}
 
   // While the tensor cores work on one step, the next is decoded into the other fragments.
-  __device__ void multiply(const Tile& tile, Sums& sums) {
+  template <int kTokens>
+  __device__ void multiply(const Tile& tile, float (&sums)[kTokens / 2]) {
+    constexpr int kSlotSteps = steps_per_slot(kTokens);
 #pragma unroll
     for (float& sum : sums) sum = 0;
     pin(sums);

@@ -7,18 +7,16 @@ namespace nvfp4::sm90a {
 
 constexpr int kScaleCopiers = 64;
 
-template <int kTokens>
-__device__ void copy_tokens(const Tile& tile, Pipe& pipe, WaitOnce& wait) {
-  constexpr int kSteps = steps_per_slot(kTokens);
+__device__ inline void copy_tokens(const Tile& tile, int tile_tokens, Pipe& pipe, WaitOnce& wait) {
   prefetch_map(tile.problem->x);
 #pragma unroll 1
   for (int k = tile.k_begin; k < tile.k_end; pipe.advance()) {
     uint8_t* slot = pipe.wait_until_free();
-    pipe.full_barrier().arrive_and_expect(slot_bytes(kTokens));
+    pipe.full_barrier().arrive_and_expect(slot_bytes(tile_tokens));
     wait();
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step, k += kStepK) {
-      load_box(slot + step * step_bytes(kTokens), tile.problem->x,
+    for (int step = 0; step < steps_per_slot(tile_tokens); ++step, k += kStepK) {
+      load_box(slot + step * step_bytes(tile_tokens), tile.problem->x,
                {k / (kWordBytes / 2), tile.token, tile.batch}, pipe.full_barrier());
     }
   }

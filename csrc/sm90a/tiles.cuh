@@ -16,6 +16,33 @@ constexpr int kStepK = 64;    // one swizzled row of x
 constexpr int kStageK = 256;  // one swizzled row of codes
 constexpr int kStageSteps = kStageK / kStepK;
 
+template <int kTokens>
+struct TileSize {
+  static constexpr int kValue = kTokens;
+};
+
+#pragma nv_exec_check_disable
+template <class Body>
+__host__ __device__ __forceinline__ void for_each_tile_size(Body body) {
+  body(TileSize<256>{});
+  body(TileSize<192>{});
+  body(TileSize<160>{});
+  body(TileSize<128>{});
+  body(TileSize<96>{});
+  body(TileSize<64>{});
+  body(TileSize<32>{});
+}
+
+// The smallest, or 0 if there is none.
+inline int tile_that_holds(int tokens) {
+  int tile = 0;
+  for_each_tile_size([&](auto size) { tile = tokens <= size.kValue ? size.kValue : tile; });
+  return tile;
+}
+
+// In place of a kernel's tile: each problem has its own, and they come from large to small.
+constexpr int kOwnTile = 0;
+
 struct WeightStage {
   uint4 codes[kTileRows][8];  // piece p of row r is at p ^ r % 8
   uint32_t scales[kTileRows][kStageSteps];
@@ -49,6 +76,7 @@ struct Problem {
   LinearParams params;
   bool wide_scales;
   Pairs pairs;
+  int tile_tokens;
 };
 
 inline Pairs pairs_of(const LinearParams& p) {
@@ -63,14 +91,18 @@ inline Pairs pairs_of(const LinearParams& p) {
 
 inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config) {
   require(p.tokens <= 1 << 30, "too many tokens for the wgmma kernel");
-  require(config.tile_tokens > 0 && config.splits <= ceil_div(p.k, kStageK),
+  require(config.tile_tokens > 0 && config.tile_tokens == tile_that_holds(config.tile_tokens) &&
+              config.splits <= ceil_div(p.k, kStageK),
           "invalid configuration for the wgmma kernel");
   const WordRows x{
       p.x.data, 2 * p.k, p.tokens, p.batches, 2 * p.x.row_stride, 2 * p.x.batch_stride};
   return {
       map_codes(p.weight, p.n, p.k, p.batches, kStageK / 2, kTileRows, CU_TENSOR_MAP_SWIZZLE_128B),
-      make_tensor_map(x, 2 * kStepK, config.tile_tokens, CU_TENSOR_MAP_SWIZZLE_128B), p,
-      allows_wide_scales(p.weight, p.k), pairs_of(p)};
+      make_tensor_map(x, 2 * kStepK, config.tile_tokens, CU_TENSOR_MAP_SWIZZLE_128B),
+      p,
+      allows_wide_scales(p.weight, p.k),
+      pairs_of(p),
+      config.tile_tokens};
 }
 
 // What a cluster computes at a time: a tile of rows by a tile of tokens.
@@ -102,9 +134,9 @@ struct TileOrder {
   int row_tiles;
   int token_tiles;
 
-  static TileOrder of(const LinearParams& p, const WgmmaConfig& config) {
-    return {config.tile_tokens, int(ceil_div(p.n, kTileRows)),
-            int(ceil_div(p.tokens, config.tile_tokens))};
+  static TileOrder of(const Problem& problem) {
+    return {problem.tile_tokens, int(ceil_div(problem.params.n, kTileRows)),
+            int(ceil_div(problem.params.tokens, problem.tile_tokens))};
   }
 
   __device__ Work operator()(const Problem& problem, unsigned index) const {

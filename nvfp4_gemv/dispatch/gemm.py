@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..formats import ceil_div
 from .linear import LINEAR_KERNELS, portable_tile
 from .target import Choice, Kernel, LinearProblem, Problem, Target, choose
-from .wgmma import wgmma_config
+from .wgmma import grouped_wgmma_config
 
 MAX_GROUPS = 16  # a launch; kMaxGroups in csrc/params.h
 
@@ -67,7 +67,7 @@ GROUPED_GEMM_KERNELS: tuple[Kernel[GroupedProblem], ...] = (
         "wgmma",
         lambda target: target.major == 9,
         k_multiple=64,
-        configure=lambda problem, target: wgmma_config(problem.groups, target),
+        configure=lambda problem, target: grouped_wgmma_config(problem.groups, target),
     ),
     Kernel("portable", lambda target: target.major >= 8, configure=_portable_config),
 )

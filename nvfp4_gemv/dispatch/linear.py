@@ -62,7 +62,7 @@ LINEAR_KERNELS: tuple[Kernel[LinearProblem], ...] = (
         "wgmma",
         lambda target: target.major == 9,
         k_multiple=64,
-        configure=lambda problem, target: wgmma_config([problem], target),
+        configure=wgmma_config,
     ),
     Kernel("portable", lambda target: target.major >= 8, configure=portable_tile),
 )

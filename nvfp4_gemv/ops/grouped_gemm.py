@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .. import tuning
 from ..checks import require_device, require_dtype, require_tensor
 from ..dispatch import Choice, target_of
 from ..dispatch.gemm import (
@@ -135,6 +136,11 @@ def _run(
     busy = [index for index, group in enumerate(shapes) if not group.empty]
     launches = [busy[first : first + MAX_GROUPS] for first in range(0, len(busy) or 1, MAX_GROUPS)]
     choices = [plan_launch(tuple(shapes[i] for i in some), device, kernel) for some in launches]
+    if tuning.in_use and kernel == "auto" and busy:
+        trial = functools.partial(_run, a, b, sfa, sfb, None, factors, shapes[0].dtype)
+        case = tuning.Case("grouped_gemm", device, tuple((x.left, x.right) for x in shapes))
+        if winner := tuning.overruling(case, choices[0].name, trial):
+            return _run(a, b, sfa, sfb, out, factors, out_dtype, winner)
 
     if out is None:
         out = [group.new_result() for group in shapes]

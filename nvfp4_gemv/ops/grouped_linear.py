@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import tuning
 from .._native import ops
 from ..checks import require_device, require_dtype, require_tensor
 from ..dispatch import Choice, target_of
@@ -74,6 +75,7 @@ def _run(
 ) -> torch.Tensor:
     if codes.dim() != 3:
         raise ValueError(f"weight has {codes.dim()} dimensions; expected [E, N, K]")
+    run = functools.partial(_run, x, codes, scales, global_scale, offsets, gated)
     codes, scales = codes.permute(1, 2, 0), scales.permute(1, 2, 0)
     weight, choice = plan_experts(
         (x.shape, x.dtype, x.device),
@@ -85,6 +87,10 @@ def _run(
     out = x.new_empty((len(x), output_columns(weight.rows, gated)))
     if 0 in (len(x), weight.rows, weight.k, weight.batches):
         return out.zero_()
+    if tuning.in_use and kernel == "auto":
+        case = tuning.Case("grouped_linear", x.device, (len(x), weight))
+        if winner := tuning.overruling(case, choice.name, run):
+            return run(winner)
     if global_scale is not None and global_scale.dim() == 3:
         global_scale = global_scale.permute(1, 2, 0)
     tensors = (aligned_rows(x, len(x)), *readable(weight, codes, scales), out, global_scale)

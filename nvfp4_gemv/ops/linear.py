@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import tuning
 from ..checks import require_tensor
 from ..dispatch import Choice, target_of
 from ..dispatch.linear import choose_linear
@@ -129,6 +130,11 @@ def _run(
     out = x.new_empty(plan.shape)
     if weight.k == 0 or plan.tokens == 0 or weight.rows == 0:
         return out.zero_() if bias is None else out.copy_(silu_mul(bias) if gated else bias)
+    if tuning.in_use and kernel == "auto":
+        run = functools.partial(_run, x, codes, scales, global_scale, bias, static_weight, gated)
+        case = tuning.Case("linear", x.device, (plan.tokens, weight))
+        if winner := tuning.overruling(case, plan.choice.name, run):
+            return run(winner)
     codes, scales = readable(weight, codes, scales)
     # A copy that was just made is work in flight.
     static_weight = bool(static_weight) and not (weight.copy_codes or weight.copy_scales)

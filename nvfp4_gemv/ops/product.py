@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import tuning
 from .._native import ops
 from ..checks import require_tensor
 from ..dispatch import Choice, target_of
@@ -190,6 +191,10 @@ def _run(
         out_dtype,
     )
     factor = split_alpha(alpha, shapes.device)
+    if tuning.in_use and kernel == "auto" and not shapes.empty:
+        inputs = (op, a, b, sfa, sfb)
+        if winner := _overruling(inputs, out, alpha, beta, shapes, name):
+            return _run(*inputs, out, alpha, beta, out_dtype, winner)
     if out is None:
         out = shapes.new_result()
     else:
@@ -210,6 +215,18 @@ def _run(
     else:
         _multiply(op, Choice(name, config), shapes.product(a, b, sfa, sfb, out, *factor), beta)
     return out
+
+
+def _overruling(
+    inputs: Any, out: Any, alpha: float | torch.Tensor, beta: float, shapes: Shapes, default: str
+) -> str | None:
+    def trial(kernel: str) -> torch.Tensor:
+        op, a, b, sfa, sfb = inputs
+        old = out.detach().clone() if beta != 0 else None
+        return _run(op, a, b, sfa, sfb, old, alpha, beta, shapes.dtype, kernel)
+
+    case = tuning.Case(inputs[0], shapes.device, (shapes.left, shapes.right))
+    return tuning.overruling(case, default, trial)
 
 
 def _multiply(op: str, choice: Choice, product: Product, beta: float) -> None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import torch
 
+from .. import tuning
 from ..dispatch import target_of
 from ..dispatch.gemm import choose_gemm
 from ..dispatch.linear import choose_linear
@@ -42,7 +44,8 @@ def _run(
     if bias is not None:
         check_bias((bias.shape, bias.dtype, bias.device), right.rows, meta.device)
     tokens = math.prod(leading)
-    x_codes, x_scales = (x.reshape(tokens, x.shape[-1]) for x in (x_codes, x_scales))
+    given = (x_codes, x_scales)
+    x_codes, x_scales = (x.reshape(tokens, x.shape[-1]) for x in given)
     left = check_operand("x", *(Metadata(*signature("x", x)) for x in (x_codes, x_scales)))
 
     # CUTLASS's epilogue has one alpha, and takes the bias as the old value of the output.
@@ -58,6 +61,11 @@ def _run(
     out = result.view(tokens, right.rows)
     if 0 in problem:
         return result.zero_() if bias is None else result.copy_(bias)
+    if tuning.in_use and kernel == "auto":
+        run = functools.partial(_run, *given, token_scales, codes, scales, row_scales, bias)
+        case = tuning.Case("gemm", meta.device, (left, right, plain))
+        if winner := tuning.overruling(case, choice.name, run):
+            return run(winner)
     x, weight = (
         Matrix(left, *readable(left, x_codes, x_scales)),
         Matrix(right, *readable(right, codes, scales)),

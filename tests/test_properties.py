@@ -1,0 +1,186 @@
+"""Random sizes, strides, offsets, layouts and dtypes, for every kernel of every operation.
+
+Each tensor lies in a buffer of 0xFF, which is a NaN in every type of scale and value.
+NVFP4_EXAMPLES sets the number of examples for each kernel.
+"""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+from hypothesis import strategies as st
+from support import NAN_SCALE, assert_accurate, with_padding
+
+import nvfp4_gemv as nv
+from nvfp4_gemv.formats import FLOAT_DTYPES, HALF_DTYPES
+from nvfp4_gemv.layouts import blocked_strides
+from nvfp4_gemv.reference import (
+    Expected,
+    Operands,
+    exact_experts,
+    exact_linear,
+    exact_values,
+    random_values,
+    random_weight,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:K is not contiguous")
+GUARD = 64
+ALPHA = 2.0**-16
+seeds = st.integers(0, 1000)
+
+
+def for_examples(test):
+    settings = hypothesis.settings(
+        max_examples=int(
+            os.environ.get("NVFP4_EXAMPLES", 150 if torch.cuda.is_available() else 25)
+        ),
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    return settings(hypothesis.given(data=st.data())(test))
+
+
+def sizes(largest):
+    edges = [edge + step for edge in (8, 16, 64, 128, 256) for step in (-1, 0, 1)]
+    return st.integers(0, largest) | st.sampled_from([x for x in edges if x <= largest])
+
+
+def draw_k(data, backend, largest=4608):
+    step = next(step for step in (16, 32, 64) if backend.takes(step))
+    return step * data.draw(st.integers(0, 20) | st.integers(1, largest // step), "K / step")
+
+
+def scattered(data, tensor):
+    """The same values, usually in the same order of dimensions, with gaps around and between."""
+    usual = sorted(range(tensor.dim()), key=tensor.stride)
+    order = data.draw(st.sampled_from([usual, usual, usual, usual[::-1]]), "order")
+    gaps = st.sampled_from([0, 0, 16, 16, 48, 4, 1])
+    strides, span = [0] * tensor.dim(), 1
+    for axis in order:
+        strides[axis] = span
+        span = span * max(1, tensor.shape[axis]) + data.draw(gaps, "gap")
+    offset = GUARD + data.draw(gaps, "offset")
+    size = (offset + span + GUARD) * tensor.element_size()
+    buffer = torch.full((size,), 0xFF, dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
+    return buffer.as_strided(tensor.shape, strides, offset).copy_(tensor)
+
+
+def assert_guards_intact(out):
+    whole = torch.empty(0, dtype=torch.int16, device=out.device).set_(out.untyped_storage()).clone()
+    whole.as_strided(out.shape, out.stride(), out.storage_offset()).fill_(-1)
+    assert bool((whole == -1).all())
+
+
+def in_any_form(data, plain):
+    blocked, tensors = with_padding(plain, NAN_SCALE), []
+    for codes in plain[:2]:
+        dtype = data.draw(st.sampled_from([torch.uint8, torch.float4_e2m1fn_x2]))
+        tensors.append(scattered(data, codes).view(dtype))
+    for linear, flat in zip(plain[2:], blocked[2:], strict=True):
+        layout = data.draw(st.sampled_from(["linear", "flat", "6-D"]), "layout")
+        scales = scattered(data, linear if layout == "linear" else flat)
+        if layout == "6-D":
+            rows, cols, batches = linear.shape
+            shape = (32, 4, -(-rows // 128), 4, -(-cols // 4), batches)
+            scales = scales.as_strided(shape, blocked_strides(rows, cols))
+        tensors.append(scales.view(data.draw(st.sampled_from([torch.uint8, torch.float8_e4m3fn]))))
+    return tensors
+
+
+def draw_product(data, backend, n, dtype, largest_k=4608):
+    """The operands, an `out` that is full of noise, and the product."""
+    k, batches = draw_k(data, backend, largest_k), data.draw(st.integers(1, 3), "L")
+    m = data.draw(sizes(300 if backend.takes(k, n) else 16), "M")
+    plain = Operands.random(m, k, batches, backend.device, n=n, seed=data.draw(seeds))
+    out = scattered(data, random_values((batches, m, n), dtype, backend.device).permute(1, 2, 0))
+    return in_any_form(data, plain), out, plain.expected(ALPHA)
+
+
+@for_examples
+def test_gemv(gemv_backend, data):
+    operands, out, expected = draw_product(
+        data, gemv_backend, 1, data.draw(st.sampled_from(HALF_DTYPES))
+    )
+    assert_accurate(gemv_backend(*operands, out, alpha=ALPHA), expected)
+    assert_guards_intact(out)
+
+
+@for_examples
+def test_gemm(gemm_backend, data):
+    n, dtype = data.draw(sizes(270), "N"), data.draw(st.sampled_from(HALF_DTYPES))
+    operands, out, product = draw_product(data, gemm_backend, n, dtype, 1536)
+    beta = data.draw(st.sampled_from([0.0, -0.75]), "beta")
+    old = beta * out.double()
+    if beta == 0:
+        out.fill_(torch.nan)
+    alpha = data.draw(st.sampled_from([ALPHA, torch.tensor(ALPHA, device=out.device)]), "alpha")
+    gemm_backend(*operands, out, alpha=alpha, beta=beta)
+    assert_accurate(out, Expected(product.values + old, product.magnitudes + old.abs()))
+    assert_guards_intact(out)
+
+
+@for_examples
+def test_grouped_gemm(grouped_backend, data):
+    dtype = data.draw(st.sampled_from(HALF_DTYPES))
+    columns = data.draw(st.lists(sizes(270), min_size=1, max_size=3), "each N")
+    groups = [draw_product(data, grouped_backend, n, dtype, 1024) for n in columns]
+    operands, outs, _ = zip(*groups, strict=True)
+    grouped_backend(*zip(*operands, strict=True), outs, alpha=ALPHA)
+    for _, out, expected in groups:
+        assert_accurate(out, expected)
+        assert_guards_intact(out)
+
+
+def draw_layer(data, backend, tokens, *experts):
+    k, gated = draw_k(data, backend), data.draw(st.booleans(), "gated")
+    n = data.draw(sizes(300), "N") * (1 + gated)
+    x = random_values((tokens, k), data.draw(st.sampled_from(HALF_DTYPES)), backend.device)
+    per_row = data.draw(st.booleans(), "a scale for each row")
+    weight = random_weight((*experts, n, k), backend.device, data.draw(seeds), per_row=per_row)
+    parts = (scattered(data, part) for part in (weight.data, weight.scales, weight.global_scale))
+    return scattered(data, x), nv.NVFP4Tensor(*parts), gated
+
+
+@for_examples
+def test_linear(linear_backend, data):
+    tokens = data.draw(sizes(300 if linear_backend.takes(64, 300) else 16), "tokens")
+    x, weight, gated = draw_layer(data, linear_backend, tokens)
+    dtype = data.draw(st.sampled_from([None, *FLOAT_DTYPES]), "bias")
+    bias = dtype and scattered(data, random_values(weight.shape[:1], dtype, x.device))
+    expected = exact_linear(x, weight, bias)
+    assert_accurate(
+        linear_backend(x, weight, bias, gated=gated), expected.gated() if gated else expected
+    )
+
+
+@for_examples
+def test_grouped_linear(experts_backend, data):
+    counts = data.draw(st.lists(st.integers(0, 3) | sizes(140), min_size=1, max_size=5), "counts")
+    x, weight, gated = draw_layer(data, experts_backend, sum(counts) + 2, len(counts))
+    offsets = torch.tensor(counts, device=x.device).cumsum(0, dtype=torch.int32)
+    expected = exact_experts(x, weight, offsets)
+    x[-2:] = torch.nan
+    result = experts_backend(x, weight, scattered(data, offsets), gated=gated)
+    assert_accurate(result, expected.gated() if gated else expected)
+
+
+@for_examples
+def test_conversions(device, data):
+    shape = (data.draw(st.integers(1, 3)), data.draw(sizes(140)), 16 * data.draw(sizes(40)))
+    x = random_values(shape, data.draw(st.sampled_from(FLOAT_DTYPES)), "cpu", data.draw(seeds))
+    packed, plain = nv.quantize(scattered(data, x.to(device))), nv.quantize(x)
+    codes, scales = (
+        scattered(data, part.view(torch.uint8)) for part in (packed.data, packed.scales)
+    )
+    assert torch.equal(codes.cpu(), plain.data)
+    assert torch.equal(scales.cpu(), plain.scales.view(torch.uint8))
+    assert torch.equal(
+        nv.NVFP4Tensor(codes, scales).dequantize().double(), exact_values(codes, scales)
+    )
+    batch_last = scales.permute(1, 2, 0)
+    blocked = scattered(data, nv.to_blocked(batch_last))
+    assert torch.equal(nv.from_blocked(blocked, *batch_last.shape), batch_last)
