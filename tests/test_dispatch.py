@@ -139,20 +139,21 @@ def test_wgmma_splits_k_only_where_the_grid_is_short():
 
 
 @pytest.mark.parametrize(
-    ("major", "kernel"), [(8, "portable"), (9, "wgmma"), (10, "cutlass_1sm"), (12, "portable")]
+    ("major", "kernel"),
+    [(8, "portable"), (9, "wgmma_spread"), (10, "cutlass_1sm"), (12, "portable")],
 )
 def test_gemms_for_each_gpu(major, kernel):
     problem = LinearProblem(128, 4096, 7168)
     assert choose_gemm(problem, gpu(major)).name == kernel
     assert choose_gemm(problem._replace(k=48), gpu(major)).name == "portable"
-    assert choose_grouped_gemm(GroupedProblem((problem,) * 3, True), gpu(major)).name == kernel
+    assert choose_grouped_gemm(GroupedProblem((problem,) * 5, True), gpu(major)).name == kernel
     mixed = GroupedProblem((problem, problem._replace(k=48)), False)
     assert choose_grouped_gemm(mixed, gpu(major)).name == "portable"
 
 
 def test_groups_of_mixed_sizes_get_the_tile_that_cuts_none():
     groups = tuple(LinearProblem(m, 4096, 7168) for m in (80, 176, 128, 72, 64, 248, 96, 160))
-    assert choose_grouped_gemm(GroupedProblem(groups, False), gpu(9)) == ("wgmma", (256, 1))
+    assert choose_grouped_gemm(GroupedProblem(groups, False), gpu(9)) == ("wgmma_spread", (256,))
 
 
 def test_experts_by_their_mean_number_of_tokens():

@@ -12,6 +12,8 @@ from support import (
 )
 
 import nvfp4_gemv as nv
+from nvfp4_gemv.dispatch import target_of
+from nvfp4_gemv.dispatch.wgmma import workspace_bytes
 from nvfp4_gemv.reference import (
     Expected,
     Operands,
@@ -147,9 +149,11 @@ def test_waits_for_a_slow_producer(gemm_gpu, late):
     assert_accurate(gemm_gpu(*inputs, out, alpha=1e-4), final.expected(1e-4))
 
 
-def test_scratch_is_the_decoded_smaller_operand(gemm_gpu):
+def test_scratch_is_the_decoded_smaller_operand_and_partial_sums(gemm_gpu):
     operands = Operands.random(4096, 2048, 1, "cuda", n=16).blocked()
     out = gemm_gpu(*operands)
     torch.cuda.reset_peak_memory_stats()
     gemm_gpu(*operands, out)
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 16 * 2048 * 2
+    sums = workspace_bytes(32, target_of(out.device)) if "spread" in gemm_gpu.kernel else 0
+    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert scratch <= 16 * 2048 * 2 + sums

@@ -58,6 +58,15 @@ def test_sampling_varies_within_its_limits(device):
 
 
 @pytest.mark.gpu
+def test_a_model_that_syncs_decodes_without_a_graph():
+    model = MODELS["llama"]()
+    model.model.norm.register_forward_hook(lambda module, x, y: y + 0 * y.max().item())
+    with pytest.warns(UserWarning, match="without a CUDA graph"):
+        tokens = list(Decoder(model, PROMPT, 8, transformers.GenerationConfig()))
+    assert shortfalls(model, tokens).max() < 0.1
+
+
+@pytest.mark.gpu
 def test_experts_never_sync():
     experts = MODELS["experts"]().model.layers[0].mlp
     x = torch.randn(2, 3, 96, device="cuda", dtype=torch.bfloat16)

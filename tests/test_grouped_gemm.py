@@ -47,12 +47,13 @@ def test_each_group_has_its_own_sizes(grouped_backend, layout, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", [(256, 1), (96, 1), (192, 2), (128, 3)])
-def test_groups_mix_every_size_of_tile(monkeypatch, config):
+@pytest.mark.parametrize("kernel", ["wgmma", "wgmma_spread"])
+@pytest.mark.parametrize("tile", [256, 96])
+def test_groups_mix_every_size_of_tile(monkeypatch, kernel, tile):
     if "wgmma" not in nv.kernels("grouped_gemm", "cuda"):
         pytest.skip("not Hopper")
     monkeypatch.setattr(
-        "nvfp4_gemv.ops.grouped_gemm.plan_launch", lambda *_: Choice("wgmma", config)
+        "nvfp4_gemv.ops.grouped_gemm.plan_launch", lambda *_: Choice(kernel, (tile,))
     )
     sizes = (5, 250, 64, 190, 90, 129, 128, 300)
     groups = [

@@ -40,14 +40,16 @@ def with_decoded_weights(folder, kind, settings):
 @pytest.mark.parametrize(("kind", "settings", "skip"), DENSE + MIXTURES)
 def test_quantize_save_and_load(tmp_path, device, kind, settings, skip):
     model = tiny_model(kind, **settings).to(device)
-    before = logits_of(model)
+    before = {name: x.float().cpu() for name, x in model.state_dict().items()}
     assert nv.quantize_model(model, skip=skip) is model
     after = logits_of(model)
-    assert 0.01 < distance(after, before) < 0.3
     nv.save_model(model, tmp_path)
     loaded = nv.load_model(tmp_path, device=device)
     assert torch.equal(logits_of(loaded), after)
-    assert distance(after, logits_of(with_decoded_weights(tmp_path, kind, settings))) < 0.03
+    decoded = with_decoded_weights(tmp_path, kind, settings)
+    assert distance(after, logits_of(decoded)) < 0.03
+    # Rounding normal weights to NVFP4 moves them by a tenth.
+    assert 0.08 < max(distance(x, before[name]) for name, x in decoded.state_dict().items()) < 0.12
     tied = loaded.lm_head.weight is loaded.model.embed_tokens.weight
     assert tied == loaded.config.tie_word_embeddings == model.config.tie_word_embeddings
 

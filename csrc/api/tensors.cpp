@@ -65,6 +65,11 @@ FloatType float_type(const Tensor& tensor) {
   }
 }
 
+int64_t compact_bytes(const Tensor& tensor) {
+  require(tensor.is_contiguous(), "expected a compact tensor");
+  return tensor.numel() * tensor.element_size();
+}
+
 void require_same_device(const Tensor& tensor, const Tensor& other) {
   require(tensor.get_device_index() == other.get_device_index(), "expected a single device");
 }

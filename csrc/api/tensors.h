@@ -43,6 +43,7 @@ struct MatrixView {
 
 MatrixView matrix_view(const Tensor& tensor);
 FloatType float_type(const Tensor& tensor);
+int64_t compact_bytes(const Tensor& tensor);
 void require_same_device(const Tensor& tensor, const Tensor& other);
 
 // `codes` and `scales` in gemv's forms: batch last, and the scales linear or blocked.

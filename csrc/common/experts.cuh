@@ -31,9 +31,13 @@ struct ExpertPiece {
 
 class alignas(16) ExpertTable {
  public:
+  __device__ static void prefetch(const ExpertParams& params) {
+    if (threadIdx.x * 8 < params.linear.batches) prefetch_to_l2(params.offsets + threadIdx.x * 8);
+  }
+
   // Called by every thread. Waits for earlier kernels, and zeroes the rows past the last offset.
   __device__ void build(const ExpertParams& params, int tile_tokens) {
-    if (threadIdx.x * 32 < params.linear.batches) prefetch_to_l2(params.offsets + threadIdx.x * 32);
+    prefetch(params);
     wait_for_earlier_kernels();
     fill(params, tile_tokens);
     zero_the_rest(params.linear);
@@ -79,7 +83,7 @@ class alignas(16) ExpertTable {
                  : "=r"(offset)
                  : "l"(params.offsets + expert)
                  : "memory");
-    return min(offset, int(params.linear.tokens));
+    return max(0, min(offset, int(params.linear.tokens)));
   }
 
   __device__ void fill(const ExpertParams& params, int tile_tokens) {

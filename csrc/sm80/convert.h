@@ -26,8 +26,9 @@ struct DequantizeParams {
 
 void dequantize(const DequantizeParams& params, cudaStream_t stream);
 
-// Up to kMaxGroups matrices to bfloat16, in one launch.
-void dequantize_groups(const std::vector<DequantizeParams>& groups, cudaStream_t stream);
+// Up to kMaxGroups matrices to bfloat16, in one launch. It also zeroes the next kernel's flags.
+void dequantize_groups(const std::vector<DequantizeParams>& groups, void* flags, int64_t flag_bytes,
+                       cudaStream_t stream);
 
 // Linear scales with any strides, in bytes.
 struct LinearScales {

@@ -19,11 +19,15 @@ __global__ void __launch_bounds__(kDequantizeThreads)
 }
 
 __global__ void __launch_bounds__(kDequantizeThreads)
-    dequantize_groups_kernel(const __grid_constant__ GroupList<DequantizeParams> list) {
+    dequantize_groups_kernel(const __grid_constant__ GroupList<DequantizeParams> list, uint4* flags,
+                             int flag_count) {
   let_next_kernel_start();
   int cta = blockIdx.x;
   const DequantizeParams& p = list.find(cta);
   Dequantizer<FloatType::kBFloat16>::run(p, int64_t(cta) * kDequantizeThreads + threadIdx.x);
+  if (blockIdx.x > 0) return;
+  wait_for_earlier_kernels();
+  for (int i = threadIdx.x; i < flag_count; i += kDequantizeThreads) flags[i] = {};
 }
 
 void check(const DequantizeParams& p) {
@@ -49,7 +53,9 @@ void dequantize(const DequantizeParams& p, cudaStream_t stream) {
   launch<FloatType::kBFloat16>(p, stream);
 }
 
-void dequantize_groups(const std::vector<DequantizeParams>& groups, cudaStream_t stream) {
+void dequantize_groups(const std::vector<DequantizeParams>& groups, void* flags, int64_t flag_bytes,
+                       cudaStream_t stream) {
+  require(aligned_to(16, flags, flag_bytes) && flag_bytes <= INT_MAX, "flags come in 16 bytes");
   GroupList<DequantizeParams> list;
   for (const DequantizeParams& p : groups) {
     check(p);
@@ -58,7 +64,8 @@ void dequantize_groups(const std::vector<DequantizeParams>& groups, cudaStream_t
   }
   if (list.size() > 0)
     launch_dependent<dequantize_groups_kernel>({unsigned(list.size()), kDequantizeThreads}, stream,
-                                               list);
+                                               list, static_cast<uint4*>(flags),
+                                               int(flag_bytes / 16));
 }
 
 }  // namespace nvfp4

@@ -15,6 +15,7 @@ constexpr int kDequantizeThreads = 256;
 template <FloatType kType>
 struct Dequantizer {
   static constexpr int kRows = 4;
+  static constexpr int kEarlyCtas = 1024;  // about as many as start before the wait ends
   static constexpr int kValues = kType == FloatType::kFloat32 ? 4 : 8;
 
   __host__ __device__ static int64_t threads(const DequantizeParams& p) {
@@ -27,6 +28,13 @@ struct Dequantizer {
     const int k = (thread - group * pieces) * kValues;
     const int64_t batch = p.batches == 1 ? 0 : group / groups;
     const int64_t first_row = (group - batch * groups) * kRows;
+    // A short launch is mostly the wait, and then one trip to memory. This takes the trip first.
+    if (const int r = threadIdx.x % 8;
+        r < kRows && first_row + r < p.rows && blockIdx.x < kEarlyCtas) {
+      prefetch_to_l2(code_row(p.matrix, batch, first_row + r) + k / 2);
+      prefetch_to_l2(scale_row(p.matrix, batch, first_row + r) +
+                     scale_column(p.matrix, k / kBlockSize));
+    }
     // A CTA's first thread always gets here, so no kernel ends before those ahead of it.
     wait_for_earlier_kernels();
     uint32_t codes[kRows], scales[kRows];

@@ -54,6 +54,7 @@ __global__ void __launch_bounds__(kMaxThreads + kFactorThreads, 1)
                         const __grid_constant__ ExpertParams params,
                         const __grid_constant__ Layout layout) {
   extern __shared__ __align__(128) uint8_t shared[];
+  ExpertTable::prefetch(params);
   auto& table = *(reinterpret_cast<ExpertTable*>(shared + source.stages_offset) - 1);
   multiply_tokens<kType, kTokenTiles, false, false>(source, params.linear, layout, shared, [&] {
     if (threadIdx.x == 0) prefetch_map(source.codes);
@@ -77,7 +78,7 @@ auto launcher_for(int tokens) {
 
 void experts_ring(const ExpertParams& params, const ExpertRingConfig& config, cudaStream_t stream) {
   const LinearParams& p = params.linear;
-  const RingConfig ring{config.warps, config.stages};
+  const RingConfig ring{config.warps, config.stages, 1, config.workers};
   const Layout layout{config.tile_tokens, ring.warps, 1, config.tile_tokens <= 8 ? 2 : 1};
   check_experts(params);
   check_tokens(layout.tokens, ring, layout.slots);

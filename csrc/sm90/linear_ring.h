@@ -20,6 +20,7 @@ void linear_ring(const LinearParams& params, const LinearRingConfig& config, cud
 struct ExpertRingConfig {
   int warps = 16;
   int stages = 4;
+  int workers = 0;
   int tile_tokens = 8;  // up to 16; an expert with more has its weight read once for each tile
 };
 

@@ -18,6 +18,7 @@ struct GroupSchedule {
   struct Shared {};
 
   GroupList<Group> list;
+  Spread spread;
 
   __device__ void prepare(Shared&) const {}
   __device__ int size(const Shared&) const { return list.size(); }
@@ -31,35 +32,46 @@ struct GroupSchedule {
 
 }  // namespace
 
-void grouped_wgmma(const std::vector<LinearParams>& groups, const WgmmaConfig& config,
+void grouped_wgmma(const std::vector<LinearParams>& groups, const GroupedWgmmaConfig& config,
                    cudaStream_t stream) {
   require(config.tile_tokens > 0, "invalid configuration for the wgmma kernel");
   std::vector<Problem> problems;
   for (const LinearParams& p : groups) {
-    require(p.x.type == FloatType::kBFloat16, "grouped products take x in bfloat16");
+    require(p.x.type == FloatType::kBFloat16 && !p.gated, "groups take x in bfloat16, and no gate");
     if (p.tokens == 0 || p.n == 0 || p.batches == 0) continue;
     const int tokens = ceil_div(p.tokens, ceil_div(p.tokens, config.tile_tokens));
-    problems.push_back(make_problem(p, {tile_that_holds(tokens), config.splits}));
+    problems.push_back(make_problem(p, {tile_that_holds(tokens)}));
   }
-  const auto cost = [](const Problem& x) { return std::pair(x.tile_tokens, x.params.k); };
+  if (problems.empty()) return;
+  const auto size = [](const Problem* x) { return std::pair(x->tile_tokens, x->params.k); };
   std::vector<const Problem*> sorted;
   for (const Problem& problem : problems) sorted.push_back(&problem);
-  std::stable_sort(sorted.begin(), sorted.end(),
-                   [&](auto a, auto b) { return cost(*a) > cost(*b); });
+  std::stable_sort(sorted.begin(), sorted.end(), [&](auto a, auto b) { return size(a) > size(b); });
 
   GroupSchedule schedule;
-  WgmmaConfig largest{0, config.splits};
+  std::vector<WorkRun> runs;
   int token_bytes = 0;
   for (const Problem* problem : sorted) {
     const TileOrder order = TileOrder::of(*problem);
-    schedule.list.add({*problem, order},
-                      problem->params.batches * order.row_tiles * order.token_tiles);
-    largest.tile_tokens = std::max(largest.tile_tokens, problem->tile_tokens);
+    const int64_t works = problem->params.batches * order.row_tiles * order.token_tiles;
+    schedule.list.add({*problem, order}, works);
+    runs.push_back({int(works), int(ceil_div(problem->params.k, kStageK)), problem->tile_tokens});
     token_bytes = std::max(token_bytes, slot_bytes(problem->tile_tokens));
   }
-  if (!sorted.empty())
-    launch_tiles<FloatType::kBFloat16, kOwnTile>(schedule, schedule.list.size(), largest,
-                                                 token_bytes, stream);
+  const int largest = sorted[0]->tile_tokens;
+  Spread& spread = schedule.spread;
+  if (config.workspace) {
+    plan_spread(runs, std::min(current_device().sm_count, kMaxSpreadCtas), spread);
+    spread.flags = static_cast<int*>(config.workspace);
+    spread.sums = static_cast<float4*>(config.workspace) + kSpreadFlagBytes / sizeof(float4);
+    spread.slot_size = largest * kTileRows / 4;
+    const int64_t bytes = kSpreadFlagBytes + spread.ctas * spread.slot_size * sizeof(float4);
+    require(aligned_to(16, config.workspace) && config.workspace_bytes >= bytes,
+            "the workspace is too small, or misaligned");
+  }
+  launch_tiles<FloatType::kBFloat16, kOwnTile>(
+      schedule, config.workspace ? spread.ctas : schedule.list.size(), {largest}, token_bytes,
+      stream);
 }
 
 }  // namespace nvfp4

@@ -3,13 +3,15 @@
 // A CTA owns a tile of 128 weight rows by up to 256 tokens. One warpgroup produces (producers.cuh);
 // two consume 64 rows each (mainloop.cuh). CTAs are persistent, and take Works in turn from a
 // schedule. Where Works are too few to fill the GPU, a cluster splits each one's K
-// (common/cluster.cuh), and takes no other.
+// (common/cluster.cuh), and takes no other; or, if the schedule has a `spread`, CTAs take even runs
+// of stages (spread.h).
 #pragma once
 
 #include <algorithm>
 #include <type_traits>
 
 #include "common/launch.cuh"
+#include "sm90a/handoff.cuh"
 #include "sm90a/producers.cuh"
 #include "sm90a/tile_output.cuh"
 
@@ -32,27 +34,56 @@ __device__ auto& shared_of(const Schedule&) {
   return *reinterpret_cast<typename Schedule::Shared*>(tile_memory + sizeof(Barriers));
 }
 
-// This CTA's Works. Rounds alternate in direction, which evens out Works that get shorter.
+template <class Schedule, class = void>
+constexpr bool kSpreads = false;
+template <class Schedule>
+constexpr bool kSpreads<Schedule, std::void_t<decltype(Schedule::spread)>> = true;
+
+// This CTA's tiles.
 template <class Schedule>
 class TileWalk {
  public:
   __device__ explicit TileWalk(const Schedule& schedule)
-      : schedule_(schedule), size_(schedule.size(shared_of(schedule))) {}
+      : schedule_(schedule), size_(schedule.size(shared_of(schedule))) {
+    if constexpr (kSpreads<Schedule>) {
+      if (schedule.spread.ctas == 0) return;
+      const Place* own = schedule.spread.starts + spread_place();
+      index_ = own[0].work;
+      size_ = own[1].work + (own[1].stage > 0);
+      step_ = 1;
+    }
+  }
 
   // Stops at the end, or at a tile for which `body` returns false.
   template <class Body>
   __device__ __forceinline__ void take_while(Body body) {
 #pragma unroll 1
-    for (; index_ < size_; index_ += step_, step_ = 2 * gridDim.x - step_) {
-      if (!body(Tile(schedule_.work(shared_of(schedule_), index_)))) break;
+    for (; index_ < size_; index_ += step_) {
+      if (!body(current())) break;
     }
   }
 
  private:
+  __device__ Tile current() const {
+    Tile tile{schedule_.work(shared_of(schedule_), index_)};
+    int begin = 0, end = tile.stages();
+    if constexpr (!kSpreads<Schedule>) {
+      begin = split_rank() * end / split_count();
+      end = (split_rank() + 1) * end / split_count();
+    } else if (schedule_.spread.ctas > 0) {
+      const Place* own = schedule_.spread.starts + spread_place();
+      begin = index_ == own[0].work ? own[0].stage : begin;
+      end = index_ == own[1].work ? own[1].stage : end;
+    }
+    tile.k_begin = begin * kStageK;
+    tile.k_end = end * kStageK;
+    return tile;
+  }
+
   const Schedule& schedule_;
-  const int size_;
+  int size_;
   int index_ = blockIdx.x;
-  int step_ = 2 * (gridDim.x - blockIdx.x) - 1;
+  int step_ = gridDim.x;
 };
 
 template <class Schedule, class Body>
@@ -102,9 +133,14 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& we
       const TileOutput output(tile);
       float sums[kSize / 2];
       mainloop.template multiply<kSize>(tile, sums);
-      const Share share(tile, kSize);
-      if (split_count() > 1) exchange_sums(tile, share, sums, inbox, received);
-      output.store(share, sums, OrderedDecoder<kType>::kRescale);
+      const Share share(tile, kSize, !kSpreads<Schedule>);
+      if constexpr (kSpreads<Schedule>) {
+        if (tile.k_begin > 0) return send_sums(schedule.spread, sums), true;
+        if (tile.k_end < tile.problem->params.k) collect_sums(schedule.spread, sums);
+      } else if (split_count() > 1) {
+        exchange_sums(tile, share, sums, inbox, received);
+      }
+      output.template store<!kSpreads<Schedule>>(share, sums, OrderedDecoder<kType>::kRescale);
       return true;
     });
   };

@@ -17,9 +17,19 @@ struct WgmmaConfig {
 // requirements.
 void linear_wgmma(const LinearParams& params, const WgmmaConfig& config, cudaStream_t stream);
 
-// Up to kMaxGroups such products, with x in bfloat16, in one launch. The configuration's tile
-// is the largest that a group may take.
-void grouped_wgmma(const std::vector<LinearParams>& groups, const WgmmaConfig& config,
+constexpr int kMaxSpreadCtas = 160;
+constexpr int kSpreadFlagBytes = 32 * kMaxSpreadCtas;
+
+struct GroupedWgmmaConfig {
+  int tile_tokens = 128;  // the largest that a group may take
+  // With a workspace, the Works' stages are spread evenly over the SMs. It holds kSpreadFlagBytes
+  // of zeros, and then 512 bytes for each SM and each token of the largest tile.
+  void* workspace = nullptr;
+  int64_t workspace_bytes = 0;
+};
+
+// Up to kMaxGroups such products, with x in bfloat16, in one launch.
+void grouped_wgmma(const std::vector<LinearParams>& groups, const GroupedWgmmaConfig& config,
                    cudaStream_t stream);
 
 void experts_wgmma(const ExpertParams& params, int tile_tokens, cudaStream_t stream);

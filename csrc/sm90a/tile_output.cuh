@@ -13,10 +13,10 @@ struct Share {
   int begin;
   int end;
 
-  __device__ Share(const Tile& tile, int tile_tokens) {
+  __device__ Share(const Tile& tile, int tile_tokens, bool split) {
     const int octets = ceil_div(min(tile.token_end - tile.token, tile_tokens), 8);
-    size = ceil_div(octets, split_count());
-    begin = min(octets, split_rank() * size);
+    size = split ? ceil_div(octets, split_count()) : octets;
+    begin = split ? min(octets, split_rank() * size) : 0;
     end = min(octets, begin + size);
   }
 };
@@ -55,11 +55,7 @@ __device__ void exchange_sums(const Tile& tile, const Share& share, float (&sums
 #pragma unroll
     for (int octet = 0; octet < kCount / 4; ++octet) {
       if (octet < share.begin || octet >= share.end) continue;
-      const float4 part = parts[octet * kConsumers];
-      sums[4 * octet] += part.x;
-      sums[4 * octet + 1] += part.y;
-      sums[4 * octet + 2] += part.z;
-      sums[4 * octet + 3] += part.w;
+      add_to(sums + 4 * octet, parts[octet * kConsumers]);
     }
   }
 }
@@ -73,14 +69,14 @@ class TileOutput {
         factors_{RowEpilogue::load(p_, tile.batch, row_),
                  RowEpilogue::load(p_, tile.batch, row_ + 1)} {}
 
-  template <int kCount>
+  template <bool kMayGate, int kCount>
   __device__ void store(const Share& share, float (&sums)[kCount], float rescale) const {
     if (row_ >= p_.n) return;
     const RowEpilogue rows[2] = {RowEpilogue::finish(p_, factors_[0], rescale),
                                  RowEpilogue::finish(p_, factors_[1], rescale)};
     // The tokens to store, counted from this thread's first.
     const int begin = 8 * share.begin, end = min(8 * share.end, tile_.token_end - token());
-    if (p_.gated) {
+    if (kMayGate && p_.gated) {
       store_gated(rows, sums, begin, end);
     } else if (tile_.problem->pairs == Pairs::kNone) {
       store_singly(rows, sums, begin, end);

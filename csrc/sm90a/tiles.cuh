@@ -43,6 +43,13 @@ inline int tile_that_holds(int tokens) {
 // In place of a kernel's tile: each problem has its own, and they come from large to small.
 constexpr int kOwnTile = 0;
 
+__device__ inline void add_to(float* sums, float4 part) {
+  sums[0] += part.x;
+  sums[1] += part.y;
+  sums[2] += part.z;
+  sums[3] += part.w;
+}
+
 struct WeightStage {
   uint4 codes[kTileRows][8];  // piece p of row r is at p ^ r % 8
   uint32_t scales[kTileRows][kStageSteps];
@@ -119,11 +126,7 @@ struct Tile : Work {
   int k_begin;
   int k_end;  // a whole number of stages after k_begin
 
-  __device__ explicit Tile(const Work& work) : Work(work) {
-    const int stages = ceil_div(int(problem->params.k), kStageK);
-    k_begin = split_rank() * stages / split_count() * kStageK;
-    k_end = (split_rank() + 1) * stages / split_count() * kStageK;
-  }
+  __device__ int stages() const { return ceil_div(int(problem->params.k), kStageK); }
 };
 
 // Numbers the Works of one product. Neighbours share x or the weight through L2: they run down a

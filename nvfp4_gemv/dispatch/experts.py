@@ -18,10 +18,10 @@ def _likely_tokens(problem: LinearProblem) -> float:
     return min(problem.tokens, mean + 1.5 * math.sqrt(mean))
 
 
-def _ring_config(problem: LinearProblem, target: Target) -> tuple[int, int, int]:
+def _ring_config(problem: LinearProblem, target: Target) -> tuple[int, ...]:
     tile_tokens = 16 if _likely_tokens(problem) > 8 else max(1, min(problem.tokens, 8))
     ring = ring_config(problem.k, target.sm_count, max_warps=max_warps(target))
-    return max(ring.warps, 4 if tile_tokens <= 8 else 8), ring.stages, tile_tokens
+    return max(ring.warps, 4 if tile_tokens <= 8 else 8), ring.stages, ring.workers, tile_tokens
 
 
 def _wgmma_config(problem: LinearProblem, target: Target) -> tuple[int]:

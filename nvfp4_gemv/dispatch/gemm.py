@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..formats import ceil_div
-from .linear import LINEAR_KERNELS, portable_tile
+from .linear import LINEAR_KERNELS, RING_TOKENS, portable_tile
 from .target import Choice, Kernel, LinearProblem, Problem, Target, choose
-from .wgmma import grouped_wgmma_config
+from .wgmma import grouped_estimate, spreading_pays
 
 MAX_GROUPS = 16  # a launch; kMaxGroups in csrc/params.h
 
@@ -47,6 +47,15 @@ def _fills_two_sms(problem: LinearProblem) -> bool:
 
 GEMM_KERNELS: tuple[Kernel[LinearProblem], ...] = (
     *_cutlass_rows(lambda problem: True, _fills_two_sms),
+    Kernel(
+        "wgmma_spread",
+        lambda target: target.major == 9,
+        k_multiple=64,
+        preferred=lambda problem, target: (
+            problem.tokens > RING_TOKENS and spreading_pays(problem, target)
+        ),
+        configure=lambda problem, target: grouped_estimate([problem], target, True)[1:],
+    ),
     *LINEAR_KERNELS,
 )
 
@@ -64,10 +73,20 @@ GROUPED_GEMM_KERNELS: tuple[Kernel[GroupedProblem], ...] = (
         lambda problem: all(map(_fills_two_sms, problem.groups)),
     ),
     Kernel(
+        "wgmma_spread",
+        lambda target: target.major == 9,
+        k_multiple=64,
+        preferred=lambda problem, target: (
+            grouped_estimate(problem.groups, target, True)
+            < grouped_estimate(problem.groups, target, False)
+        ),
+        configure=lambda problem, target: grouped_estimate(problem.groups, target, True)[1:],
+    ),
+    Kernel(
         "wgmma",
         lambda target: target.major == 9,
         k_multiple=64,
-        configure=lambda problem, target: grouped_wgmma_config(problem.groups, target),
+        configure=lambda problem, target: grouped_estimate(problem.groups, target, False)[1:],
     ),
     Kernel("portable", lambda target: target.major >= 8, configure=_portable_config),
 )

@@ -14,7 +14,10 @@ TILE_ROWS = 128
 STAGE_K = 256
 TILE_TOKENS = (32, 64, 96, 128, 160, 192, 256)
 MAX_SPLITS = 8
-CLUSTER_START = 2.0  # microseconds
+SPREAD_FLAG_BYTES = 5120  # kSpreadFlagBytes in csrc/sm90a/linear_wgmma.h
+SPREAD_COST = 2.5  # microseconds
+# Past this, little is left to even out, and CTAs that move in step share more through L2.
+MAX_SPREAD_ROUNDS = 8
 # Shared memory for the slots of x and for the sums that other CTAs of a split send.
 SPARE_BYTES = 176_128
 
@@ -23,20 +26,19 @@ class WgmmaConfig(NamedTuple):
     tile_tokens: int
     splits: int
 
-    def slot_bytes(self) -> int:
-        return self.tile_tokens * (256 if self.tile_tokens <= 128 else 128)
-
     def evened(self, tokens: int) -> WgmmaConfig:
         """The smallest tile that cuts `tokens` into as few pieces as this one."""
         piece = ceil_div(tokens, max(1, ceil_div(tokens, self.tile_tokens)))
         return self._replace(tile_tokens=next(tile for tile in TILE_TOKENS if tile >= piece))
 
-    def fits(self, slot_bytes: int = 0) -> bool:
+    def fits(self) -> bool:
         inbox = (self.splits - 1) * ceil_div(self.tile_tokens // 8, self.splits) * 4096
-        return inbox + 3 * max(slot_bytes, self.slot_bytes()) <= SPARE_BYTES
+        slot = self.tile_tokens * (256 if self.tile_tokens <= 128 else 128)
+        return inbox + 3 * slot <= SPARE_BYTES
 
-    def works(self, tokens: int, n: int) -> int:
-        return ceil_div(tokens, self.tile_tokens) * ceil_div(n, TILE_ROWS)
+    def works(self, problem: LinearProblem) -> int:
+        token_tiles = ceil_div(problem.tokens, self.tile_tokens)
+        return problem.batches * token_tiles * ceil_div(problem.n, TILE_ROWS)
 
     def work_time(self, k: int) -> float:
         """Microseconds for one tile, fitted to an H100. Only the ratios matter."""
@@ -52,41 +54,54 @@ def candidates(k: int) -> list[WgmmaConfig]:
     return [config for config in configs if config.fits()]
 
 
+def _dense_time(config: WgmmaConfig, problem: LinearProblem, target: Target) -> float:
+    capacity = target.cluster_capacity[config.splits - 1]
+    rounds = ceil_div(config.works(problem), capacity) if capacity else math.inf
+    return rounds * config.work_time(problem.k)
+
+
 def wgmma_config(problem: LinearProblem, target: Target) -> WgmmaConfig:
-    def time(config: WgmmaConfig) -> float:
-        works = problem.batches * config.works(problem.tokens, problem.n)
-        capacity = target.cluster_capacity[config.splits - 1]
-        return ceil_div(works, capacity) * config.work_time(problem.k) if capacity else math.inf
-
-    return min(candidates(problem.k), key=time)
+    return min(candidates(problem.k), key=lambda config: _dense_time(config, problem, target))
 
 
-def grouped_wgmma_config(problems: Sequence[LinearProblem], target: Target) -> WgmmaConfig:
-    """The largest tile that a group may take. csrc/sm90a/grouped_wgmma.cu deals out the works."""
+class Estimate(NamedTuple):
+    time: float
+    tile_tokens: int  # the largest that a group takes
 
-    def time(config: WgmmaConfig) -> float:
-        capacity = target.cluster_capacity[config.splits - 1]
-        tiles = [config.evened(problem.tokens) for problem in problems]
-        slots = max((tile.slot_bytes() for tile in tiles), default=0)
-        if capacity == 0 or not config.fits(slots):
-            return math.inf
-        parts = [
-            (tile, tile.work_time(p.k), p.batches * tile.works(p.tokens, p.n))
-            for tile, p in zip(tiles, problems, strict=True)
-        ]
-        count = sum(count for *_, count in parts)
-        # A cluster takes only one work, so each later one pays for a launch.
-        launch = CLUSTER_START * (config.splits > 1 and count > capacity)
-        if count > 32 * capacity:
-            return sum((each + launch) * count for _, each, count in parts) / capacity
-        works = [
-            each + launch for _, each, count in sorted(parts, reverse=True) for _ in range(count)
-        ]
-        # Rounds alternate in direction.
-        loads = (
-            sum(works[cta :: 2 * capacity]) + sum(works[2 * capacity - 1 - cta :: 2 * capacity])
-            for cta in range(capacity)
-        )
-        return max(loads)
 
-    return min(candidates(min((problem.k for problem in problems), default=0)), key=time)
+def _grouped_estimate(
+    largest: int, problems: Sequence[LinearProblem], sms: int, spread: bool
+) -> Estimate:
+    tiles = [(WgmmaConfig(largest, 1).evened(problem.tokens), problem) for problem in problems]
+    works = sum(tile.works(problem) for tile, problem in tiles)
+    if works == 0:
+        return Estimate(0, largest)
+    largest = max(tile.tile_tokens for tile, _ in tiles)
+    mean = sum(tile.works(p) * tile.work_time(p.k) for tile, p in tiles) / works
+    if not spread:
+        # Works go from the largest tile down, so the first CTA has the longest of every round.
+        time, dealt = 0.0, 0
+        for tile, problem in sorted(tiles, key=lambda pair: (pair[0], pair[1].k), reverse=True):
+            rounds = ceil_div(dealt + tile.works(problem), sms) - ceil_div(dealt, sms)
+            time, dealt = time + rounds * tile.work_time(problem.k), dealt + tile.works(problem)
+        return Estimate(max(time, *(tile.work_time(p.k) for tile, p in tiles)), largest)
+    if works > MAX_SPREAD_ROUNDS * sms:
+        return Estimate(math.inf, largest)
+    collect = 0.2 + 0.004 * largest
+    ways = min(sms / works, math.sqrt(mean / collect))
+    return Estimate(mean / ways + max(ways, 1) * collect + SPREAD_COST, largest)
+
+
+def grouped_estimate(problems: Sequence[LinearProblem], target: Target, spread: bool) -> Estimate:
+    """The best of the grouped kernel's tiles, with whole works or spread (csrc/sm90a/spread.h)."""
+    estimates = (_grouped_estimate(x, problems, target.sm_count, spread) for x in TILE_TOKENS)
+    return min(estimates, key=lambda estimate: (estimate.time, -estimate.tile_tokens))
+
+
+def spreading_pays(problem: LinearProblem, target: Target) -> bool:
+    whole = _dense_time(wgmma_config(problem, target), problem, target)
+    return grouped_estimate([problem], target, True).time < whole
+
+
+def workspace_bytes(tile_tokens: int, target: Target) -> int:
+    return SPREAD_FLAG_BYTES + target.sm_count * tile_tokens * TILE_ROWS * 4

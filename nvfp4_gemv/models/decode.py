@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -59,6 +61,18 @@ def _processors(settings: Any) -> list[Any]:
     return chosen
 
 
+@contextmanager
+def _refusing_syncs() -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+
 class Decoder:
     """Reads the prompt, and then yields up to `count` tokens. `settings` is a GenerationConfig."""
 
@@ -103,15 +117,27 @@ class Decoder:
         self._advance(self.token, self.position.unsqueeze(0))
 
     def _capture(self) -> Callable[[], None]:
-        state = (self.token, self.position, self.history)
-        before = [tensor.clone() for tensor in state]
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self.model.device), lean_step(self.model):
-            self._step()  # libraries set themselves up on a first call, which no graph can hold
-            torch._foreach_copy_(state, before)
+            self._rehearse()  # libraries set themselves up on a first call, which no graph can hold
+            try:
+                with _refusing_syncs():
+                    self._rehearse()
+            except RuntimeError as error:
+                warnings.warn(f"this model decodes without a CUDA graph: {error}", stacklevel=2)
+                return self._step
             with torch.cuda.graph(graph):
                 self._step()
         return graph.replay
+
+    def _rehearse(self) -> None:
+        state = (self.token, self.position, self.history)
+        before = [tensor.clone() for tensor in state]
+        try:
+            self._step()
+        finally:
+            for tensor, old in zip(state, before, strict=True):
+                tensor.copy_(old)
 
     def __iter__(self) -> Iterator[int]:
         """A GPU works on the next token while the caller has this one."""

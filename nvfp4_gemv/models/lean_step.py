@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 import transformers
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import eager_mask
+from transformers.masking_utils import sdpa_mask
 
 from ..nn import NVFP4Linear
 
@@ -21,21 +23,33 @@ _ATTENTION = "nvfp4_one_token"
 def _attend(
     module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
 ) -> Any:
-    """The heads that share keys and values stand as that many queries, so nothing is repeated."""
+    """With a mask, torch's default kernel gives a head one CTA, however long the text."""
     batch, heads, tokens, width = query.shape
     usual = attention_mask is not None and attention_mask.shape[1] == tokens == 1
     if not usual or options.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    queries = query.reshape(batch, key.shape[1], -1, width)
-    result = torch.nn.functional.scaled_dot_product_attention(
-        queries, key, value, attention_mask, scale=options.get("scaling")
-    )
+    scale = options.get("scaling") or width**-0.5
+    problem = cuda.SDPAParams(query, key, value, attention_mask, 0.0, False, True)
+    if query.is_cuda and cuda.can_use_cudnn_attention(problem):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            result = torch.nn.functional.scaled_dot_product_attention(
+                query, key, value, attention_mask, scale=scale, enable_gqa=True
+            )
+    else:
+        # The heads that share keys and values stand as that many queries, so nothing is repeated.
+        queries = query.reshape(batch, key.shape[1], -1, width) * scale
+        result = (queries @ key.mT + attention_mask).softmax(-1) @ value
     return result.reshape(batch, 1, heads, -1), None
 
 
+def _additive_mask(dtype: torch.dtype = torch.float32, **options: Any) -> torch.Tensor:
+    """Made once a step. Each layer would convert a boolean one again."""
+    allowed = sdpa_mask(**options | {"allow_is_causal_skip": False})
+    return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)
+
+
 transformers.AttentionInterface.register(_ATTENTION, _attend)
-# An additive mask, made once a step. Each layer would convert a boolean one again.
-transformers.AttentionMaskInterface.register(_ATTENTION, eager_mask)
+transformers.AttentionMaskInterface.register(_ATTENTION, _additive_mask)
 
 
 def _as_one_kernel(norm: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:

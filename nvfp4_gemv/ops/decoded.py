@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .._native import ops
+from ..dispatch import target_of
+from ..dispatch.wgmma import SPREAD_FLAG_BYTES, workspace_bytes
 from . import cpu
 from .operands import Matrix, Operand, Product
 
@@ -43,6 +45,8 @@ def decode(matrix: Matrix) -> torch.Tensor:
 
 
 def gemm(name: str, product: Product, beta: float, config: tuple[int, ...]) -> None:
+    if name == "wgmma_spread":
+        return grouped_gemm(name, [product], config, beta)
     small, large, out = _smaller_first(product)
     tensors = (decode(small), large.codes, large.scales, out, product.alpha_tensor, None, None)
     linear_runner(name, large.info)(*tensors, product.alpha, beta, False, False, *config)
@@ -60,16 +64,27 @@ def alpha_lists(
     return tensors, slots, [number for _, number in factors]
 
 
-def grouped_gemm(name: str, products: Sequence[Product], config: tuple[int, ...]) -> None:
+def grouped_gemm(
+    name: str, products: Sequence[Product], config: tuple[int, ...], beta: float = 0.0
+) -> None:
     """Two launches."""
     small, large, outs = zip(*map(_smaller_first, products), strict=True)
     values = _scratch(small)
-    ops.dequantize_groups.default([x.codes for x in small], [x.scales for x in small], values)
-    getattr(ops, f"grouped_{name}").default(
+    workspace = flags = None
+    if name == "wgmma_spread":
+        size = workspace_bytes(config[0], target_of(outs[0].device))
+        workspace = outs[0].new_empty(size, dtype=torch.uint8)
+        flags = workspace[:SPREAD_FLAG_BYTES]
+    ops.dequantize_groups.default(
+        [x.codes for x in small], [x.scales for x in small], values, flags
+    )
+    (ops.grouped_portable if name == "portable" else ops.grouped_wgmma).default(
         [part.permute(1, 2, 0) for part in values],
         [x.codes for x in large],
         [x.scales for x in large],
         outs,
         *alpha_lists([(product.alpha_tensor, product.alpha) for product in products]),
+        beta,
+        workspace,
         *config,
     )

@@ -55,7 +55,10 @@ def _run(
     if not plain and kernel.startswith("cutlass"):
         raise ValueError(f"kernel {kernel!r} expects single global scales, and a bfloat16 bias")
     problem = LinearProblem(tokens, right.rows, right.k)
-    choice = (choose_gemm if plain else choose_linear)(problem, target_of(meta.device), kernel)
+    target = target_of(meta.device)
+    choice = choose_gemm(problem, target, kernel)
+    if not (plain and choice.name.startswith("cutlass")):
+        choice = choose_linear(problem, target, kernel)
 
     result = codes.new_empty((*leading, right.rows), dtype=torch.bfloat16)
     out = result.view(tokens, right.rows)

@@ -1,0 +1,57 @@
+// Passes the sums of a shared Work (spread.h) to its owner, through L2. A warp talks only to its
+// like in the other CTA, and the owner adds in a fixed order, so the bits never vary.
+#pragma once
+
+#include "sm90a/spread.h"
+#include "sm90a/tiles.cuh"
+
+namespace nvfp4::sm90a {
+
+static_assert(kSpreadFlagBytes == kMaxSpreadCtas * kConsumerWarps * sizeof(int));
+
+// Counted from the grid's end, so that a CTA waits only for those that started before it.
+__device__ inline int spread_place() { return gridDim.x - 1 - blockIdx.x; }
+
+__device__ inline int* flag_of(const Spread& spread, int place) {
+  return spread.flags + place * kConsumerWarps + threadIdx.x / 32;
+}
+
+template <int kCount>
+__device__ void send_sums(const Spread& spread, const float (&sums)[kCount]) {
+  float4* slot = spread.sums + spread_place() * spread.slot_size + threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4)
+    __stcg(slot + i / 4 * kConsumers, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) {
+    asm volatile("st.release.gpu.global.s32 [%0], 1;" ::"l"(flag_of(spread, spread_place()))
+                 : "memory");
+  }
+  __syncwarp();
+}
+
+template <int kCount>
+__device__ void collect_sums(const Spread& spread, float (&sums)[kCount]) {
+  constexpr int kInFlight = kCount <= 80 ? kCount / 4 : 8;  // as registers allow
+  const int work = spread.starts[spread_place() + 1].work;
+#pragma unroll 1
+  for (int place = spread_place() + 1; spread.starts[place].work == work; ++place) {
+    for (int sent = 0; !__all_sync(kWholeWarp, sent);) {
+      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
+                   : "=r"(sent)
+                   : "l"(flag_of(spread, place))
+                   : "memory");
+    }
+    const float4* slot = spread.sums + place * spread.slot_size + threadIdx.x;
+#pragma unroll
+    for (int first = 0; first < kCount / 4; first += kInFlight) {
+      float4 parts[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) parts[i] = __ldcg(slot + (first + i) * kConsumers);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) add_to(sums + 4 * (first + i), parts[i]);
+    }
+  }
+}
+
+}  // namespace nvfp4::sm90a
