@@ -140,13 +140,13 @@ def test_wgmma_splits_k_only_where_the_grid_is_short():
 
 @pytest.mark.parametrize(
     ("major", "kernel"),
-    [(8, "portable"), (9, "wgmma_spread"), (10, "cutlass_1sm"), (12, "portable")],
+    [(8, "portable"), (9, "wgmma"), (10, "cutlass_1sm"), (12, "portable")],
 )
 def test_gemms_for_each_gpu(major, kernel):
     problem = LinearProblem(128, 4096, 7168)
     assert choose_gemm(problem, gpu(major)).name == kernel
     assert choose_gemm(problem._replace(k=48), gpu(major)).name == "portable"
-    assert choose_grouped_gemm(GroupedProblem((problem,) * 5, True), gpu(major)).name == kernel
+    assert choose_grouped_gemm(GroupedProblem((problem,) * 4, True), gpu(major)).name == kernel
     mixed = GroupedProblem((problem, problem._replace(k=48)), False)
     assert choose_grouped_gemm(mixed, gpu(major)).name == "portable"
 

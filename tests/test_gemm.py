@@ -149,6 +149,17 @@ def test_waits_for_a_slow_producer(gemm_gpu, late):
     assert_accurate(gemm_gpu(*inputs, out, alpha=1e-4), final.expected(1e-4))
 
 
+@pytest.mark.parametrize("late", [0, 2])
+def test_a_guess_at_the_smaller_operand_is_corrected(gemm_gpu, late):
+    final = Operands.random(16, 2048, 1, "cuda", n=300)
+    given = list(final)
+    given[late] = final[late].clone()
+    given[late][5:9, 64:100] = 1
+    gemm_gpu(*given)
+    copy_late(given[late], final[late])
+    assert_accurate(gemm_gpu(*given, alpha=1e-4), final.expected(1e-4))
+
+
 def test_scratch_is_the_decoded_smaller_operand_and_partial_sums(gemm_gpu):
     operands = Operands.random(4096, 2048, 1, "cuda", n=16).blocked()
     out = gemm_gpu(*operands)

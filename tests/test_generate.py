@@ -15,7 +15,10 @@ from nvfp4_gemv.models.lean_step import lean_step
 PROMPT = [5, 9, 77, 3, 14]
 MODELS = {
     "llama": lambda: nv.load_model(FIXTURES / "llama-modelopt"),
-    "experts": lambda: nv.load_model(FIXTURES / "qwen3moe-modelopt"),
+    # Every expert is chosen, so that no rounding can tip a router's choice.
+    "experts": lambda: nv.quantize_model(
+        tiny_model("mixtral", num_local_experts=3, num_experts_per_tok=3, initializer_range=0.1)
+    ),
     "sliding": lambda: nv.quantize_model(
         tiny_model("mistral", sliding_window=4, initializer_range=0.1)
     ),
@@ -48,6 +51,19 @@ def test_greedy_tokens_are_the_models_best(name, device, penalty):
     assert not any("forward" in vars(x) or vars(x).get("static_weight") for x in model.modules())
 
 
+def test_a_lean_step_has_few_operators():
+    model = MODELS["llama"]().cpu()
+    decoder = Decoder(model, PROMPT, 4, transformers.GenerationConfig())
+    with (
+        lean_step(model),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as seen,
+    ):
+        decoder.step()
+    names = [event.name for event in seen.events()]
+    assert names.count("aten::rms_norm") == 5
+    assert names.count("aten::neg") == 2  # the rotation of the identity, not each layer's
+
+
 def test_sampling_varies_within_its_limits(device):
     model = MODELS["llama"]().to(device)
     settings = transformers.GenerationConfig(do_sample=True, top_k=3, top_p=0.99, temperature=2.0)
@@ -68,7 +84,7 @@ def test_a_model_that_syncs_decodes_without_a_graph():
 
 @pytest.mark.gpu
 def test_experts_never_sync():
-    experts = MODELS["experts"]().model.layers[0].mlp
+    experts = nv.load_model(FIXTURES / "qwen3moe-modelopt").model.layers[0].mlp
     x = torch.randn(2, 3, 96, device="cuda", dtype=torch.bfloat16)
     torch.cuda.set_sync_debug_mode("error")
     try:

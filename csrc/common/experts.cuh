@@ -76,13 +76,8 @@ class alignas(16) ExpertTable {
   }
 
  private:
-  // From L2, since L1 may hold the guess.
   __device__ static int end_of(const ExpertParams& params, int expert) {
-    int offset;
-    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];"
-                 : "=r"(offset)
-                 : "l"(params.offsets + expert)
-                 : "memory");
+    const int offset = load_afresh<4>(params.offsets + expert);
     return max(0, min(offset, int(params.linear.tokens)));
   }
 

@@ -107,6 +107,21 @@ __device__ inline uint32_t load_bytes(const void* address) {
   return value;
 }
 
+// From L2, for what may have been read before the wait for earlier kernels: L1 could hold that.
+template <int kBytes>
+__device__ inline uint32_t load_afresh(const void* address) {
+  uint32_t value;
+  if constexpr (kBytes == 1) {
+    asm volatile("ld.relaxed.gpu.global.u8 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  } else if constexpr (kBytes == 2) {
+    asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  } else {
+    static_assert(kBytes == 4);
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  }
+  return value;
+}
+
 __device__ inline uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }

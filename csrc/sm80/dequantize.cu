@@ -11,22 +11,26 @@ namespace {
 
 using namespace sm80;
 
-template <FloatType kType>
-__global__ void __launch_bounds__(kDequantizeThreads)
+template <FloatType kType, bool kGuess>
+__global__ void __launch_bounds__(kDequantizeThreads, kGuess ? 4 : 5)
     dequantize_kernel(const __grid_constant__ DequantizeParams p) {
   let_next_kernel_start();
-  Dequantizer<kType>::run(p, int64_t(blockIdx.x) * kDequantizeThreads + threadIdx.x);
+  Dequantizer<kType>::template run<kGuess>(p,
+                                           int64_t(blockIdx.x) * kDequantizeThreads + threadIdx.x);
 }
 
-__global__ void __launch_bounds__(kDequantizeThreads)
+template <bool kGuess>
+__global__ void __launch_bounds__(kDequantizeThreads, kGuess ? 4 : 5)
     dequantize_groups_kernel(const __grid_constant__ GroupList<DequantizeParams> list, uint4* flags,
                              int flag_count) {
   let_next_kernel_start();
   int cta = blockIdx.x;
   const DequantizeParams& p = list.find(cta);
-  Dequantizer<FloatType::kBFloat16>::run(p, int64_t(cta) * kDequantizeThreads + threadIdx.x);
+  Dequantizer<FloatType::kBFloat16>::run<kGuess>(p,
+                                                 int64_t(cta) * kDequantizeThreads + threadIdx.x);
   if (blockIdx.x > 0) return;
   wait_for_earlier_kernels();
+#pragma unroll 1
   for (int i = threadIdx.x; i < flag_count; i += kDequantizeThreads) flags[i] = {};
 }
 
@@ -36,12 +40,31 @@ void check(const DequantizeParams& p) {
           "dequantize needs whole blocks, codes aligned to 4 bytes and out to 16");
 }
 
+// Whether all the CTAs start while the kernel ahead still runs, or just as it ends.
+bool starts_early(int64_t ctas) {
+  const DeviceInfo& device = current_device();
+  return device.major >= 9 && overlap_launches && ctas <= 8 * device.sm_count;
+}
+
+// Early CTAs would crowd onto the few SMs that the kernel ahead leaves idle, and queue there for
+// their stores. Shared memory that they do not use keeps them to three an SM, or an even share.
+LaunchShape shape_of(int64_t ctas) {
+  const DeviceInfo& device = current_device();
+  const int per_sm = std::max<int>(ceil_div(ctas, device.sm_count), 3);
+  const int claim = starts_early(ctas) ? device.shared_bytes_per_cta / (per_sm + 1) + 1024 : 0;
+  return {unsigned(ctas), kDequantizeThreads, claim};
+}
+
 template <FloatType kType>
 void launch(const DequantizeParams& p, cudaStream_t stream) {
   const int64_t ctas = ceil_div(Dequantizer<kType>::threads(p), kDequantizeThreads);
   require(ctas <= INT_MAX, "too many values to dequantize at once");
-  if (ctas > 0)
-    launch_dependent<dequantize_kernel<kType>>({unsigned(ctas), kDequantizeThreads}, stream, p);
+  if (ctas == 0) return;
+  if (kType == FloatType::kBFloat16 && !p.global_scales.data && starts_early(ctas)) {
+    launch_dependent<dequantize_kernel<FloatType::kBFloat16, true>>(shape_of(ctas), stream, p);
+  } else {
+    launch_dependent<dequantize_kernel<kType, false>>(shape_of(ctas), stream, p);
+  }
 }
 
 }  // namespace
@@ -59,13 +82,16 @@ void dequantize_groups(const std::vector<DequantizeParams>& groups, void* flags,
   GroupList<DequantizeParams> list;
   for (const DequantizeParams& p : groups) {
     check(p);
-    require(p.type == FloatType::kBFloat16, "groups are dequantised to bfloat16");
+    require(p.type == FloatType::kBFloat16 && !p.global_scales.data,
+            "groups are dequantised to bfloat16, with no global scale");
     list.add(p, ceil_div(Dequantizer<FloatType::kBFloat16>::threads(p), kDequantizeThreads));
   }
-  if (list.size() > 0)
-    launch_dependent<dequantize_groups_kernel>({unsigned(list.size()), kDequantizeThreads}, stream,
-                                               list, static_cast<uint4*>(flags),
-                                               int(flag_bytes / 16));
+  if (list.size() == 0) return;
+  const auto launcher =
+      starts_early(list.size())
+          ? launch_dependent<dequantize_groups_kernel<true>, decltype(list), uint4*, int>
+          : launch_dependent<dequantize_groups_kernel<false>, decltype(list), uint4*, int>;
+  launcher(shape_of(list.size()), stream, list, static_cast<uint4*>(flags), flag_bytes / 16);
 }
 
 }  // namespace nvfp4

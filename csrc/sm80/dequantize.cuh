@@ -1,10 +1,14 @@
 // A thread decodes 16 bytes of output from each of four neighbouring rows, so that a warp's stores
 // are contiguous and its small loads overlap.
+//
+// A short launch is mostly latency, so it may guess: it decodes its input while earlier kernels
+// still run, stores that once they finish, and stores again if a second read finds other bytes.
 #pragma once
 
 #include "common/addressing.cuh"
 #include "common/decode.cuh"
 #include "common/epilogue.cuh"
+#include "common/half_decode.cuh"
 #include "common/math.h"
 #include "sm80/convert.h"
 
@@ -15,43 +19,73 @@ constexpr int kDequantizeThreads = 256;
 template <FloatType kType>
 struct Dequantizer {
   static constexpr int kRows = 4;
-  static constexpr int kEarlyCtas = 1024;  // about as many as start before the wait ends
   static constexpr int kValues = kType == FloatType::kFloat32 ? 4 : 8;
 
   __host__ __device__ static int64_t threads(const DequantizeParams& p) {
     return p.batches * ceil_div(p.rows, kRows) * (p.k / kValues);
   }
 
+  // A guess is in bfloat16, with no global scales.
+  template <bool kGuess>
   __device__ static void run(const DequantizeParams& p, int64_t thread) {
     if (thread >= threads(p)) return;
     const int64_t pieces = p.k / kValues, groups = ceil_div(p.rows, kRows), group = thread / pieces;
     const int k = (thread - group * pieces) * kValues;
     const int64_t batch = p.batches == 1 ? 0 : group / groups;
     const int64_t first_row = (group - batch * groups) * kRows;
-    // A short launch is mostly the wait, and then one trip to memory. This takes the trip first.
-    if (const int r = threadIdx.x % 8;
-        r < kRows && first_row + r < p.rows && blockIdx.x < kEarlyCtas) {
-      prefetch_to_l2(code_row(p.matrix, batch, first_row + r) + k / 2);
-      prefetch_to_l2(scale_row(p.matrix, batch, first_row + r) +
-                     scale_column(p.matrix, k / kBlockSize));
+    const auto load = [&](uint32_t (&codes)[kRows], uint32_t (&scales)[kRows]) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        const int64_t row = min(first_row + r, p.rows - 1);
+        const uint8_t* code = code_row(p.matrix, batch, row) + k / 2;
+        const uint8_t* scale =
+            scale_row(p.matrix, batch, row) + scale_column(p.matrix, k / kBlockSize);
+        codes[r] = kGuess ? load_afresh<kValues / 2>(code) : load_bytes<kValues / 2>(code);
+        scales[r] = kGuess ? load_afresh<1>(scale) : load_bytes<1>(scale);
+      }
+    };
+    uint4* out = static_cast<uint4*>(p.out) + (batch * p.rows + first_row) * pieces + k / kValues;
+    uint32_t old_codes[kRows], old_scales[kRows], codes[kRows], scales[kRows];
+    uint4 guesses[kRows];
+    if constexpr (kGuess) {
+      load(old_codes, old_scales);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) guesses[r] = decode_unscaled(old_codes[r], old_scales[r]);
+      finish_first(guesses);
     }
     // A CTA's first thread always gets here, so no kernel ends before those ahead of it.
     wait_for_earlier_kernels();
-    uint32_t codes[kRows], scales[kRows];
+    load(codes, scales);
     float global_scales[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const int64_t row = min(first_row + r, p.rows - 1);
-      codes[r] = load_bytes<kValues / 2>(code_row(p.matrix, batch, row) + k / 2);
-      scales[r] =
-          load_bytes<1>(scale_row(p.matrix, batch, row) + scale_column(p.matrix, k / kBlockSize));
-      global_scales[r] = read_scale(p.global_scales, batch, row);
+      global_scales[r] =
+          kGuess ? 1 : read_scale(p.global_scales, batch, min(first_row + r, p.rows - 1));
+      if (kGuess && first_row + r < p.rows) out[r * pieces] = guesses[r];
     }
-    uint4* out = static_cast<uint4*>(p.out) + (batch * p.rows + first_row) * pieces + k / kValues;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      if (first_row + r < p.rows) out[r * pieces] = decode(codes[r], scales[r], global_scales[r]);
+      const bool stored = kGuess && codes[r] == old_codes[r] && scales[r] == old_scales[r];
+      if (first_row + r < p.rows && !stored)
+        out[r * pieces] = decode(codes[r], scales[r], global_scales[r]);
     }
+  }
+
+  // The assembler would move this work after the wait, unless a branch needs it.
+  __device__ static void finish_first(const uint4 (&values)[kRows]) {
+    uint32_t all = ~0u;
+#pragma unroll
+    for (const uint4& four : values) all &= four.x & four.y & four.z & four.w;
+    if (all == ~0u) __nanosleep(0);
+  }
+
+  __device__ static uint4 decode_unscaled(uint32_t codes, uint32_t scale_byte) {
+    using Decoder = OrderedDecoder<FloatType::kBFloat16>;
+    const Decoder::Scales scales = Decoder::with_offsets(Decoder::convert_scales(scale_byte));
+    uint4 values;
+    Decoder::decode(codes, scales, 0, values.x, values.y);
+    Decoder::decode(codes >> 16, scales, 0, values.z, values.w);
+    return values;
   }
 
   __device__ static uint4 decode(uint32_t codes, uint32_t scale_byte, float global_scale) {

@@ -34,14 +34,19 @@ template <int kCount>
 __device__ void collect_sums(const Spread& spread, float (&sums)[kCount]) {
   constexpr int kInFlight = kCount <= 80 ? kCount / 4 : 8;  // as registers allow
   const int work = spread.starts[spread_place() + 1].work;
+  uint32_t sent = 0;  // a bit for each sender from this one on
 #pragma unroll 1
-  for (int place = spread_place() + 1; spread.starts[place].work == work; ++place) {
-    for (int sent = 0; !__all_sync(kWholeWarp, sent);) {
+  for (int place = spread_place() + 1; spread.starts[place].work == work; ++place, sent >>= 1) {
+    // A look takes a trip to L2, so each lane looks at another sender.
+    while (sent % 2 == 0) {
+      int flag;
       asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
-                   : "=r"(sent)
-                   : "l"(flag_of(spread, place))
+                   : "=r"(flag)
+                   : "l"(flag_of(spread, min(place + int(threadIdx.x % 32), spread.ctas - 1)))
                    : "memory");
+      sent = __ballot_sync(kWholeWarp, flag);
     }
+    __syncwarp();
     const float4* slot = spread.sums + place * spread.slot_size + threadIdx.x;
 #pragma unroll
     for (int first = 0; first < kCount / 4; first += kInFlight) {

@@ -35,8 +35,8 @@ struct WorkRun {
     return std::max(0.78f + 0.0058f * tile_tokens, 0.45f + 0.0081f * tile_tokens);
   }
   float store_time() const { return 1.0f + 0.004f * tile_tokens; }
-  float send_time() const { return 0.5f + 0.004f * tile_tokens; }
-  float collect_time() const { return 0.2f + 0.004f * tile_tokens; }
+  float send_time() const { return 0.7f + 0.009f * tile_tokens; }
+  float collect_time() const { return 0.2f + 0.006f * tile_tokens; }
   float whole_time() const { return stages * stage_time() + store_time(); }
 };
 

@@ -28,7 +28,7 @@ PROFILED_STEPS = 4
 _KINDS = {
     "NVFP4 layers": ("nvfp4",),
     "attention": ("fmha", "sdpa", "flash", "softmax"),
-    "bf16 layers": ("nvjet", "gemm", "gemv", "cublas"),
+    "cuBLAS": ("nvjet", "gemm", "gemv", "cublas"),
     "norms": ("norm",),
 }
 

@@ -10,6 +10,7 @@ from .target import Choice, Kernel, LinearProblem, Target, choose
 from .wgmma import TILE_TOKENS
 
 MAX_EXPERTS = 1024  # kMaxExperts in csrc/params.h
+SHORT_LAUNCH = 1 << 26  # values of the active experts
 
 
 def _likely_tokens(problem: LinearProblem) -> float:
@@ -21,6 +22,10 @@ def _likely_tokens(problem: LinearProblem) -> float:
 def _ring_config(problem: LinearProblem, target: Target) -> tuple[int, ...]:
     tile_tokens = 16 if _likely_tokens(problem) > 8 else max(1, min(problem.tokens, 8))
     ring = ring_config(problem.k, target.sm_count, max_warps=max_warps(target))
+    values = min(problem.tokens, problem.batches) * problem.n * problem.k
+    if tile_tokens <= 8 and target.major != 12 and (values <= SHORT_LAUNCH or ring.warps <= 8):
+        # Two small CTAs an SM take half the rounds, and prefetch twice the panels.
+        ring = ring_config(problem.k, 2 * target.sm_count, max_warps=8)._replace(stages=3)
     return max(ring.warps, 4 if tile_tokens <= 8 else 8), ring.stages, ring.workers, tile_tokens
 
 

@@ -15,7 +15,10 @@ STAGE_K = 256
 TILE_TOKENS = (32, 64, 96, 128, 160, 192, 256)
 MAX_SPLITS = 8
 SPREAD_FLAG_BYTES = 5120  # kSpreadFlagBytes in csrc/sm90a/linear_wgmma.h
-SPREAD_COST = 2.5  # microseconds
+# Microseconds: to send a tile's sums, and the grouped kernel's lag behind the dense one.
+SPREAD_COST = 1.5
+GROUPED_COST = 3.0
+SPREAD_SLOWDOWN = 1.04  # CTAs at different k share no loads of the tokens
 # Past this, little is left to even out, and CTAs that move in step share more through L2.
 MAX_SPREAD_ROUNDS = 8
 # Shared memory for the slots of x and for the sums that other CTAs of a split send.
@@ -87,9 +90,9 @@ def _grouped_estimate(
         return Estimate(max(time, *(tile.work_time(p.k) for tile, p in tiles)), largest)
     if works > MAX_SPREAD_ROUNDS * sms:
         return Estimate(math.inf, largest)
-    collect = 0.2 + 0.004 * largest
+    collect = 0.2 + 0.006 * largest
     ways = min(sms / works, math.sqrt(mean / collect))
-    return Estimate(mean / ways + max(ways, 1) * collect + SPREAD_COST, largest)
+    return Estimate(SPREAD_SLOWDOWN * mean / ways + max(ways, 1) * collect + SPREAD_COST, largest)
 
 
 def grouped_estimate(problems: Sequence[LinearProblem], target: Target, spread: bool) -> Estimate:
@@ -100,7 +103,7 @@ def grouped_estimate(problems: Sequence[LinearProblem], target: Target, spread: 
 
 def spreading_pays(problem: LinearProblem, target: Target) -> bool:
     whole = _dense_time(wgmma_config(problem, target), problem, target)
-    return grouped_estimate([problem], target, True).time < whole
+    return grouped_estimate([problem], target, True).time + GROUPED_COST < whole
 
 
 def workspace_bytes(tile_tokens: int, target: Target) -> int:
