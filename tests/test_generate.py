@@ -10,6 +10,7 @@ from model_support import FIXTURES, logits_of, tiny_model, word_tokenizer
 import nvfp4_gemv as nv
 from nvfp4_gemv.cli import main
 from nvfp4_gemv.models.decode import Decoder, has_static_step
+from nvfp4_gemv.models.files import locate
 from nvfp4_gemv.models.lean_step import lean_step
 
 PROMPT = [5, 9, 77, 3, 14]
@@ -131,3 +132,15 @@ def test_quantize_then_generate(tmp_path, capsys, device, settings):
 def test_bad_commands(capsys, arguments, message):
     assert main(list(map(str, arguments))) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_real_model_still_answers(tmp_path, capsys):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        locate(name)
+    except FileNotFoundError:
+        pytest.skip(f"{name} cannot be downloaded")
+    assert main(["quantize", name, str(tmp_path)]) == 0
+    options = ["--prompt", "What is the capital of France?", "--max-new-tokens", "10"]
+    assert main(["generate", str(tmp_path), *options]) == 0
+    assert "Paris" in capsys.readouterr().out

@@ -13,12 +13,12 @@ struct alignas(128) PipeBarriers {
 
   // Called by every warp, ahead of a barrier. Warps share the work, not lanes: those would set up
   // their barriers one after another, at 30 ns each.
-  __device__ void init(int slots, int producer_arrivals, int consumer_warps) {
+  __device__ void init(int slots, int producer_arrivals, int consumer_arrivals) {
 #pragma unroll 1
     for (int slot = warp_index(); slot < slots; slot += blockDim.x / 32) {
       if (!elect_one()) continue;
       full[slot].init(producer_arrivals);
-      empty[slot].init(consumer_warps);
+      empty[slot].init(consumer_arrivals);
       publish_barriers();
     }
   }
@@ -42,11 +42,15 @@ class Pipe {
     return slots_ + index_ * slot_bytes_;
   }
 
-  // Called by a whole warp. If TMA fills the slot and the warp has read it with ordinary loads,
-  // fence_async_proxy() must come first, or the refill can overtake the loads.
-  __device__ void release() {
+  // Called by every consumer thread. If TMA fills the slot and the thread has read it with ordinary
+  // loads, fence_async_proxy() must come first, or the refill can overtake the loads. One lane
+  // could arrive for its warp, but racecheck cannot follow that.
+  __device__ void release() { barriers_.empty[index_].arrive(); }
+
+  // One arrival for the warp, for a slot that only wgmma reads.
+  __device__ void release_as_warp() {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) barriers_.empty[index_].arrive();
+    if (threadIdx.x % 32 == 0) release();
   }
 
   __device__ Barrier& empty_barrier() { return barriers_.empty[index_]; }

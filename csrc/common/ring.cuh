@@ -100,7 +100,7 @@ inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int6
 
 // Called by every thread, ahead of a barrier.
 __device__ inline Pipe open_ring(const Source& source, PipeBarriers& barriers, uint8_t* shared) {
-  barriers.init(source.stages, 32 + 1, source.warps);  // each lane's scales, and the codes
+  barriers.init(source.stages, 32 + 1, 32 * source.warps);  // each lane's scales, and the codes
   return {barriers, shared + source.stages_offset, source.stage_bytes(), source.stages};
 }
 

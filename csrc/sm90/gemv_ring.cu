@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(2 * 32 * (9 + 3))
   let_next_kernel_start();
   const Panels panels(source.partition);
   const Pipe matrix = open_ring(source, storage.matrix_barriers, shared);
-  storage.vector_barriers.init(kVectorSlots, 32, source.warps);
+  storage.vector_barriers.init(kVectorSlots, 32, 32 * source.warps);
   const Pipe vectors(storage.vector_barriers, storage.vector, kVectorSlotBytes, kVectorSlots);
   if (kSplit) storage.inbox.open();
   __syncthreads();

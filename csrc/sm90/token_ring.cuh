@@ -155,11 +155,10 @@ struct Consumer {
       for (int word = 0; word < 4; ++word) x[word][tile] = Decoder::shuffle(row[word]);
     }
     fence_async_proxy();
+    pipe.release();
     if (kCluster && layout.paired) {
       __syncwarp();
-      if (threadIdx.x % 32 < 2) arrive_in(threadIdx.x % 32, pipe.empty_barrier());
-    } else {
-      pipe.release();
+      if (threadIdx.x % 32 == 0) arrive_in(blockIdx.x % 2 ^ 1, pipe.empty_barrier());
     }
     pipe.advance();
   }
@@ -278,8 +277,7 @@ struct Consumer {
       share_sums(panel, sums, warp_sums);
       if (warp_index() < kAdders / 32) {
         add_and_store(panel, warp_sums);
-        __syncwarp();
-        if (threadIdx.x % 32 == 0) header.sums_read.arrive();
+        header.sums_read.arrive();
       } else {
         arrive_at_barrier(kSumsWritten, 32 * (layout.warps + 1));
       }
@@ -295,10 +293,10 @@ __device__ void multiply_tokens(const Source& source, const LinearParams& params
   auto& header = *reinterpret_cast<Header*>(shared);
   let_next_kernel_start();
   const Pipe weights = open_ring(source, header.weights, shared);
-  header.tokens.init(layout.slots, 1, source.warps * (layout.paired ? 2 : 1));
+  header.tokens.init(layout.slots, 1, source.warps * (32 + layout.paired));
   const Pipe tokens(header.tokens, shared + sizeof(Header), layout.slot_bytes(), layout.slots);
   if (warp_index() == source.warps && elect_one())
-    header.sums_read.init(kPanelStages * kTokenTiles);
+    header.sums_read.init(32 * kPanelStages * kTokenTiles);
   if (warp_index() == 0 && threadIdx.x < 4) header.zeros[threadIdx.x] = {};
   if (kCluster) header.inbox.open();
   if (kCluster && layout.paired) cluster_arrive();

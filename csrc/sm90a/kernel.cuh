@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   uint8_t* weight_memory = tile_memory + kHeaderBytes<Schedule>;
   uint8_t* token_memory = weight_memory + kWeightStages * sizeof(WeightStage);
   uint8_t* received = token_memory + token_slots * token_bytes;
-  barriers.weights.init(kWeightStages, kScaleCopiers + 1, kConsumerWarps);
+  barriers.weights.init(kWeightStages, kScaleCopiers + 1, kConsumers);
   barriers.tokens.init(token_slots, 1, kConsumerWarps);
   barriers.inbox.open();
   const Pipe weights(barriers.weights, weight_memory, sizeof(WeightStage), kWeightStages);

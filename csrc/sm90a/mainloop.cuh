@@ -114,7 +114,7 @@ class Mainloop {
   }
 
   __device__ void release_tokens() {
-    finished_tokens_.release();
+    finished_tokens_.release_as_warp();
     finished_tokens_.advance();
   }
 
