@@ -64,7 +64,8 @@ def quantize_model(model: Model, *, skip: Iterable[str] = ("lm_head",)) -> Model
     """Quantises a model's linear layers and experts in place, and returns it.
 
     `skip` holds globs for modules to leave, with all that is in them. Each matches a whole name or
-    its last parts. Routers are left too. A float32 model becomes bfloat16.
+    its last parts. Routers, and vision and audio towers, are always left. A float32 model
+    becomes bfloat16.
     """
     require_models_extra()
     from .models.quantize import quantize_in_place

@@ -1,6 +1,7 @@
 """The decoding loop, and the quantize and generate commands."""
 
 import re
+import types
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from model_support import FIXTURES, logits_of, tiny_model, word_tokenizer
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.cli import main
-from nvfp4_gemv.models.decode import Decoder, has_static_step
+from nvfp4_gemv.models.decode import Decoder, generate, has_static_step
 from nvfp4_gemv.models.files import locate
 from nvfp4_gemv.models.lean_step import lean_step
 
@@ -74,6 +75,13 @@ def test_sampling_varies_within_its_limits(device):
     assert gaps.mean() < 0.6  # any token at all would be about 2.5 below
 
 
+def test_settings_that_the_loop_lacks_are_left_to_transformers():
+    settings, tokens = transformers.GenerationConfig(suppress_tokens=list(range(120))), []
+    streamer = types.SimpleNamespace(put=tokens.append, end=lambda: None)
+    generate(MODELS["llama"](), PROMPT, 5, settings, streamer)
+    assert [int(token) >= 120 for token in tokens[1:]] == [True] * 5
+
+
 @pytest.mark.gpu
 def test_a_model_that_syncs_decodes_without_a_graph():
     model = MODELS["llama"]()
@@ -104,7 +112,7 @@ def test_quantize_then_generate(tmp_path, capsys, device, settings):
     model = tiny_model(eos_token_id=None, **settings)
     model.save_pretrained(source)
     word_tokenizer().save_pretrained(source)
-    assert main(["quantize", str(source), str(out), "--device", device, "--skip"]) == 0
+    assert main(["quantize", str(source), str(out), "--device", device, "--head"]) == 0
     loaded = nv.load_model(out, device="cpu")
     assert torch.equal(logits_of(loaded), logits_of(nv.quantize_model(model, skip=())))
     assert "Loading: 100%" in capsys.readouterr().err

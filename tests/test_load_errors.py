@@ -38,6 +38,7 @@ def added(unused):
         (MODELOPT, f"{UP}.weight_scale", None, "is missing"),
         (MODELOPT, f"{UP}.weight_scale_2", None, "is missing"),
         (COMPRESSED, f"{UP}.weight_global_scale", None, "is missing"),
+        (MIXED, f"{FP8}.weight", with_byte(0x7F), "has a NaN"),
         (MIXED, f"{FP8}.weight_scale", None, "is missing"),
         (MIXED, f"{FP8}.weight_scale", filled(math.nan), "NaN"),
         (MIXED, f"{FP8}.weight_scale", lambda x: x[:7], "does not fit"),
@@ -83,6 +84,7 @@ def test_nothing_is_left_at_its_initial_value(tmp_path, prefix):
     [
         ({"intermediate_size": 192}, r"gate_proj.weight .*\[176, 96\]; config.json implies \[192"),
         ({"num_hidden_layers": 1}, r"model\.layers\.1\..* has no place in LlamaForCausalLM"),
+        ({"hidden_size": "wide"}, "config.json of .* is not valid"),
         ({"mlp_bias": True}, "gate_proj.bias .* is missing"),
         ({"quantization_config": {"quant_method": "awq"}}, "config.json has quant_method awq"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "quant_method mxfp4"),

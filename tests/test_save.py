@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import nvfp4_gemv as nv
 
+pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
 FEW_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 DENSE = [
     ("llama", {"attention_bias": True, "mlp_bias": True}, ("lm_head",)),
@@ -22,7 +23,7 @@ DENSE = [
 ]
 MIXTURES = [
     ("mixtral", {}, ("lm_head",)),
-    ("mixtral", {"hidden_act": "gelu"}, ("layers.1.mlp",)),
+    ("mixtral", {"hidden_act": "gelu"}, ("layers.1.block_sparse_moe",)),
     ("qwen2_moe", {"num_experts": 4, "shared_expert_intermediate_size": 32} | FEW_EXPERTS, ()),
 ]
 
@@ -79,7 +80,8 @@ def test_a_loaded_checkpoint_is_saved_whole(tmp_path, checkpoint, monkeypatch):
 
 
 def test_names_and_scales_are_what_other_runtimes_expect(tmp_path):
-    nv.save_model(nv.quantize_model(tiny_model("mixtral")), tmp_path)
+    with pytest.warns(UserWarning, match="drops the global scales of experts"):
+        nv.save_model(nv.quantize_model(tiny_model("mixtral")), tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     assert tensors["model.layers.0.block_sparse_moe.gate.weight"].dtype == torch.bfloat16
     for module, parts in (
@@ -139,12 +141,26 @@ def test_a_ragged_layer_is_left_with_a_warning():
     assert logits_of(model).isfinite().all()
 
 
+def test_experts_of_another_layout_are_left_with_a_warning():
+    model = tiny_model("gpt_oss", num_local_experts=4, head_dim=16)
+    with pytest.warns(UserWarning, match="GptOssExperts stays unquantised"):
+        nv.quantize_model(model)
+
+
+def test_a_configuration_with_an_infinity_survives(tmp_path):
+    model = nv.quantize_model(tiny_model(limit=[0.0, float("inf")]))
+    nv.save_model(model, tmp_path)
+    assert nv.load_model(tmp_path).config.limit == [0.0, float("inf")]
+
+
 def test_bad_models(tmp_path):
     model = tiny_model()
     with pytest.raises(ValueError, match="call quantize_model first"):
         nv.save_model(model, tmp_path / "out")
     with pytest.raises(ValueError, match="no linear layer"):
         nv.quantize_model(model, skip="*")
+    with pytest.raises(ValueError, match="'atention', which matches no module"):
+        nv.quantize_model(model, skip=["atention"])
     weight = model.model.layers[1].mlp.down_proj.weight.data
     weight[0, 0] = torch.nan
     with pytest.raises(ValueError, match=r"layers\.1\.mlp\.down_proj has a NaN"):

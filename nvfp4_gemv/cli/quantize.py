@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import functools
 from pathlib import Path
 
-from ..checkpoints import require_models_extra, save_model
+from ..checkpoints import require_models_extra
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,18 +13,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", type=Path, help="the folder to write, in compressed-tensors' format")
     parser.add_argument(
         "--skip",
-        nargs="*",
-        default=["lm_head"],
+        nargs="+",
+        default=[],
         metavar="GLOB",
-        help="modules to leave unquantised (default: lm_head)",
+        help="modules to leave unquantised",
     )
+    parser.add_argument("--head", action="store_true", help="quantise lm_head too")
     parser.add_argument("--device", default="cpu", help="where to hold the model (default: cpu)")
 
 
 def run(args: argparse.Namespace) -> int:
     require_models_extra()
-    from ..models.load import load
-    from ..models.quantize import quantize_layers
+    from ..models.files import PROCESSOR_CONFIGS, locate
+    from ..models.quantize import load_quantized
+    from ..models.save import save
     from ..models.tokenizer import load_tokenizer
 
     out = args.out.expanduser()
@@ -33,9 +34,10 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"{out} is a file; expected a folder")
     if out.resolve() == Path(args.model).expanduser().resolve():
         raise ValueError(f"{out} is the model's own folder, and saving there would replace it")
-    convert = functools.partial(quantize_layers, skip=args.skip)
-    model = load(args.model, args.device, None, False, True, convert)
-    save_model(model, out, tokenizer=load_tokenizer(args.model), progress=True)
+    model = load_quantized(args.model, args.device, args.skip + ([] if args.head else ["lm_head"]))
+    source = locate(args.model)
+    extras = [source / name for name in PROCESSOR_CONFIGS if (source / name).is_file()]
+    save(model, out, load_tokenizer(args.model), True, extras)
     size = sum(file.stat().st_size for file in out.glob("model*.safetensors"))
     print(f"Wrote {out}: {size / 1e6:,.1f} MB of weights")
     return 0

@@ -16,6 +16,13 @@ from ..formats import ceil_div
 from .lean_step import lean_step
 
 _STATIC_LAYERS = {"full_attention", "sliding_attention"}
+_DEFAULT_TOP_K = 50  # transformers'
+# What Decoder follows of a GenerationConfig, and what changes no token.
+_KNOWN_SETTINGS = {
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "eos_token_id"),
+    *("bos_token_id", "pad_token_id", "max_length", "max_new_tokens", "use_cache"),
+    *("cache_implementation", "transformers_version", "_from_model_config"),
+}
 
 
 def has_static_step(model: Any) -> bool:
@@ -53,8 +60,13 @@ def _processors(settings: Any) -> list[Any]:
         chosen.append(transformers.RepetitionPenaltyLogitsProcessor(settings.repetition_penalty))
     for value, neutral, kind in (
         (settings.temperature, 1, transformers.TemperatureLogitsWarper),
-        (settings.top_k, 0, transformers.TopKLogitsWarper),
+        (
+            _DEFAULT_TOP_K if settings.top_k is None else settings.top_k,
+            0,
+            transformers.TopKLogitsWarper,
+        ),
         (settings.top_p, 1, transformers.TopPLogitsWarper),
+        (settings.min_p, 0, transformers.MinPLogitsWarper),
     ):
         if settings.do_sample and value not in (None, neutral):
             chosen.append(kind(value))
@@ -126,7 +138,7 @@ class Decoder:
             except RuntimeError as error:
                 warnings.warn(f"this model decodes without a CUDA graph: {error}", stacklevel=2)
                 return self._step
-            with torch.cuda.graph(graph):
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
                 self._step()
         return graph.replay
 
@@ -158,7 +170,8 @@ class Decoder:
 def generate(model: Any, prompt: list[int], count: int, settings: Any, streamer: Any) -> None:
     """Hands `streamer` the prompt and then each token, as transformers' `generate` does."""
     tokens = torch.tensor([prompt])
-    if not has_static_step(model):
+    unknown = (x for key, x in settings.to_diff_dict().items() if key not in _KNOWN_SETTINGS)
+    if any(unknown) or not has_static_step(model):
         inputs = tokens.to(model.device)
         options = {"attention_mask": torch.ones_like(inputs), "max_new_tokens": count}
         model.generate(inputs, generation_config=settings, streamer=streamer, **options)

@@ -128,6 +128,8 @@ class Checkpoint:
         if stored.scales is None:
             return values
         if stored.global_scale is None:
+            if any(part.bfloat16().isnan().any() for part in values.flatten().split(CHUNK_VALUES)):
+                raise self.files.error(stored.values, "has a NaN")
             return self._decode_fp8(values, stored.scales, fp8_dtype or self.dtype)
         return NVFP4Tensor(
             values, self._block_scales(stored.scales), self._multiplier(stored.global_scale)

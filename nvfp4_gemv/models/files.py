@@ -16,6 +16,9 @@ import torch
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 GENERATION_CONFIG = "generation_config.json"
+PROCESSOR_CONFIGS = [
+    f"{kind}_config.json" for kind in ("processor", "preprocessor", "video_preprocessor")
+]
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SHARD = re.compile(r"model-\d+-of-(\d+)\.safetensors")
@@ -42,7 +45,14 @@ def locate(path_or_hub_id: str | os.PathLike[str]) -> Path:
     if not isinstance(path_or_hub_id, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise FileNotFoundError(f"{name} does not exist")
     try:
-        wanted = [CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG, SINGLE_FILE, INDEX]
+        wanted = [
+            CONFIG,
+            MODELOPT_CONFIG,
+            GENERATION_CONFIG,
+            *PROCESSOR_CONFIGS,
+            SINGLE_FILE,
+            INDEX,
+        ]
         folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
         if shards := sorted(set(_weight_map(folder).values())):
             huggingface_hub.snapshot_download(name, allow_patterns=shards, revision=folder.name)

@@ -25,7 +25,7 @@ from .files import GENERATION_CONFIG, read_json
 from .fusion import fuse
 from .names import Names
 from .save import guard_save_pretrained
-from .skeleton import blocks, empty_model, untie_head
+from .skeleton import blocks, empty_model, is_plain_linear, untie_head
 
 
 def chosen_device(device: torch.device | str | int | None) -> torch.device:
@@ -105,6 +105,10 @@ class Loader:
         self.device, self.dtype = device, dtype
         self.names = Names(model)
         self.stored = {self.names.in_model(name): name for name in checkpoint.names}
+        for name in filter(self.names.needs_converting, checkpoint.names):
+            raise checkpoint.files.error(
+                name, "needs rearranging for this architecture, which is not supported"
+            )
         self.unread = set(checkpoint.names)
         self.in_float32 = list(model._get_dtype_plan(dtype))
         self.filled: set[str] = set()
@@ -147,7 +151,7 @@ class Loader:
         prefix, cut = f"{path}." if path else "", self.cuts.get(path)
         if expert_parts(module) and f"{prefix}down_proj" not in self.stored:
             self._fill_experts(path, module)
-        elif type(module) is torch.nn.Linear and self._is_nvfp4(f"{prefix}weight"):
+        elif is_plain_linear(module) and self._is_nvfp4(f"{prefix}weight"):
             weight: Any = self._read(f"{prefix}weight", module.weight.shape, cut)
             bias = None if module.bias is None else self._dense(f"{prefix}bias", module.bias, cut)
             self.model.set_submodule(path, NVFP4Linear(weight.to(self.device), bias))

@@ -22,6 +22,14 @@ class Names:
         self._renamings = [x for x in conversions if isinstance(x, WeightRenaming)]
         self._reversed = [x.reverse_transform() for x in reversed(self._renamings)]
         self._numbered = any("*.w1" in source for x in conversions for source in x.source_patterns)
+        # Experts are joined by the loader, and a transpose that depends on the shape fails there.
+        self._converters = [
+            x
+            for x in conversions
+            if not isinstance(x, WeightRenaming)
+            and not any("experts.*" in source for source in x.source_patterns)
+            and not all(getattr(step, "check_dims", False) for step in x.operations)
+        ]
         self._roots = {name.partition(".")[0] for name in model.state_dict()}
 
     def in_model(self, name: str) -> str:
@@ -33,6 +41,9 @@ class Names:
             part = NUMBERED_PARTS.get(expert["part"], expert["part"])
             name = f"{expert['module']}.{expert['index']}.{part}.weight"
         return name
+
+    def needs_converting(self, name: str) -> bool:
+        return any(x.rename_source_key(self.in_model(name))[1] for x in self._converters)
 
     def in_checkpoint(self, name: str) -> str:
         for number, part in NUMBERED_PARTS.items() if self._numbered else ():

@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import transformers
 
 from ..formats import BLOCK
-from ..nn import NVFP4Linear
+from ..nn import NVFP4Linear, PackedModule
 from ..quantization import fitted_global_scale, quantize
 from ..tensor import NVFP4Tensor
 from .experts import NVFP4Experts, expert_parts
 from .fusion import GATE_UP, QKV, fuse
+from .load import load
+from .names import Names
 from .save import guard_save_pretrained
-from .skeleton import untie_head
+from .skeleton import is_plain_linear, untie_head
+
+# They run once a prompt, and other runtimes expect them in 16 bits.
+_OTHER_MODALITIES = (
+    "vision_tower",
+    "vision_model",
+    "visual",
+    "audio_tower",
+    "multi_modal_projector",
+)
 
 
 def _shared_scale(weights: Iterable[torch.Tensor]) -> torch.Tensor:
@@ -29,31 +42,47 @@ def _shared_scale(weights: Iterable[torch.Tensor]) -> torch.Tensor:
 
 
 def _weights(module: torch.nn.Module) -> list[torch.Tensor]:
-    # A subclass of Linear may compute anything.
-    return [module.weight] if type(module) is torch.nn.Linear else [*expert_parts(module).values()]
+    return [module.weight] if is_plain_linear(module) else [*expert_parts(module).values()]
 
 
-def _is_skipped(model: Any, name: str, skip: Sequence[str]) -> bool:
-    module, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
-    if type(module) is torch.nn.Linear and (
-        hasattr(parent, "experts") or type(parent).__name__.endswith("Router")
-    ):
-        return True
-    if "lm_head" in skip and module is getattr(model, "get_output_embeddings", lambda: None)():
-        return True
-    return any(fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in skip)
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def _chosen(model: Any, names: Iterable[str], skip: Sequence[str]) -> list[str]:
+def skipped_modules(model: Any, skip: Iterable[str]) -> set[str]:
+    """The names of those that `skip` matches, and of those that are never quantised."""
+    modules = dict(model.named_modules())
+    is_transformers = isinstance(model, transformers.PreTrainedModel)
+    stored = Names(model).in_checkpoint if is_transformers else str
+    head = model.get_output_embeddings() if is_transformers else None
+    aliases = {x: (x, stored(f"{x}.weight").removesuffix(".weight")) for x in modules}
+    skipped = set()
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        found = {x for x in modules if any(_matches(alias, pattern) for alias in aliases[x])}
+        if pattern == "lm_head":
+            found |= {name for name, module in modules.items() if module is head}
+        elif not found:
+            raise ValueError(f"skip has {pattern!r}, which matches no module of the model")
+        skipped |= found
+    fixed = (*_OTHER_MODALITIES, *(getattr(model, "_keep_in_fp32_modules", None) or ()))
+    for name, module in modules.items():
+        parent = modules[name.rpartition(".")[0]]
+        routes = hasattr(parent, "experts") or type(parent).__name__.endswith("Router")
+        if (routes and is_plain_linear(module)) or any(_matches(name, x) for x in fixed):
+            skipped.add(name)
+    return skipped
+
+
+def _chosen(model: Any, names: Iterable[str]) -> list[str]:
     """Checks them all before any is changed."""
     chosen, modules = [], dict(model.named_modules())
-    for name in names:
-        weights = _weights(modules[name]) if name and name in modules else []
-        if not weights or _is_skipped(model, name, skip):
-            continue
-        if ragged := [x.shape[-1] for x in weights if x.shape[-1] % BLOCK]:
-            message = f"{name} stays unquantised: K = {ragged[0]} is not a multiple of {BLOCK}"
-            warnings.warn(message, stacklevel=5)
+    for name in (name for name in names if name and name in modules):
+        weights, module = _weights(modules[name]), modules[name]
+        if not weights:
+            if name.endswith("experts") and any(x.dim() == 3 for x in module.parameters(False)):
+                _leave(f"{type(module).__name__} stays unquantised: its layout is not supported")
+        elif ragged := [x.shape[-1] for x in weights if x.shape[-1] % BLOCK]:
+            _leave(f"{name} stays unquantised: K = {ragged[0]} is not a multiple of {BLOCK}")
         elif weights[0].is_meta:
             raise ValueError(f"{name} is on the meta device; expected its weights in memory")
         elif not 0 < _shared_scale(weights) < torch.inf:
@@ -61,6 +90,10 @@ def _chosen(model: Any, names: Iterable[str], skip: Sequence[str]) -> list[str]:
         else:
             chosen.append(name)
     return chosen
+
+
+def _leave(message: str) -> None:
+    warnings.warn(message, stacklevel=6)
 
 
 def _quantize_experts(module: torch.nn.Module) -> NVFP4Experts:
@@ -73,13 +106,13 @@ def _quantize_experts(module: torch.nn.Module) -> NVFP4Experts:
     return NVFP4Experts(module, weight_of, parts["down_proj"].device)
 
 
-def quantize_layers(model: Any, names: Iterable[str], skip: Sequence[str]) -> list[str]:
+def quantize_layers(model: Any, names: Iterable[str]) -> list[str]:
     """Returns the names of those that it quantised."""
-    chosen = _chosen(model, names, skip)
+    chosen = _chosen(model, names)
     scales: dict[str, torch.Tensor] = {}
     for name in chosen:
         module = model.get_submodule(name)
-        if type(module) is not torch.nn.Linear:
+        if not is_plain_linear(module):
             model.set_submodule(name, _quantize_experts(module).train(module.training))
             continue
         if name not in scales:
@@ -95,15 +128,32 @@ def quantize_layers(model: Any, names: Iterable[str], skip: Sequence[str]) -> li
     return chosen
 
 
+def _nothing_to_do(model: torch.nn.Module) -> ValueError:
+    return ValueError(f"{type(model).__name__} has no linear layer or expert left to quantise")
+
+
+def load_quantized(source: str, device: str, skip: Sequence[str]) -> Any:
+    """Quantises each layer as it is read, so that the whole is never held in 16 bits."""
+    skipped_in = functools.cache(lambda model: skipped_modules(model, skip))
+
+    def convert(model: Any, names: list[str]) -> None:
+        quantize_layers(model, [name for name in names if name not in skipped_in(model)])
+
+    model = load(source, device, None, False, True, convert)
+    if not any(isinstance(module, PackedModule) for module in model.modules()):
+        raise _nothing_to_do(model)
+    return model
+
+
 def quantize_in_place(model: torch.nn.Module, skip: Iterable[str]) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    names = [name for name, _ in model.named_modules()]
+    skipped = skipped_modules(model, skip)
+    names = [name for name, _ in model.named_modules() if name not in skipped]
     wide = any(x.dtype == torch.float32 for module in model.modules() for x in _weights(module))
     narrow = any(x.dtype in (torch.bfloat16, torch.float16) for x in model.parameters())
-    if not quantize_layers(model, names, patterns):
-        raise ValueError(f"{type(model).__name__} has no linear layer or expert left to quantise")
+    if not quantize_layers(model, names):
+        raise _nothing_to_do(model)
     if wide and not narrow:
         # Not .bfloat16(), which would round the buffers too: rotary frequencies need their bits.
         for parameter in model.parameters():

@@ -6,7 +6,8 @@ import copy
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -121,7 +122,13 @@ def _write_shards(tensors: dict[str, torch.Tensor], folder: Path, progress: bool
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def save(model: Any, path: str | os.PathLike[str], tokenizer: Any, progress: bool) -> None:
+def save(
+    model: Any,
+    path: str | os.PathLike[str],
+    tokenizer: Any,
+    progress: bool,
+    extras: Iterable[Path] = (),
+) -> None:
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
     if getattr(model, "nvfp4_ranks", 1) > 1:
@@ -129,6 +136,12 @@ def save(model: Any, path: str | os.PathLike[str], tokenizer: Any, progress: boo
     names, weights = Names(model), dict(_weights(model))
     if not any(isinstance(weight, NVFP4Tensor) for weight in weights.values()):
         raise ValueError("model has no NVFP4 layer; call quantize_model first")
+    if any(isinstance(module, NVFP4Experts) for module in model.modules()):
+        warnings.warn(
+            "transformers' own loader drops the global scales of experts (seen in 5.27), in any "
+            "compressed-tensors checkpoint; load this one with nvfp4_gemv.load_model",
+            stacklevel=3,
+        )
     embeddings = {name for name, x in model.named_modules() if isinstance(x, torch.nn.Embedding)}
     tensors: dict[str, torch.Tensor] = {}
     ignored, seen = [], set()
@@ -149,4 +162,6 @@ def save(model: Any, path: str | os.PathLike[str], tokenizer: Any, progress: boo
             model.generation_config.to_json_file(folder / "generation_config.json")
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
+        for file in extras:
+            shutil.copyfile(file, folder / file.name)
         _write_shards(tensors, folder, progress)

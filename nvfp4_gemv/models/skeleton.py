@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import transformers
@@ -47,13 +47,22 @@ def empty_model(settings: dict[str, Any], source: str, dtype: torch.dtype) -> An
             f"{transformers.__version__} lacks; a checkpoint's own code is never run"
         )
     plain = {key: value for key, value in settings.items() if key != "quantization_config"}
-    config = transformers.CONFIG_MAPPING[kind].from_dict(plain)
+    config_class = transformers.CONFIG_MAPPING[kind]
+    try:
+        config = config_class.from_dict(config_class._decode_special_floats(plain))
+    except Exception as error:  # its validators have no base class in common
+        raise ValueError(f"{CONFIG} of {source} is not valid: {error}") from error
     config.name_or_path = source
     with _parameters_on_meta():
         # A configuration could name a kernel on the hub for these, which is code too.
         return _model_class(config)._from_config(
             config, dtype=dtype, attn_implementation=None, experts_implementation=None
         )
+
+
+def is_plain_linear(module: object) -> TypeGuard[torch.nn.Linear]:
+    """A subclass of Linear may compute anything. Falcon's is known not to."""
+    return type(module) is torch.nn.Linear or type(module).__name__ == "FalconLinear"
 
 
 def blocks(model: torch.nn.Module) -> list[str]:
