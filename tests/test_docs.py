@@ -1,0 +1,34 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The other blocks of Python are signatures.
+EXAMPLES = [
+    pytest.param(code, id=f"{page.stem}-{index}")
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"```python\n(import .*?)```", page.read_text(), re.S))
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_an_example_runs(code):
+    names = {}
+    exec(code, names)
+    assert names["nv"].__name__ == "nvfp4_gemv"
+
+
+def test_the_readmes_two_products_agree():
+    names = {}
+    exec(EXAMPLES[0].values[0], names)
+    y, z = names["y"][0].float(), names["z"].float()
+    assert (y - z).norm() < 0.12 * y.norm()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.M)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
