@@ -17,7 +17,7 @@ MAX_SPLITS = 8
 SPREAD_FLAG_BYTES = 5120  # kSpreadFlagBytes in csrc/sm90a/linear_wgmma.h
 # Microseconds: to send a tile's sums, and the grouped kernel's lag behind the dense one.
 SPREAD_COST = 1.5
-GROUPED_COST = 3.0
+GROUPED_COST = 4.0
 SPREAD_SLOWDOWN = 1.04  # CTAs at different k share no loads of the tokens
 # Past this, little is left to even out, and CTAs that move in step share more through L2.
 MAX_SPREAD_ROUNDS = 8
