@@ -59,7 +59,9 @@ def test_cutlass_kernels_hold_the_block_scaled_mma(output, grouped):
 def test_wgmma_runs_in_the_background():
     """The assembler makes every wgmma wait if it doubts the registers, and only warns."""
     for code in kernels_named("90a", "wgmma_kernel"):
-        assert (code.count("HGMMA"), len(re.findall("HGMMA.*gsb0", code))) == (16, 4)
+        loops = len(set(re.findall(r"HGMMA\.(\w+)", code)))  # one for each size of tile
+        assert code.count("HGMMA") == 16 * loops > 0
+        assert len(re.findall("HGMMA.*gsb0", code)) == 4 * loops
 
 
 @pytest.mark.parametrize("arch", ["100f", "120f"])
