@@ -101,7 +101,10 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
     toolchain.say(f"building for {', '.join('sm_' + arch for arch in archs)}")
     sources = [p for folder in ("api", *folder_archs) for p in sources_in(folder)]
     extension = cpp_extension.CUDAExtension(
-        "nvfp4_gemv._C", [str(path.relative_to(ROOT)) for path in sources]
+        "nvfp4_gemv._C",
+        [str(path.relative_to(ROOT)) for path in sources],
+        include_dirs=list(toolkit.include_dirs),
+        library_dirs=list(toolkit.library_dirs),
     )
     return {"ext_modules": [extension], "cmdclass": {"build_ext": BuildByFolder}}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -30,6 +31,9 @@ FOLDER_ARCHS = {
 class Toolkit:
     home: Path
     version: tuple[int, int]
+    # Those that nvcc itself uses. conda's are not directly under `home`.
+    include_dirs: tuple[str, ...] = ()
+    library_dirs: tuple[str, ...] = ()
 
 
 def say(message: str) -> None:
@@ -60,8 +64,18 @@ def find_toolkit() -> Toolkit | None:
 
     release = search(r"release (\d+)\.(\d+)", "--version")
     # Ask nvcc where it lives: the one on PATH may be a wrapper script.
-    home = Path(search(r"#\$ _HERE_=(.*)", "--dryrun", "-E", "-x", "cu", os.devnull)[1]).parent
-    return Toolkit(home.resolve(), (int(release[1]), int(release[2])))
+    here = search(r"#\$ _HERE_=(.*)", "--dryrun", "-E", "-x", "cu", os.devnull)
+
+    def folders(setting: str, flag: str) -> tuple[str, ...]:
+        lines = re.findall(rf"^#\$ {setting}=(.*)", here.string, re.MULTILINE)
+        return tuple(word[2:] for word in shlex.split(" ".join(lines)) if word.startswith(flag))
+
+    return Toolkit(
+        Path(here[1]).parent.resolve(),
+        (int(release[1]), int(release[2])),
+        folders("INCLUDES", "-I"),
+        folders("LIBRARIES", "-L"),
+    )
 
 
 def _native_archs() -> list[str]:

@@ -10,15 +10,20 @@ import sys
 from pathlib import Path
 
 import pytest
+import toolchain
 
 from nvfp4_gemv import _native
 
 SPEC = importlib.util.find_spec("nvfp4_gemv._C")
+TOOLKIT = toolchain.find_toolkit()
 pytestmark = pytest.mark.skipif(SPEC is None, reason="built without CUDA")
 
 
 def run_tool(name, *arguments):
-    folders = [str(Path(entry, "nvidia/cu13/bin")) for entry in sys.path]
+    # The compiler's own come first: CUDA 13's cuobjdump cannot read nvcc 12.1's code for sm_90a.
+    homes = [TOOLKIT.home] if TOOLKIT else []
+    homes += [Path(entry, "nvidia/cu13") for entry in sys.path]
+    folders = [str(home / "bin") for home in homes]
     path = os.pathsep.join([*folders, os.environ["PATH"]])
     tool = shutil.which(name, path=path)
     assert tool, f"{name} is missing: install the test extra"

@@ -40,6 +40,28 @@ def test_no_nvcc_installs_the_cpu_path_and_says_so(capsys):
     assert "only the CPU path" in capsys.readouterr().err
 
 
+def test_headers_and_libraries_are_where_nvcc_says(tmp_path, monkeypatch):
+    """As in conda's toolkit, which has neither beside `bin`."""
+    home = tmp_path / "my env"
+    target = home / "targets/x86_64-linux"
+    script = home / "bin/nvcc"
+    script.parent.mkdir(parents=True)
+    script.write_text(f"""#!/bin/sh
+cat <<'END'
+Cuda compilation tools, release 12.9, V12.9.86
+#$ _HERE_={home}/bin
+#$ INCLUDES="-I{target}/include"
+#$ SYSTEM_INCLUDES="-isystem" "{target}/include/cccl"
+#$ LIBRARIES=  "-L{target}/lib/stubs" "-L{target}/lib"
+END
+""")
+    script.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(home))
+    assert toolchain.find_toolkit() == toolchain.Toolkit(
+        home, (12, 9), (f"{target}/include",), (f"{target}/lib/stubs", f"{target}/lib")
+    )
+
+
 def test_header_edits_reach_the_files_that_include_them():
     headers = toolchain.included_headers([toolchain.ROOT / "csrc/sm90/gemv_ring.cu"])
     names = {header.name for header in headers}

@@ -39,6 +39,15 @@ constexpr bool kSpreads = false;
 template <class Schedule>
 constexpr bool kSpreads<Schedule, std::void_t<decltype(Schedule::spread)>> = true;
 
+// For generic lambdas, in which nvcc 12.1 also checks a branch that `if constexpr` discards.
+template <class Schedule>
+__device__ const Spread* spread_of(const Schedule& schedule) {
+  if constexpr (kSpreads<Schedule>)
+    return &schedule.spread;
+  else
+    return nullptr;
+}
+
 // This CTA's tiles.
 template <class Schedule>
 class TileWalk {
@@ -135,8 +144,8 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& we
       mainloop.template multiply<kSize>(tile, sums);
       const Share share(tile, kSize, !kSpreads<Schedule>);
       if constexpr (kSpreads<Schedule>) {
-        if (tile.k_begin > 0) return send_sums(schedule.spread, sums), true;
-        if (tile.k_end < tile.problem->params.k) collect_sums(schedule.spread, sums);
+        if (tile.k_begin > 0) return send_sums(*spread_of(schedule), sums), true;
+        if (tile.k_end < tile.problem->params.k) collect_sums(*spread_of(schedule), sums);
       } else if (split_count() > 1) {
         exchange_sums(tile, share, sums, inbox, received);
       }
