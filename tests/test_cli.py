@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -16,6 +17,15 @@ def test_info_as_a_module():
     output = subprocess.check_output([sys.executable, "-m", "nvfp4_gemv", "info"], text=True)
     assert f"torch {torch.__version__}" in output
     assert "gemv: auto, cpu" in output
+
+
+def test_a_reader_that_leaves_is_no_error():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "nvfp4_gemv", "info"]
+    with os.fdopen(writer) as output:
+        result = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (141, "")
 
 
 def test_demo(capsys):

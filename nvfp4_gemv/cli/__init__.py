@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -25,7 +26,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     args = parser.parse_args(argv)
     try:
-        return int(_COMMANDS[args.command].run(args))
+        status = int(_COMMANDS[args.command].run(args))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (ValueError, OSError, ModuleNotFoundError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
