@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import tuning
-from ..dispatch import target_of
+from ..dispatch import Choice, Target, target_of
 from ..dispatch.gemm import choose_gemm
 from ..dispatch.linear import choose_linear
 from ..dispatch.target import LinearProblem
@@ -25,6 +25,17 @@ from .operands import (
     readable,
     signature,
 )
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose(problem: LinearProblem, target: Target, plain: bool, kernel: str) -> Choice:
+    """`plain` is whether CUTLASS's epilogue can apply the scales and the bias."""
+    if not plain and kernel.startswith("cutlass"):
+        raise ValueError(f"kernel {kernel!r} expects single global scales, and a bfloat16 bias")
+    choice = choose_gemm(problem, target, kernel)
+    if plain and choice.name.startswith("cutlass"):
+        return choice
+    return choose_linear(problem, target, kernel)
 
 
 def _run(
@@ -52,13 +63,8 @@ def _run(
     plain = token_scales.numel() == row_scales.numel() == 1 and (
         bias is None or bias.dtype == torch.bfloat16
     )
-    if not plain and kernel.startswith("cutlass"):
-        raise ValueError(f"kernel {kernel!r} expects single global scales, and a bfloat16 bias")
     problem = LinearProblem(tokens, right.rows, right.k)
-    target = target_of(meta.device)
-    choice = choose_gemm(problem, target, kernel)
-    if not (plain and choice.name.startswith("cutlass")):
-        choice = choose_linear(problem, target, kernel)
+    choice = _choose(problem, target_of(meta.device), plain, kernel)
 
     result = codes.new_empty((*leading, right.rows), dtype=torch.bfloat16)
     out = result.view(tokens, right.rows)
