@@ -21,7 +21,7 @@ struct GroupList {
   __host__ __device__ int size() const { return count == 0 ? 0 : ends[count - 1]; }
 
   // The group that holds a unit, and the unit's number within it.
-  __device__ const Group& find(int& unit) const {
+  __host__ __device__ const Group& find(int& unit) const {
     int index = 0;
     while (unit >= ends[index]) ++index;
     unit -= index == 0 ? 0 : ends[index - 1];

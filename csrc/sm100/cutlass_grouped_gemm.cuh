@@ -4,6 +4,7 @@
 // ours. A set-up kernel, which gets the groups by value, fills them with a thread for each entry.
 #pragma once
 
+#include "common/groups.cuh"
 #include "sm100/arguments.cuh"
 #include "sm100/cutlass_gemm.h"
 #include "sm100/host_walk.cuh"
@@ -11,22 +12,18 @@
 namespace nvfp4 {
 namespace sm100 {
 
-struct GroupList {
-  ProductParams groups[kMaxGroups];
-  int entries = 0;
+using EntryList = GroupList<ProductParams>;
 
-  explicit GroupList(const CutlassGroupedGemm::Groups& from) : groups{} {
-    require(!from.empty() && from.size() <= kMaxGroups, "a CUTLASS launch takes 1 to 16 groups");
-    int64_t total = 0;
-    for (size_t i = 0; i < from.size(); ++i) {
-      check_problem(from[i]);
-      groups[i] = from[i];
-      total += from[i].batches;
-    }
-    require(total <= 1 << 24, "too many batches for a grouped CUTLASS launch");
-    entries = total;
+inline EntryList list_entries(const CutlassGroupedGemm::Groups& groups) {
+  require(!groups.empty() && groups.size() <= kMaxGroups, "a CUTLASS launch takes 1 to 16 groups");
+  EntryList list{};
+  for (const ProductParams& p : groups) {
+    check_problem(p);
+    require(list.size() + p.batches <= 1 << 24, "too many batches for a grouped CUTLASS launch");
+    list.add(p, p.batches);
   }
-};
+  return list;
+}
 
 template <class Types>
 struct GroupArrays {
@@ -56,11 +53,9 @@ struct GroupArrays {
           alpha_pointers, alphas);
   }
 
-  __host__ __device__ void fill(const GroupList& list, int entry) const {
-    int group = 0;
-    int64_t batch = entry;
-    while (batch >= list.groups[group].batches) batch -= list.groups[group++].batches;
-    const ProductParams& p = list.groups[group];
+  __host__ __device__ void fill(const EntryList& list, int entry) const {
+    int batch = entry;
+    const ProductParams& p = list.find(batch);
     const Pointers<Types> at(p, batch);
     const auto shape = cute::make_shape(int(p.m), int(p.n), int(p.k), 1);
     shapes[entry] = {int(p.m), int(p.n), int(p.k)};
@@ -81,22 +76,22 @@ struct GroupArrays {
 };
 
 template <class Types>
-__global__ void fill_group_arrays(const __grid_constant__ GroupList list,
+__global__ void fill_group_arrays(const __grid_constant__ EntryList list,
                                   const GroupArrays<Types> arrays) {
   const int entry = blockIdx.x * blockDim.x + threadIdx.x;
-  if (entry < list.entries) arrays.fill(list, entry);
+  if (entry < list.size()) arrays.fill(list, entry);
 }
 
 // Checked arguments, and what they point to.
 template <class Types>
 struct GroupedLaunch {
-  GroupList list;
+  EntryList list;
   GroupArrays<Types> arrays;
   std::vector<typename GroupArrays<Types>::Shape> host_shapes;
   typename Types::Arguments arguments;
 
   GroupedLaunch(const CutlassGroupedGemm::Groups& groups, int sm_count, void* workspace)
-      : list(groups), arrays(workspace, list.entries) {
+      : list(list_entries(groups)), arrays(workspace, list.size()) {
     for (const ProductParams& p : groups) {
       // can_implement sees the shapes alone.
       require((p.a.row_stride | p.b.row_stride | p.a.batch_stride | p.b.batch_stride |
@@ -107,7 +102,7 @@ struct GroupedLaunch {
       host_shapes.insert(host_shapes.end(), p.batches, {int(p.m), int(p.n), int(p.k)});
     }
     arguments = {cutlass::gemm::GemmUniversalMode::kGrouped,
-                 {list.entries, arrays.shapes, host_shapes.data()},
+                 {list.size(), arrays.shapes, host_shapes.data()},
                  {arrays.a, arrays.a_strides, arrays.b, arrays.b_strides, arrays.sfa,
                   arrays.sfa_layouts, arrays.sfb, arrays.sfb_layouts},
                  {{}, nullptr, arrays.out_strides, arrays.out, arrays.out_strides}};
@@ -131,7 +126,7 @@ void launch_grouped(const CutlassGroupedGemm::Groups& groups, int sm_count, void
                     cudaStream_t stream) {
   const GroupedLaunch<Types> plan(groups, sm_count, workspace);
   fill_group_arrays<Types>
-      <<<(plan.list.entries + 127) / 128, 128, 0, stream>>>(plan.list, plan.arrays);
+      <<<(plan.list.size() + 127) / 128, 128, 0, stream>>>(plan.list, plan.arrays);
   check_cuda(cudaGetLastError(), "launching the groups' set-up");
   typename Types::Gemm gemm;
   check_cutlass(
@@ -143,7 +138,7 @@ void launch_grouped(const CutlassGroupedGemm::Groups& groups, int sm_count, void
 template <class Types>
 void walk_grouped_on_host(const CutlassGroupedGemm::Groups& groups, int sm_count, void* workspace) {
   const GroupedLaunch<Types> plan(groups, sm_count, workspace);
-  for (int entry = 0; entry < plan.list.entries; ++entry) plan.arrays.fill(plan.list, entry);
+  for (int entry = 0; entry < plan.list.size(); ++entry) plan.arrays.fill(plan.list, entry);
   walk_grouped_arguments<Types>(plan.arguments);
 }
 

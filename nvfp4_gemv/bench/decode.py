@@ -65,11 +65,11 @@ def _measure(model: Any, weights: str) -> Row:
     return {"weights": weights, "tokens/s": speed, "ms": 1000 / speed, **_breakdown(decoder.step)}
 
 
-def measure(settings: dict[str, int] = LLAMA_8B) -> list[Row]:
+def measure() -> list[Row]:
     import transformers
 
     with torch.device("cuda"):
-        config = transformers.CONFIG_MAPPING["llama"](**settings)
+        config = transformers.CONFIG_MAPPING["llama"](**LLAMA_8B)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     rows = [_measure(model, "bf16"), _measure(quantize_model(model), "NVFP4")]
     rows.append(_measure(quantize_model(model, skip=()), "NVFP4, head too"))

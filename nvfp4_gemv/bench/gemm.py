@@ -53,9 +53,7 @@ def measure_gemm(m: int, n: int, k: int, layout: str) -> Row:
     problems = plain if layout == "linear" else [operands.blocked() for operands in plain]
     calls = [functools.partial(gemm, *operands, alpha=alpha) for operands in problems]
     timing.require_correct(f"gemm at {m, n, k}", plain[0].expected(alpha), calls[0]())
-    chained = timing.graph_time(calls)
-    with timing.alone():
-        alone = timing.graph_time(calls)
+    chained, alone = timing.chained_and_alone(calls)
     one = torch.ones((), device="cuda")
     weights = [NVFP4Tensor(x.b[:, :, 0], x.sfb[:, :, 0], alpha * one) for x in plain]
     x = _values(plain[0].a, plain[0].sfa)
@@ -84,9 +82,7 @@ def measure_groups(ms: tuple[int, ...], n: int, k: int, layout: str) -> Row:
     ]
     for group, result in zip(plain[0], calls[0](), strict=True):
         timing.require_correct(f"grouped_gemm at {ms, n, k}", group.expected(alpha), result)
-    chained = timing.graph_time(calls)
-    with timing.alone():
-        alone = timing.graph_time(calls)
+    chained, alone = timing.chained_and_alone(calls)
     loop = _cublas_time(plain, size)
     return {
         "groups, N, K": f"{len(ms)}, {n}, {k}",
@@ -112,9 +108,7 @@ def measure_experts(active: int, experts: int, n: int, k: int) -> Row:
         functools.partial(grouped_linear, x, layer, route) for layer in layers for route in routes
     ]
     timing.require_correct("grouped_linear", exact_experts(x, layers[0], routes[0]), calls[0]())
-    chained = timing.graph_time(calls)
-    with timing.alone():
-        alone = timing.graph_time(calls)
+    chained, alone = timing.chained_and_alone(calls)
     floor = timing.pure_read_time(size)
     return {
         "experts": f"{active} of {experts}",

@@ -37,9 +37,7 @@ def measure(m: int, k: int, batches: int, layout: str) -> Row:
     problems = linear if layout == "linear" else [operands.blocked() for operands in linear]
     calls = [functools.partial(gemv, *operands, alpha=alpha) for operands in problems]
     timing.require_correct(f"gemv at {m, k, batches}", linear[0].expected(alpha), calls[0]())
-    chained = timing.graph_time(calls)
-    with timing.alone():
-        alone = timing.graph_time(calls)
+    chained, alone = timing.chained_and_alone(calls)
     floor = timing.pure_read_time(size)
     return {
         "M, K, L": f"{m}, {k}, {batches}",

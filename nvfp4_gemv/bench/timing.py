@@ -74,6 +74,12 @@ def alone() -> Iterator[None]:
         set_launch_overlap(previous)
 
 
+def chained_and_alone(calls: Sequence[Call]) -> tuple[float, float]:
+    chained = graph_time(calls)
+    with alone():
+        return chained, graph_time(calls)
+
+
 @functools.cache
 def pure_read_time(size: int) -> float:
     """The fastest plain kernel that loads `size` bytes and does nothing else."""

@@ -7,7 +7,7 @@ import math
 from .linear import portable_tile
 from .ring import max_warps, ring_config
 from .target import Choice, Kernel, LinearProblem, Target, choose
-from .wgmma import TILE_TOKENS
+from .wgmma import TILE_TOKENS, WgmmaConfig
 
 MAX_EXPERTS = 1024  # kMaxExperts in csrc/params.h
 SHORT_LAUNCH = 1 << 26  # values of the active experts
@@ -30,9 +30,8 @@ def _ring_config(problem: LinearProblem, target: Target) -> tuple[int, ...]:
 
 
 def _wgmma_config(problem: LinearProblem, target: Target) -> tuple[int]:
-    tokens = _likely_tokens(problem)
-    tokens /= max(1, math.ceil(tokens / TILE_TOKENS[-1]))
-    return (next(tile for tile in TILE_TOKENS if tile >= tokens),)
+    largest = WgmmaConfig(TILE_TOKENS[-1], 1)
+    return (largest.evened(math.ceil(_likely_tokens(problem))).tile_tokens,)
 
 
 def _portable_config(problem: LinearProblem, target: Target) -> tuple[int]:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ..formats import ceil_div
 from .linear import LINEAR_KERNELS, RING_TOKENS, portable_tile
-from .target import Choice, Kernel, LinearProblem, Problem, Target, choose
+from .target import Choice, Kernel, LinearProblem, Target, choose, cutlass_rows
 from .wgmma import grouped_estimate, spreading_pays
 
 MAX_GROUPS = 16  # a launch; kMaxGroups in csrc/params.h
@@ -24,29 +23,12 @@ def as_linear(m: int, n: int, k: int, batches: int) -> LinearProblem:
     return LinearProblem(min(m, n), max(m, n), k, batches)
 
 
-def _cutlass_rows(
-    suits: Callable[[Problem], bool], two_sms: Callable[[Problem], bool]
-) -> tuple[Kernel[Problem], ...]:
-    def row(sm_count: int) -> Kernel[Problem]:
-        return Kernel(
-            f"cutlass_{sm_count}sm",
-            lambda target: target.major == 10,
-            k_multiple=32,
-            preferred=lambda problem, target: (
-                suits(problem) and (sm_count == 1 or two_sms(problem))
-            ),
-            configure=lambda problem, target: (sm_count,),
-        )
-
-    return row(2), row(1)
-
-
 def _fills_two_sms(problem: LinearProblem) -> bool:
     return problem.tokens > 128
 
 
 GEMM_KERNELS: tuple[Kernel[LinearProblem], ...] = (
-    *_cutlass_rows(lambda problem: True, _fills_two_sms),
+    *cutlass_rows(lambda problem: True, _fills_two_sms),
     Kernel(
         "wgmma_spread",
         lambda target: target.major == 9,
@@ -68,7 +50,7 @@ def _portable_config(problem: GroupedProblem, target: Target) -> tuple[int]:
 
 GROUPED_GEMM_KERNELS: tuple[Kernel[GroupedProblem], ...] = (
     Kernel("cpu", lambda target: target.capability is None),
-    *_cutlass_rows(
+    *cutlass_rows(
         lambda problem: problem.cutlass_ready,
         lambda problem: all(map(_fills_two_sms, problem.groups)),
     ),

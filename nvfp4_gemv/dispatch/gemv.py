@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..formats import ceil_div
 from .ring import WARP_K, RingConfig, ring_config, split_ring_config
-from .target import Choice, Kernel, Target, choose
+from .target import Choice, Kernel, Target, choose, cutlass_rows
 
 
 class GemvProblem(NamedTuple):
@@ -48,13 +48,13 @@ def _whole_groups(lanes: int, rows_per_lane: int) -> PortableConfig:
     return PortableConfig(max(lanes, 128), lanes, rows_per_lane, 1, False)
 
 
-def _suits_cutlass(problem: GemvProblem, target: Target) -> bool:
+def _suits_cutlass(problem: GemvProblem) -> bool:
     return problem.blocked and problem.k % 64 == 0
 
 
-def _suits_two_sms(problem: GemvProblem, target: Target) -> bool:
+def _suits_two_sms(problem: GemvProblem) -> bool:
     # A pair of SMs shares the padded B, but an odd number of row tiles leaves one of them idle.
-    return _suits_cutlass(problem, target) and ceil_div(problem.m, 128) % 2 == 0
+    return ceil_div(problem.m, 128) % 2 == 0
 
 
 def _suits_ring(problem: GemvProblem, target: Target) -> bool:
@@ -73,20 +73,7 @@ def _ring_config(problem: GemvProblem, target: Target) -> RingConfig:
 
 GEMV_KERNELS: tuple[Kernel[GemvProblem], ...] = (
     Kernel("cpu", lambda target: target.capability is None),
-    Kernel(
-        "cutlass_2sm",
-        lambda target: target.major == 10,
-        k_multiple=32,
-        preferred=_suits_two_sms,
-        configure=lambda problem, target: (2,),
-    ),
-    Kernel(
-        "cutlass_1sm",
-        lambda target: target.major == 10,
-        k_multiple=32,
-        preferred=_suits_cutlass,
-        configure=lambda problem, target: (1,),
-    ),
+    *cutlass_rows(_suits_cutlass, _suits_two_sms),
     Kernel(
         "ring",
         lambda target: target.major >= 9,

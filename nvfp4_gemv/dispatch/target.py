@@ -109,6 +109,25 @@ class Kernel(Generic[Problem]):
         return None
 
 
+def cutlass_rows(
+    suits: Callable[[Problem], bool], two_sms: Callable[[Problem], bool]
+) -> tuple[Kernel[Problem], ...]:
+    """`two_sms` picks the variant, for problems that the kernels suit."""
+
+    def row(sm_count: int) -> Kernel[Problem]:
+        return Kernel(
+            f"cutlass_{sm_count}sm",
+            lambda target: target.major == 10,
+            k_multiple=32,
+            preferred=lambda problem, target: (
+                suits(problem) and (sm_count == 1 or two_sms(problem))
+            ),
+            configure=lambda problem, target: (sm_count,),
+        )
+
+    return row(2), row(1)
+
+
 def names_for(table: Sequence[Kernel[Problem]], target: Target) -> list[str]:
     target.require_built()
     return ["auto", *(kernel.name for kernel in table if kernel.runs_on(target))]

@@ -41,7 +41,7 @@ class Checkpoint:
         self.files = TensorFiles(locate(path_or_hub_id))
         try:
             self.config = read_json(self.files.folder / CONFIG)
-            self._settings = quantization_settings(self.files)
+            self._settings = quantization_settings(self.files, self.config)
             self.names = self._find_weights()
         except BaseException:
             self.files.close()

@@ -102,8 +102,12 @@ def _stop_sharing(attention: Any, *unused: object) -> None:
     attention.qkv_proj.sharing, attention.qkv_proj.last = False, None
 
 
+def _has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def _is_untouched(layer: torch.nn.Module) -> bool:
-    return isinstance(layer, Part) and not (layer._forward_hooks or layer._forward_pre_hooks)
+    return isinstance(layer, Part) and not _has_hooks(layer)
 
 
 class GatedMLP(torch.nn.Module):
@@ -145,7 +149,7 @@ def _is_plain_gated_mlp(module: torch.nn.Module) -> bool:
 
 def _joinable(module: torch.nn.Module, names: Sequence[str]) -> list[Any]:
     layers: list[Any] = [getattr(module, name, None) for name in names]
-    if any(type(x) is not NVFP4Linear or x._forward_hooks or x._forward_pre_hooks for x in layers):
+    if any(type(x) is not NVFP4Linear or _has_hooks(x) for x in layers):
         return []
     kinds = {(layer.in_features, layer.bias is None, layer.weight.device) for layer in layers}
     return layers if len(kinds) == 1 else []
@@ -165,7 +169,7 @@ def _fuse_attention(attention: torch.nn.Module) -> None:
 
 def _fused_mlp(mlp: Any) -> GatedMLP | None:
     layers = _joinable(mlp, GATE_UP)
-    has_more = mlp._forward_hooks or mlp._forward_pre_hooks or mlp._parameters or mlp._buffers
+    has_more = _has_hooks(mlp) or mlp._parameters or mlp._buffers
     if not layers or has_more or not _is_plain_gated_mlp(mlp):
         return None
     return GatedMLP(layers[0], layers[1], mlp.down_proj).train(mlp.training)

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 import transformers
 
-from ..formats import BLOCK
-from ..nn import NVFP4Linear, PackedModule
+from ..formats import BLOCK, HALF_DTYPES
+from ..nn import NVFP4Linear
 from ..quantization import fitted_global_scale, quantize
 from ..tensor import NVFP4Tensor
 from .experts import NVFP4Experts, expert_parts
 from .fusion import GATE_UP, QKV, fuse
 from .load import load
 from .names import Names
-from .save import guard_save_pretrained
+from .save import guard_save_pretrained, has_packed_layers
 from .skeleton import is_plain_linear, untie_head
 
 # They run once a prompt, and other runtimes expect them in 16 bits.
@@ -140,7 +140,7 @@ def load_quantized(source: str, device: str, skip: Sequence[str]) -> Any:
         quantize_layers(model, [name for name in names if name not in skipped_in(model)])
 
     model = load(source, device, None, False, True, convert)
-    if not any(isinstance(module, PackedModule) for module in model.modules()):
+    if not has_packed_layers(model):
         raise _nothing_to_do(model)
     return model
 
@@ -151,7 +151,7 @@ def quantize_in_place(model: torch.nn.Module, skip: Iterable[str]) -> None:
     skipped = skipped_modules(model, skip)
     names = [name for name, _ in model.named_modules() if name not in skipped]
     wide = any(x.dtype == torch.float32 for module in model.modules() for x in _weights(module))
-    narrow = any(x.dtype in (torch.bfloat16, torch.float16) for x in model.parameters())
+    narrow = any(x.dtype in HALF_DTYPES for x in model.parameters())
     if not quantize_layers(model, names):
         raise _nothing_to_do(model)
     if wide and not narrow:

@@ -17,11 +17,11 @@ from safetensors.torch import save_file
 from tqdm.auto import tqdm
 
 from ..formats import BLOCK
-from ..nn import NVFP4Linear
+from ..nn import NVFP4Linear, PackedModule
 from ..tensor import NVFP4Tensor
 from .dialects import Weight
 from .experts import NVFP4Experts, expert_parts
-from .files import INDEX, SINGLE_FILE
+from .files import CONFIG, GENERATION_CONFIG, INDEX, SINGLE_FILE
 from .fusion import Joined
 from .names import Names
 from .staging import staged_checkpoint
@@ -34,10 +34,13 @@ def _refuse_save_pretrained(*args: object, **kwargs: object) -> None:
     raise ValueError("save_pretrained cannot write NVFP4 layers; use nvfp4_gemv.save_model")
 
 
+def has_packed_layers(model: torch.nn.Module) -> bool:
+    return any(isinstance(module, PackedModule) for module in model.modules())
+
+
 def guard_save_pretrained(model: Any) -> None:
     """transformers would write the packed buffers under names that nothing reads back."""
-    packed = any(isinstance(module, NVFP4Linear | NVFP4Experts) for module in model.modules())
-    if packed and isinstance(model, transformers.PreTrainedModel):
+    if has_packed_layers(model) and isinstance(model, transformers.PreTrainedModel):
         vars(model)["save_pretrained"] = _refuse_save_pretrained
 
 
@@ -111,7 +114,7 @@ def _write_shards(tensors: dict[str, torch.Tensor], folder: Path, progress: bool
             {x: own.copy_(tensors[x]) for x, own in copies.items()}, folder / file, {"format": "pt"}
         )
         del copies
-        shutil.copymode(folder / "config.json", folder / file)  # it writes for the owner alone
+        shutil.copymode(folder / CONFIG, folder / file)  # it writes for the owner alone
     if len(shards) > 1:
         index = {
             "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
@@ -159,7 +162,7 @@ def save(
     with staged_checkpoint(Path(path).expanduser()) as folder:
         config.save_pretrained(folder)
         if model.can_generate():
-            model.generation_config.to_json_file(folder / "generation_config.json")
+            model.generation_config.to_json_file(folder / GENERATION_CONFIG)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         for file in extras:

@@ -29,7 +29,7 @@ _MODELOPT_ALGORITHMS = {
 _COMPRESSED_FORMATS = {"nvfp4-pack-quantized", "mixed-precision", "float-quantized", "dense"}
 
 
-def quantization_settings(files: TensorFiles) -> dict[str, Any]:
+def quantization_settings(files: TensorFiles, config: dict[str, Any]) -> dict[str, Any]:
     """What the configuration files say of the quantisation, once it is known to be supported."""
     folder = files.folder
     if "_quantization_metadata" in files.metadata:
@@ -39,7 +39,6 @@ def quantization_settings(files: TensorFiles) -> dict[str, Any]:
             if name.endswith(ending):
                 raise files.error(name, f"belongs to {variant}, which is not supported")
 
-    config = read_json(folder / CONFIG)
     own = (config.get("text_config") or {}) | config
     settings: dict[str, Any] = {}
     for file, part in (
