@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.formats import FLOAT_DTYPES, as_bytes
+from nvfp4_gemv.ops.norm import rms_norm
 from nvfp4_gemv.selftest import CASES
 
 # Each size comes in two or four forms, so this meets nearly every size, and every form.
@@ -41,14 +42,23 @@ def conversions_are_right(dtype: torch.dtype) -> bool:
     return all(map(torch.equal, *results))
 
 
+def norm_is_right(dtype: torch.dtype) -> bool:
+    pairs = [(torch.randn(3, n).to(dtype), torch.randn(n).to(dtype)) for n in (72, 4104)]
+    return all(
+        torch.allclose(rms_norm(x.cuda(), w.cuda(), 1e-5).cpu(), rms_norm(x, w, 1e-5), 0.01, 1e-6)
+        for x, w in pairs
+    )
+
+
+BY_DTYPE = {"convert": conversions_are_right, "norm": norm_is_right}
+
+
 def main(ops: list[str]) -> int:
     failed = False
-    for op in ops or [*CASES, "convert"]:
-        variants: Any = FLOAT_DTYPES if op == "convert" else nv.kernels(op, "cuda")[1:]
+    for op in ops or [*CASES, *BY_DTYPE]:
+        variants: Any = FLOAT_DTYPES if op in BY_DTYPE else nv.kernels(op, "cuda")[1:]
         for variant in variants:
-            right = (
-                conversions_are_right(variant) if op == "convert" else product_is_right(op, variant)
-            )
+            right = BY_DTYPE[op](variant) if op in BY_DTYPE else product_is_right(op, variant)
             print(f"{op}, {variant}: {'right' if right else 'WRONG'}", flush=True)
             failed |= not right
     return int(failed)

@@ -26,10 +26,10 @@ NEW_TOKENS = 128
 PROFILED_STEPS = 4
 # Words in kernels' names.
 _KINDS = {
+    "norms": ("norm",),
     "NVFP4 layers": ("nvfp4",),
     "attention": ("fmha", "sdpa", "flash", "softmax"),
     "cuBLAS": ("nvjet", "gemm", "gemv", "cublas"),
-    "norms": ("norm",),
 }
 
 

@@ -17,6 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from ..nn import NVFP4Linear
+from ..ops.norm import rms_norm
 
 _ATTENTION = "nvfp4_one_token"
 _ROTARY = ["q", "k", "cos", "sin"]
@@ -55,14 +56,14 @@ transformers.AttentionMaskInterface.register(_ATTENTION, _additive_mask)
 
 
 def _as_one_kernel(norm: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    """torch's own RMS norm, if `norm` computes the same. Many that have the name do not."""
+    """A plain RMS norm, if `norm` computes the same. Many that have the name do not."""
     weight = getattr(norm, "weight", None)
     eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
     if not type(norm).__name__.endswith("RMSNorm") or weight is None or eps is None:
         return None
     if len(inspect.signature(norm.forward).parameters) != 1 or weight.element_size() != 2:
         return None
-    fused = functools.partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
+    fused = functools.partial(rms_norm, weight=weight, eps=eps)
     probe = torch.linspace(-1, 3, weight.numel()).view(1, 1, *weight.shape).to(weight)
     return fused if torch.allclose(fused(probe), norm(probe), rtol=0.02, atol=0) else None
 
