@@ -73,10 +73,10 @@ struct ShuffledDecoder {
   static constexpr float kRescale = 128.0f;
 
   __device__ static uint32_t convert_scales(uint32_t pair) {
-    if constexpr (kIsHalf)
-      return bit_cast<uint32_t>(__hmul2(scale_pair(pair), __float2half2_rn(0x1p7f)));
-    const float2 scales = __half22float2(scale_pair(pair));
-    return bit_cast<uint32_t>(__floats2bfloat162_rn(scales.x * 0x1p119f, scales.y * 0x1p119f));
+    constexpr uint32_t kFactors = kIsHalf ? 0x58005800u : 0x7B007B00u;  // 2^7 or 2^119
+    const uint32_t scales = OrderedDecoder<kType>::convert_scales(pair);
+    return bit_cast<uint32_t>(
+        __hmul2(bit_cast<HalfPair<kType>>(scales), bit_cast<HalfPair<kType>>(kFactors)));
   }
 
   // Each `select` spreads two codes of each half apart, and puts one of them in place.

@@ -19,6 +19,15 @@ __device__ inline To bit_cast(From from) {
 // The shuffle tells the compiler that branches on this never split a warp.
 __device__ inline int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / 32, 0); }
 
+// These hide how an address was made, or it would be made again in every turn of a loop.
+__device__ inline const uint8_t* kept(const uint8_t* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
+// For whole warps. The assembler sees through anything less than a shuffle.
+__device__ inline int kept(int offset) { return __shfl_xor_sync(kWholeWarp, offset, 0); }
+
 // Unlike __byte_perm, this honours bit 3 of a selector: fill the byte with the pick's top bit.
 __device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selectors) {
   uint32_t bytes;
@@ -154,10 +163,6 @@ __device__ inline void wait_for_own_copies() { asm volatile("cp.async.wait_all;"
 // A barrier among some of a CTA's warps. Barrier 0 is __syncthreads's.
 __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
-__device__ inline void arrive_at_barrier(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 }  // namespace nvfp4

@@ -31,9 +31,7 @@ constexpr int kMaxSlabK = kMaxWarps * kWarpK;
 constexpr int kStageRows = 16;
 constexpr int kPanelStages = kPanelRows / kStageRows;
 constexpr int kScalePitch = kMaxSlabK / kBlockSize + 16;  // padded against bank conflicts
-// About what memory can deliver of a panel between two kernels. More only delays the first loads.
-constexpr int kPrefetchK = 2560;
-constexpr int kScaleBytes = kStageRows * kScalePitch;  // a stage's codes follow its scales
+constexpr int kScaleBytes = kStageRows * kScalePitch;     // a stage's codes follow its scales
 
 // The matrix, and the ring's shape.
 struct Source {
@@ -111,11 +109,13 @@ __device__ inline bool is_producer(const Source& source, int index) {
   return warp_index() == source.warps + index;
 }
 
-// Called by the consumers, which have nothing else to do until earlier kernels finish.
-__device__ inline void prefetch_start(const Source& source, const Panel& panel) {
-  const int rows = min(8 * panel.octets, source.rows - panel.row);
+// Called by the consumers, which have nothing else to do until earlier kernels finish. Memory
+// delivers two or three stages in that time; the first loads would queue behind any more.
+__device__ inline void prefetch_start(const Source& source, const Panel& panel, int stages) {
+  const int rows = min(min(8 * panel.octets, source.rows - panel.row), stages * kStageRows);
+  const int slabs = rows <= kStageRows ? stages : 1;
   prefetch_rows(source.matrix, panel.batch, panel.row, rows, source.k_begin(),
-                min(source.k_end(), source.k_begin() + kPrefetchK), 32 * source.warps);
+                min(source.k_end(), source.k_begin() + slabs * source.slab_k()), 32 * source.warps);
 }
 
 // Called by the consumers. If K is split, each CTA but the first will send it `count` sums.
@@ -152,9 +152,13 @@ __device__ void fill_stages(const Source& source, Pipe& pipe, Walk panels, Fill 
   }
 }
 
+// TMA works in order. So that consumers can start sooner, the second stage waits until the other
+// operand's producer arrives at `other_requested`, if there is one.
 template <class Walk>
-__device__ void copy_codes(const Source& source, Pipe pipe, const Walk& panels) {
+__device__ void copy_codes(const Source& source, Pipe pipe, const Walk& panels,
+                           Barrier* other_requested = nullptr) {
   if (!elect_one()) return;
+  bool gives_way = other_requested && !source.early_loads;
   prefetch_map(source.codes);
   fill_stages(source, pipe, panels, [&](uint8_t* stage, const Tile& tile) {
     pipe.full_barrier().arrive_and_expect(tile.rows * source.code_pitch());
@@ -163,6 +167,8 @@ __device__ void copy_codes(const Source& source, Pipe pipe, const Walk& panels) 
       load_box(stage + kScaleBytes + row * source.code_pitch(), source.codes,
                {tile.k / 2 / kWordBytes, tile.row + row, tile.batch}, pipe.full_barrier());
     }
+    if (gives_way) other_requested->wait(0);
+    gives_way = false;
   });
 }
 
@@ -204,28 +210,41 @@ __device__ void copy_scales(const Source& source, Pipe pipe, const Walk& panels)
   }
 }
 
-// The 32 values from k on of a row in shared memory.
-__device__ inline PackedChunk<2> read_chunk(const uint8_t* codes, const uint8_t* scales, int k) {
-  const uint4 words = *reinterpret_cast<const uint4*>(codes + (k >> 1));
-  return {{words.x, words.y, words.z, words.w},
-          *reinterpret_cast<const uint16_t*>(scales + (k >> 4))};
+// Two blocks in shared memory.
+__device__ inline PackedChunk<2> read_chunk(const uint8_t* codes, const uint8_t* scales) {
+  const uint4 words = *reinterpret_cast<const uint4*>(codes);
+  return {{words.x, words.y, words.z, words.w}, *reinterpret_cast<const uint16_t*>(scales)};
 }
 
-// Moves this lane's part of the next stage into registers, and frees the stage. If the stage has
-// only eight rows, rows[1] is noise.
-__device__ inline void take_stage(const Source& source, Pipe& pipe, int lane_k,
-                                  PackedChunk<2> (&rows)[2]) {
-  const uint8_t* stage = pipe.wait_until_full();
+// A consumer lane's end of the ring.
+class StageReader {
+ public:
+  __device__ StageReader(const Source& source, const Pipe& pipe, int lane_k)
+      : pipe_(pipe),
+        octet_bytes_(8 * source.code_pitch()),
+        codes_(kept(kScaleBytes + threadIdx.x % 32 / 4 * source.code_pitch() + lane_k / 2)),
+        scales_(kept(threadIdx.x % 32 / 4 * kScalePitch + lane_k / kBlockSize)) {}
+
+  // Moves this lane's part of the next stage into registers, and frees the stage. If the stage has
+  // only eight rows, rows[1] is noise.
+  __device__ void take(PackedChunk<2> (&rows)[2]) {
+    const uint8_t* stage = pipe_.wait_until_full();
 #pragma unroll
-  for (int octet = 0; octet < 2; ++octet) {
-    const int row = 8 * octet + threadIdx.x % 32 / 4;
-    rows[octet] = read_chunk(stage + kScaleBytes + row * source.code_pitch(),
-                             stage + row * kScalePitch, lane_k);
+    for (int octet = 0; octet < 2; ++octet) {
+      rows[octet] = read_chunk(stage + octet * octet_bytes_ + codes_,
+                               stage + octet * 8 * kScalePitch + scales_);
+    }
+    // The fence also waits for the thread's global loads, which is why consumers make none.
+    fence_async_proxy();
+    pipe_.release();
+    pipe_.advance();
   }
-  // The fence also waits for the thread's global loads, which is why consumers make none.
-  fence_async_proxy();
-  pipe.release();
-  pipe.advance();
-}
+
+ private:
+  Pipe pipe_;
+  int octet_bytes_;
+  int codes_;
+  int scales_;
+};
 
 }  // namespace nvfp4::ring

@@ -47,9 +47,13 @@ class ExpertJobs {
   int index_ = blockIdx.x;
 };
 
+// For one token tile, this leaves registers for two CTAs of eight consumer warps.
+template <int kTokenTiles>
+constexpr int kThreadBound = kTokenTiles == 1 ? 2 * 32 * (8 + 4) : kMaxThreads + kFactorThreads;
+
 // The table lies just ahead of the stages.
 template <FloatType kType, int kTokenTiles>
-__global__ void __launch_bounds__(kMaxThreads + kFactorThreads, 1)
+__global__ void __launch_bounds__(kThreadBound<kTokenTiles>, 1)
     experts_ring_kernel(const __grid_constant__ Source source,
                         const __grid_constant__ ExpertParams params,
                         const __grid_constant__ Layout layout) {
@@ -61,7 +65,7 @@ __global__ void __launch_bounds__(kMaxThreads + kFactorThreads, 1)
     ExpertJobs jobs(table, layout.tokens);
     table.build_early(params, layout.tokens, [&] {
       jobs.start(source.rows);
-      if (!jobs.done() && is_consumer(source)) prefetch_start(source, jobs.peek());
+      if (!jobs.done() && is_consumer(source)) prefetch_start(source, jobs.peek(), kPrefetchStages);
     });
     return jobs;
   });

@@ -14,6 +14,7 @@ namespace {
 
 using namespace ring;
 
+constexpr int kPrefetchStages = 3;
 constexpr int kVectorSlots = 4;
 constexpr int kVectorCodeBytes = kMaxSlabK / 2;  // a slot's scales follow its codes
 constexpr int kVectorSlotBytes = kVectorCodeBytes + kMaxSlabK / kBlockSize;
@@ -82,13 +83,14 @@ __device__ void store_panel(const Source& source, const OutputMatrix& out, const
 }
 
 template <bool kSplit>
-__device__ void consume(const Source& source, const ProductParams& p, Storage& storage, Pipe matrix,
+__device__ void consume(const Source& source, const ProductParams& p, Storage& storage, Pipe stages,
                         Pipe vectors, Panels panels) {
   // With an even number of warps all rows start in one bank. Odd rows then swap with the
   // neighbouring warp, which avoids the conflict.
   const int swap = source.warps % 2 == 0 && threadIdx.x / 4 % 2 == 1;
   const int lane_k = (threadIdx.x / 32 ^ swap) * kWarpK + threadIdx.x % 4 * 32;
-  prefetch_start(source, panels.peek());
+  StageReader matrix(source, stages, lane_k);
+  prefetch_start(source, panels.peek(), kPrefetchStages);
   prefetch_factor(p.alpha);
   if (kSplit) expect_sums(storage.inbox, 8 * panels.peek().octets);
   wait_for_earlier_kernels();
@@ -100,7 +102,8 @@ __device__ void consume(const Source& source, const ProductParams& p, Storage& s
 #pragma unroll 1
     for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
       const uint8_t* slot = vectors.wait_until_full();
-      const PackedChunk<2> packed = read_chunk(slot, slot + kVectorCodeBytes, lane_k);
+      const PackedChunk<2> packed =
+          read_chunk(slot + lane_k / 2, slot + kVectorCodeBytes + lane_k / kBlockSize);
       VectorChunk<IntegerDot, 2> vector;
       vector.decode(packed, scale_pair(packed.scales));
       vectors.release();
@@ -109,7 +112,7 @@ __device__ void consume(const Source& source, const ProductParams& p, Storage& s
       for (int octet = 0; octet < kPanelOctets; octet += 2) {
         if (octet >= panel.octets) break;
         PackedChunk<2> rows[2];
-        take_stage(source, matrix, lane_k, rows);
+        matrix.take(rows);
         vector.accumulate(sums[octet], rows[0], scale_pair(rows[0].scales));
         if (octet + 1 >= panel.octets) break;
         vector.accumulate(sums[octet + 1], rows[1], scale_pair(rows[1].scales));

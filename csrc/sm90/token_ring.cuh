@@ -3,117 +3,18 @@
 // common/ring.cuh divides the weight: a CTA owns panels of up to 64 rows, and a warp 128 k of each
 // slab. A stage is mma.sync's A operand, and up to two tiles of eight tokens are its B. The
 // kernel's own producer copies the tokens a slab at a time, and a warp holds its part in registers
-// for all the slab's stages. At the end of a panel, the first warps add up all the warps' sums in a
-// fixed order, while the rest go on. Every CTA reads all the tokens, which soon costs L2 more than
-// the weight does, so pairs of CTAs can share those loads.
+// for all the slab's stages. At the end of a panel every warp leaves its sums in shared memory. The
+// first warps add them up in a fixed order, a slab later, when none has to be waited for. Every CTA
+// reads all the tokens, which soon costs L2 more than the weight does, so pairs of CTAs can share
+// those loads.
 #pragma once
 
-#include "common/epilogue.cuh"
 #include "common/half_decode.cuh"
-#include "common/ring.cuh"
+#include "sm90/token_producers.cuh"
 
 namespace nvfp4::ring {
 
-constexpr int kMaxTokens = 16;
-// A lane's tokens are 64 bytes, so a quad that read neighbouring k would meet itself in the banks.
-// From five tokens on that matters, and half of each quad reads the slab's second half instead,
-// which is stored this much further on.
-constexpr int kSkewBytes = 32;
-constexpr int kSumsWritten = 1;  // a named barrier
-
-struct Header {
-  PipeBarriers weights;
-  PipeBarriers tokens;
-  Inbox inbox;
-  RowEpilogue factors[kPanelRows];
-  uint4 zeros[4];
-  Barrier sums_read;  // the adders are done with the last panel's sums
-};
-
-// What follows the header in shared memory: the token slots, the sums that other CTAs send, and the
-// warps' sums.
-struct Layout {
-  int tokens;
-  int warps;
-  int splits;
-  int slots;
-  bool sums_in_slot;  // a CTA with one panel reuses a slot for them, which leaves room for two
-  bool paired;        // two CTAs each load every other token, for both
-
-  __device__ bool skewed() const { return tokens > 4 && warps % 2 == 0; }
-  __host__ __device__ int pitch() const { return 2 * warps * kWarpK + kSkewBytes + 16; }
-  __host__ __device__ int sum_bytes(int count) const {
-    return count * ceil_div(tokens, 8) * 8 * kPanelRows * sizeof(float);
-  }
-  __host__ __device__ int slot_bytes() const {
-    return max(tokens * pitch(), sums_in_slot ? sum_bytes(warps) : 0);
-  }
-  __host__ __device__ int received_offset() const { return sizeof(Header) + slots * slot_bytes(); }
-  __host__ __device__ int sums_offset() const { return received_offset() + sum_bytes(splits - 1); }
-  int bytes() const { return sums_offset() + (sums_in_slot ? 0 : sum_bytes(warps)); }
-};
-
-// A panel, and the tokens that it serves.
-struct Job : Panel {
-  int token;
-  int tokens;
-};
-
-template <bool kCluster, class Jobs>
-__device__ void copy_tokens(const Source& source, const LinearParams& p, const Layout& layout,
-                            Pipe pipe, Jobs panels) {
-  const bool paired = kCluster && layout.paired;
-  if (paired) cluster_wait();
-  if (!elect_one()) return;
-  WaitOnce wait;
-  while (!panels.done()) {
-    const Job job = panels.next();
-    const uint16_t* x = static_cast<const uint16_t*>(p.x.data) + job.batch * p.x.batch_stride +
-                        job.token * p.x.row_stride;
-#pragma unroll 1
-    for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
-      const int bytes = 2 * min(source.k - k, source.slab_k());
-      uint8_t* slot = pipe.wait_until_free();
-      pipe.full_barrier().arrive_and_expect(job.tokens * bytes);
-      wait();
-      const auto load = [&](int token, int offset, int skew, int size) {
-        uint8_t* to = slot + token * layout.pitch() + offset + skew;
-        const uint16_t* from = x + token * p.x.row_stride + k + offset / 2;
-        if (paired) {
-          load_range_for_pair(to, from, size, pipe.full_barrier());
-        } else {
-          load_range(to, from, size, pipe.full_barrier());
-        }
-      };
-      const int first = layout.skewed() ? min(bytes, source.slab_k()) : bytes;
-#pragma unroll 1
-      for (int token = paired ? blockIdx.x % 2 : 0; token < job.tokens; token += 1 + paired) {
-        load(token, 0, 0, first);
-        if (first < bytes) load(token, first, kSkewBytes, bytes - first);
-      }
-      pipe.advance();
-    }
-  }
-  // This CTA has to outlive the other's last arrivals at its barriers.
-  for (int slot = 0; paired && slot < layout.slots; ++slot, pipe.advance()) pipe.wait_until_free();
-}
-
-// A warp of its own fetches each panel's scales and biases, so that no consumer waits for them.
-template <class Jobs>
-__device__ void fetch_factors(const LinearParams& p, Header& header, int warps, Jobs panels,
-                              float rescale) {
-  const int row = threadIdx.x % 32 * 2;
-  wait_for_earlier_kernels();
-  for (int turn = 0; !panels.done(); ++turn) {
-    const Panel panel = panels.next();
-    const RowEpilogue::Raw raw[2] = {RowEpilogue::load(p, panel.batch, panel.row + row),
-                                     RowEpilogue::load(p, panel.batch, panel.row + row + 1)};
-    header.sums_read.wait(turn % 2 ^ 1);
-    header.factors[row] = RowEpilogue::finish(p, raw[0], rescale);
-    header.factors[row + 1] = RowEpilogue::finish(p, raw[1], rescale);
-    arrive_at_barrier(kSumsWritten, 32 * (warps + 1));
-  }
-}
+constexpr int kPrefetchStages = 2;  // the tokens queue behind them too
 
 template <FloatType kType, int kTokenTiles, bool kCluster>
 struct Consumer {
@@ -131,6 +32,12 @@ struct Consumer {
   const int g = threadIdx.x % 32 / 4;
   const bool in_second_half = layout.skewed() && threadIdx.x % 4 >= 2;
   const int lane_k = own_k();
+  const int token_offsets[2] = {token_offset(0), token_offset(1)};
+
+  __device__ int token_offset(int tile) const {
+    const int token = min(8 * tile + g, layout.tokens - 1);
+    return kept(token * layout.pitch() + 2 * lane_k + in_second_half * kSkewBytes);
+  }
 
   __device__ int own_k() const {
     const int warp = threadIdx.x / 32;
@@ -146,11 +53,8 @@ struct Consumer {
     const bool valid = slab_k + lane_k < source.k;
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-      const int token = min(8 * tile + g, layout.tokens - 1);
       const uint4* row =
-          valid ? reinterpret_cast<const uint4*>(slot + token * layout.pitch() + 2 * lane_k +
-                                                 in_second_half * kSkewBytes)
-                : header.zeros;
+          valid ? reinterpret_cast<const uint4*>(slot + token_offsets[tile]) : header.zeros;
 #pragma unroll
       for (int word = 0; word < 4; ++word) x[word][tile] = Decoder::shuffle(row[word]);
     }
@@ -182,6 +86,23 @@ struct Consumer {
     }
   }
 
+  __device__ void multiply_slab(StageReader& weights, Pipe& tokens, int k, int octets,
+                                Sums& sums) const {
+    Tokens x;
+    take_tokens(tokens, k, x);
+#pragma unroll
+    for (int stage = 0; stage < kPanelStages; ++stage) {
+      if (2 * stage >= octets) break;
+      PackedChunk<2> rows[2];
+      weights.take(rows);
+      if (stage == kPanelStages - 1 && octets < kPanelOctets) {
+        multiply<false>(rows, x, sums[stage]);
+      } else {
+        multiply<true>(rows, x, sums[stage]);
+      }
+    }
+  }
+
   __device__ void share_sums(const Job& panel, const Sums& sums, float4* warp_sums) const {
     if (threadIdx.x % 4 * 2 >= panel.tokens) return;
     float4* own = warp_sums + threadIdx.x / 32 * kAdders + threadIdx.x % 32;
@@ -199,12 +120,12 @@ struct Consumer {
     return threadIdx.x / (32 * kPanelStages) * 8 + threadIdx.x % 4 * 2;
   }
 
-  __device__ void add_and_store(const Job& panel, const float4* warp_sums) const {
+  __device__ void add_and_store(const Job& panel, int parity, const float4* warp_sums) const {
     const int row = panel.row + adder_row(), token = adder_token();
     const int rows_left = min(panel.row + 8 * panel.octets, source.rows) - row;
     uint16_t* out = static_cast<uint16_t*>(p.out.data) +
                     output_index(p.out, panel.batch, panel.token + token, row >> p.gated);
-    sync_threads(kSumsWritten, 32 * (layout.warps + 1));
+    header.sums_written.wait(parity);
     const float4* own = warp_sums + threadIdx.x;
     auto* received = reinterpret_cast<float4*>(shared + layout.received_offset()) + threadIdx.x;
     const bool active = token < panel.tokens && adder_row() < 8 * panel.octets;
@@ -245,42 +166,46 @@ struct Consumer {
   }
 
   template <bool kPrefetch, class Jobs>
-  __device__ void run(Pipe weights, Pipe tokens, Jobs panels) const {
-    if (kPrefetch) prefetch_start(source, panels.peek());
+  __device__ void run(const Pipe& stages, Pipe tokens, Jobs panels) const {
+    StageReader weights(source, stages, lane_k);
+    if (kPrefetch) prefetch_start(source, panels.peek(), kPrefetchStages);
     if (kCluster)
       expect_sums(header.inbox,
                   ceil_div(panels.peek().octets, 2) * kStageRows * ceil_div(layout.tokens, 2) * 2);
     if (kCluster && layout.paired) cluster_wait();
     wait_for_earlier_kernels();
-    for (int turn = 0; !panels.done(); ++turn) {
-      const Job panel = panels.next();
-      Sums sums = {};
+    if (panels.done()) return;
+    Job panel = panels.next(), finished;
+    float4* warp_sums;
+    Sums sums = {};
+    bool adding = false;
+    // A turn takes a slab, if one is left, and then the finished panel's sums, if they wait.
 #pragma unroll 1
-      for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
-        Tokens x;
-        take_tokens(tokens, k, x);
-#pragma unroll
-        for (int stage = 0; stage < kPanelStages; ++stage) {
-          if (2 * stage >= panel.octets) break;
-          PackedChunk<2> rows[2];
-          take_stage(source, weights, lane_k, rows);
-          if (stage == kPanelStages - 1 && panel.octets < kPanelOctets) {
-            multiply<false>(rows, x, sums[stage]);
-          } else {
-            multiply<true>(rows, x, sums[stage]);
-          }
-        }
+    for (int k = source.k_begin(), parity = 1;;) {
+      const bool more = k < source.k_end();
+      if (more) {
+        multiply_slab(weights, tokens, k, panel.octets, sums);
+        k += source.slab_k();
       }
-      header.sums_read.wait(turn % 2 ^ 1);
-      auto* warp_sums = reinterpret_cast<float4*>(
-          layout.sums_in_slot ? tokens.wait_until_free() : shared + layout.sums_offset());
-      share_sums(panel, sums, warp_sums);
-      if (warp_index() < kAdders / 32) {
-        add_and_store(panel, warp_sums);
+      if (adding) {
+        add_and_store(finished, parity, warp_sums);
         header.sums_read.arrive();
-      } else {
-        arrive_at_barrier(kSumsWritten, 32 * (layout.warps + 1));
+        adding = false;
       }
+      if (!more) break;
+      if (k < source.k_end()) continue;
+      header.sums_read.wait(parity);
+      parity ^= 1;
+      warp_sums = reinterpret_cast<float4*>(layout.sums_in_slot ? tokens.wait_until_free()
+                                                                : shared + layout.sums_offset());
+      share_sums(panel, sums, warp_sums);
+      header.sums_written.arrive();
+      adding = warp_index() < kAdders / 32;
+      finished = panel;
+      if (panels.done()) continue;
+      panel = panels.next();
+      k = source.k_begin();
+      memset(&sums, 0, sizeof(sums));
     }
   }
 };
@@ -295,8 +220,9 @@ __device__ void multiply_tokens(const Source& source, const LinearParams& params
   const Pipe weights = open_ring(source, header.weights, shared);
   header.tokens.init(layout.slots, 1, source.warps * (32 + layout.paired));
   const Pipe tokens(header.tokens, shared + sizeof(Header), layout.slot_bytes(), layout.slots);
-  if (warp_index() == source.warps && elect_one())
-    header.sums_read.init(32 * kPanelStages * kTokenTiles);
+  if (is_producer(source, 0) && elect_one()) header.tokens_requested.init(1);
+  if (is_producer(source, 1) && elect_one()) header.sums_written.init(32 * (source.warps + 1));
+  if (is_producer(source, 2) && elect_one()) header.sums_read.init(32 * kPanelStages * kTokenTiles);
   if (warp_index() == 0 && threadIdx.x < 4) header.zeros[threadIdx.x] = {};
   if (kCluster) header.inbox.open();
   if (kCluster && layout.paired) cluster_arrive();
@@ -307,13 +233,13 @@ __device__ void multiply_tokens(const Source& source, const LinearParams& params
     Consumer<kType, kTokenTiles, kCluster>{source, params, layout, shared, header}
         .template run<kPrefetch>(weights, tokens, panels);
   } else if (is_producer(source, 0)) {
-    copy_codes(source, weights, panels);
+    copy_codes(source, weights, panels, &header.tokens_requested);
   } else if (is_producer(source, 1)) {
     copy_scales(source, weights, panels);
   } else if (is_producer(source, 2)) {
-    copy_tokens<kCluster>(source, params, layout, tokens, panels);
+    copy_tokens<kCluster>(source, params, layout, header, tokens, panels);
   } else {
-    fetch_factors(params, header, source.warps, panels, ShuffledDecoder<kType>::kRescale);
+    fetch_factors(params, header, panels, ShuffledDecoder<kType>::kRescale);
   }
 }
 
@@ -322,7 +248,5 @@ inline void check_tokens(int64_t tokens, const RingConfig& ring, int slots) {
               slots >= 1 && slots <= kMaxSlots,
           "the ring takes up to 16 tokens, with at least four warps for every eight");
 }
-
-constexpr int kFactorThreads = 32;
 
 }  // namespace nvfp4::ring
