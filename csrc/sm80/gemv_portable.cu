@@ -21,7 +21,6 @@ namespace nvfp4 {
 namespace {
 
 constexpr int kMaxThreads = 512;
-constexpr int kSteps = 2;  // in flight
 constexpr int kMaxStagedK = 8192;
 
 template <class Dot, int kBlocks, int kRows, bool kStaged>
@@ -29,52 +28,63 @@ struct PortableGemv {
   using Packed = PackedChunk<kBlocks>;
   using Vector = VectorChunk<Dot, kBlocks>;
   static constexpr int kChunkBytes = 8 * kBlocks;
+  static constexpr int kSteps = kRows == 2 && !kStaged ? 3 : 2;  // in flight, as registers allow
 
   const ProductParams& p;
   const int lanes;
   const int lane = threadIdx.x & (lanes - 1);
   const int chunks = p.k / (kBlockSize * kBlocks);
 
-  struct Rows {
-    const uint8_t* codes[kRows];
-    const uint8_t* scales[kRows];
+  struct Row {
+    const uint8_t* codes;
+    const uint8_t* scales;
   };
+
+  struct Rows {
+    Row matrix[kRows];
+    Row vector;
+  };
+
+  __device__ static Row row_of(const Fp4Matrix& x, int64_t batch, int64_t row) {
+    return {kept(code_row(x, batch, row)), kept(scale_row(x, batch, row))};
+  }
 
   // Rows past the end repeat the last one, which keeps the loop free of row checks.
   __device__ Rows locate(int64_t batch, int64_t first_row) const {
     Rows rows;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const int64_t row = min(first_row + r, p.m - 1);
-      rows.codes[r] = code_row(p.a, batch, row);
-      rows.scales[r] = scale_row(p.a, batch, row);
-    }
+    for (int r = 0; r < kRows; ++r)
+      rows.matrix[r] = row_of(p.a, batch, min(first_row + r, p.m - 1));
+    rows.vector = row_of(p.b, batch, 0);
     return rows;
   }
 
-  // The first steps' loads, with one request for each 128 bytes of codes.
+  // The first step's loads, with one request for each 128 bytes of codes. More would delay them.
   __device__ void prefetch(const Rows& rows) const {
     const int chunk = lane * (128 / kChunkBytes);
-    if (chunk >= min(chunks, kSteps * lanes)) return;
+    if (chunk >= min(chunks, lanes)) return;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      prefetch_to_l2(rows.codes[r] + chunk * kChunkBytes);
-      prefetch_to_l2(rows.scales[r] + scale_column(p.a, chunk * kBlocks));
+      prefetch_to_l2(rows.matrix[r].codes + chunk * kChunkBytes);
+      // Blocked scales have a line for each quad, which neighbouring rows share.
+      const int block = chunk * kBlocks + (blockIdx.x * kRows + r) % 4 * 4;
+      if (block < chunks * kBlocks)
+        prefetch_to_l2(rows.matrix[r].scales + scale_column(p.a, block));
     }
   }
 
-  __device__ Packed load_vector(int64_t batch, int chunk) const {
+  __device__ Packed load_vector(const Row& vector, int chunk) const {
+    __builtin_assume(chunk >= 0);
     Packed packed;
-    load_and_keep(packed.codes, code_row(p.b, batch, 0) + chunk * kChunkBytes);
-    packed.scales =
-        load_bytes<kBlocks>(scale_row(p.b, batch, 0) + scale_column(p.b, chunk * kBlocks));
+    load_and_keep(packed.codes, vector.codes + int64_t(chunk) * kChunkBytes);
+    packed.scales = load_bytes<kBlocks>(vector.scales + scale_column(p.b, chunk * kBlocks));
     return packed;
   }
 
   __device__ void stage_vector(int64_t batch, Vector* staged) const {
     __syncthreads();
     for (int chunk = threadIdx.x; chunk < chunks; chunk += blockDim.x) {
-      const Packed packed = load_vector(batch, chunk);
+      const Packed packed = load_vector(row_of(p.b, batch, 0), chunk);
       staged[chunk].decode(packed, Dot::scales(packed.scales));
     }
     __syncthreads();
@@ -86,23 +96,23 @@ struct PortableGemv {
     Packed vector;
   };
 
-  __device__ void load(Step& step, int64_t batch, const Rows& rows, int chunk) const {
+  __device__ void load(Step& step, const Rows& rows, int chunk) const {
     if (chunk >= chunks) return;
+    __builtin_assume(chunk >= 0);
     const int64_t column = scale_column(p.a, chunk * kBlocks);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      load_once(step.matrix[r].codes, rows.codes[r] + chunk * kChunkBytes);
-      step.matrix[r].scales = load_bytes<kBlocks>(rows.scales[r] + column);
+      load_once(step.matrix[r].codes, rows.matrix[r].codes + int64_t(chunk) * kChunkBytes);
+      step.matrix[r].scales = load_bytes<kBlocks>(rows.matrix[r].scales + column);
     }
-    if constexpr (!kStaged) step.vector = load_vector(batch, chunk);
+    if constexpr (!kStaged) step.vector = load_vector(rows.vector, chunk);
   }
 
   // A step's registers are refilled as soon as it is done, so loads stay in flight throughout.
-  __device__ void multiply(int64_t batch, const Rows& rows, const Vector* staged,
-                           float (&sums)[kRows]) const {
+  __device__ void multiply(const Rows& rows, const Vector* staged, float (&sums)[kRows]) const {
     Step steps[kSteps];
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) load(steps[i], batch, rows, lane + i * lanes);
+    for (int i = 0; i < kSteps; ++i) load(steps[i], rows, lane + i * lanes);
     for (int chunk = lane; chunk < chunks;) {
 #pragma unroll
       for (Step& step : steps) {
@@ -117,18 +127,24 @@ struct PortableGemv {
         for (int r = 0; r < kRows; ++r) {
           vector.accumulate(sums[r], step.matrix[r], Dot::scales(step.matrix[r].scales));
         }
-        load(step, batch, rows, chunk + kSteps * lanes);
+        load(step, rows, chunk + kSteps * lanes);
         chunk += lanes;
       }
     }
   }
 
-  // Leaves each row's total in the group's lane 0.
-  __device__ void reduce(float (&sums)[kRows]) const {
-    for (int distance = min(lanes, 32) / 2; distance > 0; distance /= 2) {
+  __device__ static void add_across(int width, float (&sums)[kRows]) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      if (distance >= width) break;
 #pragma unroll
       for (float& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
     }
+  }
+
+  // Leaves each row's total in the group's lane 0.
+  __device__ void reduce(float (&sums)[kRows]) const {
+    add_across(lanes, sums);
     if (lanes <= 32) return;
     __shared__ float warp_sums[kMaxThreads / 32][kRows];
     const int warp = threadIdx.x / 32;
@@ -137,11 +153,10 @@ struct PortableGemv {
       for (int r = 0; r < kRows; ++r) warp_sums[warp][r] = sums[r];
     }
     __syncthreads();
-    if (lane == 0) {
-      for (int other = warp + 1; other < warp + lanes / 32; ++other) {
+    if (lane < 32) {
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) sums[r] += warp_sums[other][r];
-      }
+      for (int r = 0; r < kRows; ++r) sums[r] = warp_sums[warp + (lane & (lanes / 32 - 1))][r];
+      add_across(lanes / 32, sums);
     }
     __syncthreads();
   }
@@ -150,7 +165,8 @@ struct PortableGemv {
     const int tile_rows = blockDim.x / lanes * kRows;
     const int row_in_tile = threadIdx.x / lanes * kRows;
     const int64_t first_tile = int64_t(blockIdx.x) * tile_rows;
-    prefetch(locate(blockIdx.y, first_tile + row_in_tile));
+    Rows rows = locate(blockIdx.y, first_tile + row_in_tile);
+    prefetch(rows);
     wait_for_earlier_kernels();
     let_next_kernel_start();
     const float alpha = read_factor(p.alpha);
@@ -160,7 +176,8 @@ struct PortableGemv {
       for (int64_t tile = first_tile; tile < p.m; tile += int64_t(gridDim.x) * tile_rows) {
         const int64_t row = tile + row_in_tile;
         float sums[kRows] = {};
-        if (row < p.m) multiply(batch, locate(batch, row), staged, sums);
+        if (tile != first_tile || batch != blockIdx.y) rows = locate(batch, row);
+        if (row < p.m) multiply(rows, staged, sums);
         reduce(sums);
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
