@@ -52,10 +52,10 @@ void grouped_wgmma(const std::vector<LinearParams>& groups, const GroupedWgmmaCo
   std::vector<WorkRun> runs;
   int token_bytes = 0;
   for (const Problem* problem : sorted) {
-    const TileOrder order = TileOrder::of(*problem);
-    const int64_t works = problem->params.batches * order.row_tiles * order.token_tiles;
+    const TileOrder order(*problem);
+    const int works = order.works();
     schedule.list.add({*problem, order}, works);
-    runs.push_back({int(works), int(ceil_div(problem->params.k, kStageK)), problem->tile_tokens});
+    runs.push_back({works, int(ceil_div(problem->params.k, kStageK)), problem->tile_tokens});
     token_bytes = std::max(token_bytes, slot_bytes(problem->tile_tokens));
   }
   const int largest = sorted[0]->tile_tokens;

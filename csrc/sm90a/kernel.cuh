@@ -77,8 +77,8 @@ class TileWalk {
     Tile tile{schedule_.work(shared_of(schedule_), index_)};
     int begin = 0, end = tile.stages();
     if constexpr (!kSpreads<Schedule>) {
-      begin = split_rank() * end / split_count();
-      end = (split_rank() + 1) * end / split_count();
+      begin = tile.problem->splits.divide(split_rank() * end);
+      end = tile.problem->splits.divide((split_rank() + 1) * end);
     } else if (schedule_.spread.ctas > 0) {
       const Place* own = schedule_.spread.starts + spread_place();
       begin = index_ == own[0].work ? own[0].stage : begin;

@@ -13,10 +13,9 @@ struct DenseSchedule {
 
   Problem problem;
   TileOrder order;
-  int works;
 
   __device__ void prepare(Shared&) const {}
-  __device__ int size(const Shared&) const { return works; }
+  __device__ int size(const Shared&) const { return order.works(); }
   __device__ Work work(const Shared&, int index) const { return order(problem, index); }
   __device__ bool static_weight() const { return problem.params.static_weight; }
 };
@@ -26,9 +25,8 @@ struct DenseSchedule {
 void linear_wgmma(const LinearParams& p, const WgmmaConfig& config, cudaStream_t stream) {
   if (p.tokens == 0 || p.n == 0 || p.batches == 0) return;
   const Problem problem = make_problem(p, config);
-  const TileOrder order = TileOrder::of(problem);
-  const int64_t works = p.batches * order.row_tiles * order.token_tiles;
-  const DenseSchedule schedule{problem, order, int(works)};
+  const DenseSchedule schedule{problem, TileOrder(problem)};
+  const int works = schedule.order.works();
   if (p.x.type == FloatType::kFloat16) {
     launch_schedule<FloatType::kFloat16>(schedule, works, config, stream);
   } else {

@@ -27,7 +27,11 @@ class Mainloop {
 
  public:
   __device__ Mainloop(const Pipe& weights, const Pipe& tokens)
-      : weights_(weights), tokens_(tokens), finished_tokens_(tokens) {}
+      : weights_(weights), tokens_(tokens), finished_tokens_(tokens) {
+#pragma unroll
+    for (int index = 0; index < 8; ++index)
+      piece_offsets_[index] = kept((8 * lane_row() + (index ^ lane_row() % 8)) * 16);
+  }
 
   // While the tensor cores work on one step, the next is decoded into the other fragments.
   template <int kTokens>
@@ -89,13 +93,13 @@ class Mainloop {
     }
   }
 
-  __device__ static Piece read_piece(const WeightStage& stage, const uint32_t (&scales)[2][2],
-                                     int index) {
+  __device__ Piece read_piece(const WeightStage& stage, const uint32_t (&scales)[2][2],
+                              int index) const {
     Piece piece;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int row = lane_row() + r;
-      piece.codes[r] = stage.codes[row][index ^ row % 8];
+      piece.codes[r] = *reinterpret_cast<const uint4*>(
+          reinterpret_cast<const uint8_t*>(stage.codes[r]) + piece_offsets_[index ^ r]);
       piece.scales[r] = __shfl_sync(kWholeWarp, scales[r][index % 2], index / 2, 4);
     }
     return piece;
@@ -121,6 +125,7 @@ class Mainloop {
   Pipe weights_;
   Pipe tokens_;
   Pipe finished_tokens_;  // lags, since wgmma reads a slot in the background
+  int piece_offsets_[8];  // of the lane's first row, in a stage
   const uint32_t own_bytes_ = 0x40 + 0x11 * (threadIdx.x % 4);
 };
 

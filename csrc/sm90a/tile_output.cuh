@@ -15,7 +15,7 @@ struct Share {
 
   __device__ Share(const Tile& tile, int tile_tokens, bool split) {
     const int octets = ceil_div(min(tile.token_end - tile.token, tile_tokens), 8);
-    size = split ? ceil_div(octets, split_count()) : octets;
+    size = split ? tile.problem->splits.divide(octets + split_count() - 1) : octets;
     begin = split ? min(octets, split_rank() * size) : 0;
     end = min(octets, begin + size);
   }

@@ -84,6 +84,7 @@ struct Problem {
   bool wide_scales;
   Pairs pairs;
   int tile_tokens;
+  Divisor splits;
 };
 
 inline Pairs pairs_of(const LinearParams& p) {
@@ -99,7 +100,7 @@ inline Pairs pairs_of(const LinearParams& p) {
 inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config) {
   require(p.tokens <= 1 << 30, "too many tokens for the wgmma kernel");
   require(config.tile_tokens > 0 && config.tile_tokens == tile_that_holds(config.tile_tokens) &&
-              config.splits <= ceil_div(p.k, kStageK),
+              config.splits >= 1 && config.splits <= ceil_div(p.k, kStageK),
           "invalid configuration for the wgmma kernel");
   const WordRows x{
       p.x.data, 2 * p.k, p.tokens, p.batches, 2 * p.x.row_stride, 2 * p.x.batch_stride};
@@ -109,7 +110,8 @@ inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config) {
       p,
       allows_wide_scales(p.weight, p.k),
       pairs_of(p),
-      config.tile_tokens};
+      config.tile_tokens,
+      Divisor(config.splits)};
 }
 
 // What a cluster computes at a time: a tile of rows by a tile of tokens.
@@ -131,26 +133,39 @@ struct Tile : Work {
 
 // Numbers the Works of one product. Neighbours share x or the weight through L2: they run down a
 // band of four token tiles, and then across the rows.
-struct TileOrder {
-  static constexpr int kBand = 4;
-  int token_step;
-  int row_tiles;
-  int token_tiles;
+class TileOrder {
+ public:
+  TileOrder() = default;
 
-  static TileOrder of(const Problem& problem) {
-    return {problem.tile_tokens, int(ceil_div(problem.params.n, kTileRows)),
-            int(ceil_div(problem.params.tokens, problem.tile_tokens))};
+  explicit TileOrder(const Problem& problem) {
+    const int64_t row_tiles = ceil_div(problem.params.n, kTileRows),
+                  token_tiles = ceil_div(problem.params.tokens, problem.tile_tokens);
+    require(row_tiles * token_tiles <= (1 << 30) / problem.params.batches,
+            "too many tiles for the wgmma kernel");
+    works_ = problem.params.batches * row_tiles * token_tiles;
+    last_band_ = (token_tiles - 1) / kBand;
+    batch_works_ = Divisor(row_tiles * token_tiles);
+    band_works_ = Divisor(kBand * row_tiles);
+    band_tiles_[0] = Divisor(kBand);
+    band_tiles_[1] = Divisor(token_tiles - kBand * last_band_);
   }
+
+  __host__ __device__ int works() const { return works_; }
 
   __device__ Work operator()(const Problem& problem, unsigned index) const {
-    const unsigned batch = index / (row_tiles * token_tiles),
-                   place = index % (row_tiles * token_tiles);
-    const unsigned first = place / (kBand * row_tiles) * kBand,
-                   within = place % (kBand * row_tiles);
-    const unsigned band = min(kBand, token_tiles - first);
-    return {&problem, int(batch), int(within / band * kTileRows),
-            int((first + within % band) * token_step), int(problem.params.tokens)};
+    const int batch = batch_works_.take_from(index), band = band_works_.take_from(index);
+    const int row_tile = (band == last_band_ ? band_tiles_[1] : band_tiles_[0]).take_from(index);
+    return {&problem, batch, row_tile * kTileRows, int(kBand * band + index) * problem.tile_tokens,
+            int(problem.params.tokens)};
   }
+
+ private:
+  static constexpr int kBand = 4;
+  int works_;
+  int last_band_;
+  Divisor batch_works_;
+  Divisor band_works_;
+  Divisor band_tiles_[2];  // a whole band's, and the last one's
 };
 
 }  // namespace nvfp4::sm90a
