@@ -152,19 +152,23 @@ class Decoder:
                 tensor.copy_(old)
 
     def __iter__(self) -> Iterator[int]:
-        """A GPU works on the next token while the caller has this one."""
-        device = self.token.device
+        return self._a_step_ahead() if self.token.is_cuda else self._on_demand()
+
+    def _on_demand(self) -> Iterator[int]:
         for index in range(self.count):
-            token, copied = self.token.to("cpu", non_blocking=True, copy=True), None
-            if device.type == "cuda":
-                copied = torch.cuda.current_stream(device).record_event()
-            if copied and index + 1 < self.count:
+            if index > 0:
                 self.step()
-            if copied:
-                copied.synchronize()
+            yield int(self.token)
+
+    def _a_step_ahead(self) -> Iterator[int]:
+        """The GPU works on the next token while the caller has this one."""
+        for index in range(self.count):
+            token = self.token.to("cpu", non_blocking=True)
+            copied = torch.cuda.current_stream(self.token.device).record_event()
+            if index + 1 < self.count:
+                self.step()
+            copied.synchronize()
             yield int(token)
-            if not copied and index + 1 < self.count:
-                self.step()
 
 
 def generate(model: Any, prompt: list[int], count: int, settings: Any, streamer: Any) -> None:
