@@ -135,7 +135,26 @@ def test_the_ring_refuses_many_tokens():
 
 def test_wgmma_splits_k_only_where_the_grid_is_short():
     assert choose_linear(LinearProblem(2048, 4096, 4096), gpu(9)).config == (256, 1)
-    assert choose_linear(LinearProblem(64, 4096, 14336), gpu(9)).config == (64, 3)
+    assert choose_linear(LinearProblem(64, 4096, 14336), gpu(9), "wgmma").config == (64, 3)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "k", "kernel"),
+    [
+        (64, 18944, 3584, "wgmma_spread"),  # a second round of tiles would be nearly empty
+        (128, 5120, 13824, "wgmma_spread"),  # one more tile than there are clusters of three
+        (128, 8192, 28672, "wgmma"),
+        (128, 1024, 4096, "wgmma"),
+        (16, 5120, 13824, "ring"),
+    ],
+)
+def test_linear_spreads_where_whole_tiles_leave_sms_idle(tokens, n, k, kernel):
+    assert choose_linear(LinearProblem(tokens, n, k), gpu(9)).name == kernel
+
+
+def test_the_token_ring_splits_k_to_even_out_long_rows():
+    shapes = ((3584, 18944), (3584, 3584), (4096, 14336))
+    assert [choose_linear(LinearProblem(8, *x), gpu(9)).config[2] for x in shapes] == [2, 1, 1]
 
 
 @pytest.mark.parametrize(

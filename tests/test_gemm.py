@@ -122,10 +122,6 @@ def test_linear_with_nvfp4_activations(gemm_backend, per_row):
     x, weight = (
         random_weight(shape, device, 1, per_row=per_row) for shape in ((2, 5, 192), (50, 192))
     )
-    if gemm_backend.kernel == "wgmma_spread":  # its epilogue has no bias or row scales
-        with pytest.raises(ValueError, match="kernel is 'wgmma_spread'; expected one of"):
-            nv.linear(x, weight, kernel="wgmma_spread")
-        return
     values = exact_values(x.data, x.scales) * x.global_scale.double()
     for bias in (None, random_values((50,), torch.bfloat16, device) / 50):
         if per_row and "cutlass" in gemm_backend.kernel:

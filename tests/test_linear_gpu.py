@@ -5,7 +5,8 @@ import torch
 from support import assert_accurate, assert_same_bits_over_runs, capture, copy_late
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.dispatch.wgmma import TILE_TOKENS, candidates
+from nvfp4_gemv.dispatch import target_of
+from nvfp4_gemv.dispatch.wgmma import TILE_TOKENS, candidates, workspace_bytes
 from nvfp4_gemv.reference import exact_linear, random_values, random_weight
 
 pytestmark = pytest.mark.gpu
@@ -44,6 +45,33 @@ def test_every_wgmma_configuration(tile_tokens, dtype):
                 torch.ops.nvfp4_gemv.linear_wgmma(*tensors, 1.0, 0.0, False, False, *config)
                 assert expected.error(out) <= 1, config
                 assert buffer.isnan().sum() == buffer.numel() - out.numel(), config
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tile_tokens", TILE_TOKENS)
+def test_every_spread_tile_over_a_dirty_workspace(tile_tokens, dtype):
+    if "wgmma_spread" not in nv.kernels("linear", "cuda"):
+        pytest.skip("needs Hopper")
+    x, weight = random_values((300, 8256), dtype, "cuda"), random_weight((1300, 8256), "cuda")
+    size = workspace_bytes(tile_tokens, target_of(x.device))
+    workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")
+    out = x.new_full((300, 1300), torch.nan)
+    tensors = (x, weight.data, weight.scales, out, weight.global_scale, None, None)
+    arguments = (*tensors, 1.0, 0.0, False, False, tile_tokens)
+    torch.ops.nvfp4_gemv.linear_wgmma_spread(*arguments, workspace)
+    assert_accurate(out, exact_linear(x, weight))
+    with pytest.raises((ValueError, RuntimeError), match="the workspace is too small"):
+        torch.ops.nvfp4_gemv.linear_wgmma_spread(*arguments, workspace[:8192])
+
+
+@pytest.mark.parametrize("octets", range(1, 9))
+@pytest.mark.parametrize("tokens", [3, 16])
+def test_every_height_of_the_rings_panels(octets, tokens):
+    if "ring" not in nv.kernels("linear", "cuda"):
+        pytest.skip("needs TMA")
+    n = 8 * octets * target_of(torch.device("cuda")).sm_count - 3
+    x, weight = tokens_of(tokens, 4352), random_weight((n, 4352), "cuda", per_row=True)
+    assert_accurate(nv.linear(x, weight, kernel="ring"), exact_linear(x, weight))
 
 
 def test_offsets_past_32_bits(linear_gpu):
@@ -91,8 +119,9 @@ def test_waits_for_a_slow_producer_on_a_side_stream(linear_gpu, late):
     assert_accurate(result, exact_linear(x, weight, bias))
 
 
-def test_allocates_only_its_output(linear_gpu):
+def test_allocates_only_its_output_and_partial_sums(linear_gpu):
     x, weight = tokens_of(16, 4096), random_weight((512, 4096), "cuda", per_row=True)
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     linear_gpu(x, weight)
-    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
+    allocations = torch.cuda.memory_stats()["allocation.all.allocated"] - before
+    assert allocations == (2 if linear_gpu.kernel == "wgmma_spread" else 1)

@@ -86,21 +86,21 @@ struct Consumer {
     }
   }
 
+  // Half a stage always has the last sums, so that its code stands only once.
   __device__ void multiply_slab(StageReader& weights, Pipe& tokens, int k, int octets,
                                 Sums& sums) const {
     Tokens x;
     take_tokens(tokens, k, x);
+    PackedChunk<2> rows[2];
 #pragma unroll
     for (int stage = 0; stage < kPanelStages; ++stage) {
-      if (2 * stage >= octets) break;
-      PackedChunk<2> rows[2];
+      if (stage >= octets / 2) break;
       weights.take(rows);
-      if (stage == kPanelStages - 1 && octets < kPanelOctets) {
-        multiply<false>(rows, x, sums[stage]);
-      } else {
-        multiply<true>(rows, x, sums[stage]);
-      }
+      multiply<true>(rows, x, sums[stage]);
     }
+    if (octets % 2 == 0) return;
+    weights.take(rows);
+    multiply<false>(rows, x, sums[kPanelStages - 1]);
   }
 
   __device__ void share_sums(const Job& panel, const Sums& sums, float4* warp_sums) const {
@@ -108,8 +108,11 @@ struct Consumer {
     float4* own = warp_sums + threadIdx.x / 32 * kAdders + threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < kPanelStages * kTokenTiles; ++i) {
-      const float* four = sums[i % kPanelStages][i / kPanelStages];
-      if (i % kPanelStages * 2 < panel.octets) own[32 * i] = {four[0], four[1], four[2], four[3]};
+      const int stage = i % kPanelStages, whole = panel.octets / 2;
+      const bool is_half = stage == kPanelStages - 1 && panel.octets % 2 == 1;
+      const float* four = sums[stage][i / kPanelStages];
+      if (stage < whole || is_half)
+        own[32 * (is_half ? i - stage + whole : i)] = {four[0], four[1], four[2], four[3]};
     }
   }
 

@@ -59,19 +59,9 @@ void grouped_wgmma(const std::vector<LinearParams>& groups, const GroupedWgmmaCo
     token_bytes = std::max(token_bytes, slot_bytes(problem->tile_tokens));
   }
   const int largest = sorted[0]->tile_tokens;
-  Spread& spread = schedule.spread;
-  if (config.workspace) {
-    plan_spread(runs, std::min(current_device().sm_count, kMaxSpreadCtas), spread);
-    spread.flags = static_cast<int*>(config.workspace);
-    spread.sums = static_cast<float4*>(config.workspace) + kSpreadFlagBytes / sizeof(float4);
-    spread.slot_size = largest * kTileRows / 4;
-    const int64_t bytes = kSpreadFlagBytes + spread.ctas * spread.slot_size * sizeof(float4);
-    require(aligned_to(16, config.workspace) && config.workspace_bytes >= bytes,
-            "the workspace is too small, or misaligned");
-  }
-  launch_tiles<FloatType::kBFloat16, kOwnTile>(
-      schedule, config.workspace ? spread.ctas : schedule.list.size(), {largest}, token_bytes,
-      stream);
+  if (config.workspace) schedule.spread = make_spread(runs, current_device().sm_count, config);
+  const int works = config.workspace ? schedule.spread.ctas : schedule.list.size();
+  launch_tiles<FloatType::kBFloat16, kOwnTile>(schedule, works, {largest}, token_bytes, stream);
 }
 
 }  // namespace nvfp4

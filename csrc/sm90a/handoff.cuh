@@ -9,6 +9,21 @@ namespace nvfp4::sm90a {
 
 static_assert(kSpreadFlagBytes == kMaxSpreadCtas * kConsumerWarps * sizeof(int));
 
+// The first run has the largest tile.
+inline Spread make_spread(const std::vector<WorkRun>& runs, int ctas,
+                          const GroupedWgmmaConfig& config) {
+  const std::vector<Place>& starts = remembered_starts(runs, std::min(ctas, kMaxSpreadCtas));
+  Spread spread{int(starts.size()) - 1};
+  std::copy(starts.begin(), starts.end(), spread.starts);
+  spread.slot_size = runs[0].tile_tokens * kTileRows / 4;
+  const int64_t bytes = kSpreadFlagBytes + spread.ctas * spread.slot_size * sizeof(float4);
+  require(config.workspace && aligned_to(16, config.workspace) && config.workspace_bytes >= bytes,
+          "the workspace is too small, or misaligned");
+  spread.flags = static_cast<int*>(config.workspace);
+  spread.sums = static_cast<float4*>(config.workspace) + kSpreadFlagBytes / sizeof(float4);
+  return spread;
+}
+
 // Counted from the grid's end, so that a CTA waits only for those that started before it.
 __device__ inline int spread_place() { return gridDim.x - 1 - blockIdx.x; }
 

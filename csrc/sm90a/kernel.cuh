@@ -149,7 +149,7 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& we
       } else if (split_count() > 1) {
         exchange_sums(tile, share, sums, inbox, received);
       }
-      output.template store<!kSpreads<Schedule>>(share, sums, OrderedDecoder<kType>::kRescale);
+      output.template store<kTokens != kOwnTile>(share, sums, OrderedDecoder<kType>::kRescale);
       return true;
     });
   };

@@ -1,37 +1,17 @@
 // One batched product on the wgmma kernel (kernel.cuh).
 #include "sm90a/linear_wgmma.h"
 
-#include "sm90a/kernel.cuh"
+#include "sm90a/dense_schedule.cuh"
 
 namespace nvfp4 {
-namespace {
 
 using namespace sm90a;
-
-struct DenseSchedule {
-  struct Shared {};
-
-  Problem problem;
-  TileOrder order;
-
-  __device__ void prepare(Shared&) const {}
-  __device__ int size(const Shared&) const { return order.works(); }
-  __device__ Work work(const Shared&, int index) const { return order(problem, index); }
-  __device__ bool static_weight() const { return problem.params.static_weight; }
-};
-
-}  // namespace
 
 void linear_wgmma(const LinearParams& p, const WgmmaConfig& config, cudaStream_t stream) {
   if (p.tokens == 0 || p.n == 0 || p.batches == 0) return;
   const Problem problem = make_problem(p, config);
   const DenseSchedule schedule{problem, TileOrder(problem)};
-  const int works = schedule.order.works();
-  if (p.x.type == FloatType::kFloat16) {
-    launch_schedule<FloatType::kFloat16>(schedule, works, config, stream);
-  } else {
-    launch_schedule<FloatType::kBFloat16>(schedule, works, config, stream);
-  }
+  launch_dense(schedule, schedule.order.works(), config, stream);
 }
 
 int wgmma_cluster_capacity(int size) {

@@ -32,6 +32,10 @@ struct GroupedWgmmaConfig {
 void grouped_wgmma(const std::vector<LinearParams>& groups, const GroupedWgmmaConfig& config,
                    cudaStream_t stream);
 
+// One product, always spread. It needs the workspace, and zeroes the flags itself.
+void linear_wgmma_spread(const LinearParams& params, const GroupedWgmmaConfig& config,
+                         cudaStream_t stream);
+
 void experts_wgmma(const ExpertParams& params, int tile_tokens, cudaStream_t stream);
 
 // How many clusters of `size` CTAs the current device runs at once. A cluster cannot span two

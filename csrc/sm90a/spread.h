@@ -6,6 +6,8 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
+#include <tuple>
 #include <vector>
 
 #include "sm90a/linear_wgmma.h"
@@ -26,10 +28,16 @@ struct Spread {
 };
 
 // Works of one size. Times are microseconds on an H100, and only their ratios matter.
+// nvfp4_gemv/dispatch/wgmma.py has the same fit, to choose the kernel with no binary at hand.
 struct WorkRun {
   int works;
   int stages;
   int tile_tokens;
+
+  bool operator<(const WorkRun& other) const {
+    return std::tie(works, stages, tile_tokens) <
+           std::tie(other.works, other.stages, other.tile_tokens);
+  }
 
   float stage_time() const {
     return std::max(0.78f + 0.0058f * tile_tokens, 0.45f + 0.0081f * tile_tokens);
@@ -80,8 +88,8 @@ inline std::vector<Place> deal_stages(const std::vector<WorkRun>& runs, int ctas
   return starts;
 }
 
-// Fills in `ctas` and `starts`, for about the earliest finish.
-inline void plan_spread(const std::vector<WorkRun>& runs, int ctas, Spread& spread) {
+// Each CTA's start, and then the end, for about the earliest finish.
+inline std::vector<Place> plan_starts(const std::vector<WorkRun>& runs, int ctas) {
   float low = 0;
   int works = 0;
   for (const WorkRun& run : runs) {
@@ -97,8 +105,18 @@ inline void plan_spread(const std::vector<WorkRun>& runs, int ctas, Spread& spre
     (starts.empty() ? low : high) = middle;
     if (!starts.empty()) best = std::move(starts);
   }
-  spread.ctas = best.size();
-  *std::reverse_copy(best.begin(), best.end(), spread.starts) = {works, 0};
+  std::reverse(best.begin(), best.end());
+  best.push_back({works, 0});
+  return best;
+}
+
+// Planning takes about as long as a launch, and a model repeats a few sizes.
+inline const std::vector<Place>& remembered_starts(const std::vector<WorkRun>& runs, int ctas) {
+  thread_local std::map<std::pair<int, std::vector<WorkRun>>, std::vector<Place>> known;
+  if (known.size() > 1024) known.clear();
+  std::vector<Place>& starts = known[{ctas, runs}];
+  if (starts.empty()) starts = plan_starts(runs, ctas);
+  return starts;
 }
 
 }  // namespace nvfp4::sm90a

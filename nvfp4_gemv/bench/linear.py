@@ -16,6 +16,16 @@ from .suite import Row, Suite, geometric_means
 
 SHAPES = ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (7168, 16384), (8192, 28672))
 TOKENS = (1, 8, 16, 64, 128, 2048)
+# From Qwen2.5 and Llama 3 70B: rows that fill the SMs less neatly.
+OTHER_SHAPES = (
+    (1024, 8192),
+    (5120, 5120),
+    (18944, 3584),
+    (3584, 18944),
+    (5120, 13824),
+    (10240, 8192),
+)
+OTHER_TOKENS = (1, 16, 64, 128)
 
 
 class Weights(NamedTuple):
@@ -119,6 +129,11 @@ SUITES = {
     "linear": Suite(
         "linear with bfloat16 tokens (µs); the speed-up is over Humming",
         [functools.partial(measure, *shape, tokens) for shape in SHAPES for tokens in TOKENS],
+        _summarize,
+    ),
+    "linear-shapes": Suite(
+        "linear on other shapes (µs); the speed-up is over Humming",
+        [functools.partial(measure, *shape, t) for shape in OTHER_SHAPES for t in OTHER_TOKENS],
         _summarize,
     ),
     "linear-steps": Suite(

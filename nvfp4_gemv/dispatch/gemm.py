@@ -6,9 +6,9 @@ import math
 from typing import NamedTuple
 
 from ..formats import ceil_div
-from .linear import LINEAR_KERNELS, RING_TOKENS, portable_tile
+from .linear import LINEAR_KERNELS, portable_tile
 from .target import Choice, Kernel, LinearProblem, Target, choose, cutlass_rows
-from .wgmma import grouped_estimate, spreading_pays
+from .wgmma import grouped_estimate
 
 MAX_GROUPS = 16  # a launch; kMaxGroups in csrc/params.h
 
@@ -29,15 +29,6 @@ def _fills_two_sms(problem: LinearProblem) -> bool:
 
 GEMM_KERNELS: tuple[Kernel[LinearProblem], ...] = (
     *cutlass_rows(lambda problem: True, _fills_two_sms),
-    Kernel(
-        "wgmma_spread",
-        lambda target: target.major == 9,
-        k_multiple=64,
-        preferred=lambda problem, target: (
-            problem.tokens > RING_TOKENS and spreading_pays(problem, target)
-        ),
-        configure=lambda problem, target: grouped_estimate([problem], target, True)[1:],
-    ),
     *LINEAR_KERNELS,
 )
 

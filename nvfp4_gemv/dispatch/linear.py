@@ -7,7 +7,7 @@ import math
 from ..formats import ceil_div
 from .ring import PANEL_OCTETS, WARP_K, split_ring_config
 from .target import Choice, Kernel, LinearProblem, Target, choose
-from .wgmma import wgmma_config
+from .wgmma import grouped_estimate, spreading_pays, wgmma_config
 
 RING_TOKENS = 16
 
@@ -19,9 +19,10 @@ def _ring_config(problem: LinearProblem, target: Target) -> tuple[int, ...]:
     panel_octets = (
         ceil_div(octets, target.sm_count // batches) if 0 < batches <= target.sm_count else math.inf
     )
-    # Splitting K and sharing loads both cut the tokens' traffic. Sharing costs less, but only
-    # splitting fills the stages of a short weight.
-    ring = split_ring_config(n, k, batches, target, 1.5 + tokens / 8, 4 if panel_octets <= 2 else 1)
+    # Splitting K and sharing loads both cut the tokens' traffic, and sharing costs less. Splitting
+    # pays where it fills the stages of a short weight, or deals the rows more evenly.
+    slab_cost, max_splits = (1.5 + tokens / 8, 4) if panel_octets <= 2 else (0.5, 2)
+    ring = split_ring_config(n, k, batches, target, slab_cost, max_splits)
     ring = ring._replace(warps=max(ring.warps, 4 * ceil_div(max(tokens, 1), 8)))
     slabs = ceil_div(k, ring.warps * WARP_K)
     if slabs == 0 or (ring.splits - 1) * ceil_div(slabs, ring.splits) >= slabs:
@@ -57,6 +58,13 @@ LINEAR_KERNELS: tuple[Kernel[LinearProblem], ...] = (
         k_multiple=64,
         max_tokens=RING_TOKENS,
         configure=_ring_config,
+    ),
+    Kernel(
+        "wgmma_spread",
+        lambda target: target.major == 9,
+        k_multiple=64,
+        preferred=spreading_pays,
+        configure=lambda problem, target: grouped_estimate([problem], target, True)[1:],
     ),
     Kernel(
         "wgmma",

@@ -15,9 +15,9 @@ STAGE_K = 256
 TILE_TOKENS = (32, 64, 96, 128, 160, 192, 256)
 MAX_SPLITS = 8
 SPREAD_FLAG_BYTES = 5120  # kSpreadFlagBytes in csrc/sm90a/linear_wgmma.h
-# Microseconds: to send a tile's sums, and the grouped kernel's lag behind the dense one.
+# Microseconds: to send a tile's sums, and to clear the flags.
 SPREAD_COST = 1.5
-GROUPED_COST = 4.0
+FLAGS_COST = 0.9
 SPREAD_SLOWDOWN = 1.04  # CTAs at different k share no loads of the tokens
 # Past this, little is left to even out, and CTAs that move in step share more through L2.
 MAX_SPREAD_ROUNDS = 8
@@ -103,7 +103,10 @@ def grouped_estimate(problems: Sequence[LinearProblem], target: Target, spread: 
 
 def spreading_pays(problem: LinearProblem, target: Target) -> bool:
     whole = _dense_time(wgmma_config(problem, target), problem, target)
-    return grouped_estimate([problem], target, True).time + GROUPED_COST < whole
+    spread = grouped_estimate([problem], target, True)
+    # More tensor cores at work lower the clock, and more so with larger tiles.
+    slowdown = 1 + min(0.09, spread.tile_tokens / 1600)
+    return slowdown * spread.time + FLAGS_COST < whole
 
 
 def workspace_bytes(tile_tokens: int, target: Target) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -14,9 +15,20 @@ from . import cpu
 from .operands import Matrix, Operand, Product
 
 
+def _workspace(tile_tokens: int, beside: torch.Tensor) -> torch.Tensor:
+    size = workspace_bytes(tile_tokens, target_of(beside.device))
+    return beside.new_empty(size, dtype=torch.uint8)
+
+
+def _linear_spread(x: torch.Tensor, *others: Any) -> None:
+    ops.linear_wgmma_spread.default(x, *others, _workspace(others[-1], x))
+
+
 def linear_runner(name: str, weight: Operand) -> Callable[..., None]:
     if name == "cpu":
         return functools.partial(cpu.linear, weight)
+    if name == "wgmma_spread":
+        return _linear_spread
     run: Callable[..., None] = getattr(ops, f"linear_{name}").default
     return run
 
@@ -45,7 +57,7 @@ def decode(matrix: Matrix) -> torch.Tensor:
 
 
 def gemm(name: str, product: Product, beta: float, config: tuple[int, ...]) -> None:
-    if name == "wgmma_spread":
+    if name == "wgmma_spread":  # a group's decoding also clears the flags, which saves a launch
         return grouped_gemm(name, [product], config, beta)
     small, large, out = _smaller_first(product)
     tensors = (decode(small), large.codes, large.scales, out, product.alpha_tensor, None, None)
@@ -72,8 +84,7 @@ def grouped_gemm(
     values = _scratch(small)
     workspace = flags = None
     if name == "wgmma_spread":
-        size = workspace_bytes(config[0], target_of(outs[0].device))
-        workspace = outs[0].new_empty(size, dtype=torch.uint8)
+        workspace = _workspace(config[0], outs[0])
         flags = workspace[:SPREAD_FLAG_BYTES]
     ops.dequantize_groups.default(
         [x.codes for x in small], [x.scales for x in small], values, flags
