@@ -19,6 +19,8 @@ __device__ inline float4 operator+(float4 a, float4 b) {
 }
 
 // Every warp arrives once it has set up its barriers, and waits before it touches another CTA's.
+// racecheck holds a waiting warp until all the others wait or end. So a producer that could block
+// on that warp waits too.
 __device__ inline void cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }

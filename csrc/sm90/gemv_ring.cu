@@ -142,6 +142,7 @@ __global__ void __launch_bounds__(2 * 32 * (9 + 3))
   if (kSplit) storage.inbox.open();
   __syncthreads();
 
+  if (kSplit && !is_consumer(source)) cluster_wait();
   if (is_consumer(source)) {
     consume<kSplit>(source, params, storage, matrix, vectors, panels);
   } else if (is_producer(source, 0)) {

@@ -11,7 +11,6 @@ template <bool kCluster, class Jobs>
 __device__ void copy_tokens(const Source& source, const LinearParams& p, const Layout& layout,
                             Header& header, Pipe pipe, Jobs panels) {
   const bool paired = kCluster && layout.paired;
-  if (paired) cluster_wait();
   if (!elect_one()) return;
   WaitOnce wait;
   bool is_first = true;

@@ -232,6 +232,7 @@ __device__ void multiply_tokens(const Source& source, const LinearParams& params
   const auto panels = make_jobs();
   __syncthreads();
 
+  if (kCluster && !is_consumer(source)) cluster_wait();
   if (is_consumer(source)) {
     Consumer<kType, kTokenTiles, kCluster>{source, params, layout, shared, header}
         .template run<kPrefetch>(weights, tokens, panels);
