@@ -57,7 +57,7 @@ __device__ float cta_sum(float value) {
 }
 
 template <FloatType kType>
-__global__ void __launch_bounds__(kMaxThreads, 4)
+__global__ void __launch_bounds__(kMaxThreads)
     rms_norm_kernel(const __grid_constant__ NormParams p) {
   let_next_kernel_start();
   const int pieces = p.width / kPieceValues, first = threadIdx.x;

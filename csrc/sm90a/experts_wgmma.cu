@@ -36,8 +36,8 @@ void experts_wgmma(const ExpertParams& params, int tile_tokens, cudaStream_t str
   check_experts(params);
   if (p.tokens == 0 || p.n == 0) return;
   const WgmmaConfig config{tile_tokens, 1};
-  ExpertSchedule schedule{make_problem(p, config), params.offsets, int(ceil_div(p.n, kTileRows)),
-                          tile_tokens};
+  ExpertSchedule schedule{make_problem(p, config, false), params.offsets,
+                          int(ceil_div(p.n, kTileRows)), tile_tokens};
   const int64_t works = most_pieces(p, tile_tokens) * schedule.row_tiles;
   if (p.x.type == FloatType::kFloat16) {
     launch_schedule<FloatType::kFloat16>(schedule, works, config, stream);

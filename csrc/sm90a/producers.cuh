@@ -12,7 +12,8 @@ __device__ inline void copy_tokens(const Tile& tile, int tile_tokens, Pipe& pipe
 #pragma unroll 1
   for (int k = tile.k_begin; k < tile.k_end; pipe.advance()) {
     uint8_t* slot = pipe.wait_until_free();
-    pipe.full_barrier().arrive_and_expect(slot_bytes(tile_tokens));
+    pipe.full_barrier().arrive_and_expect(steps_per_slot(tile_tokens) *
+                                          step_bytes(tile.problem->loaded_tokens));
     wait();
 #pragma unroll
     for (int step = 0; step < steps_per_slot(tile_tokens); ++step, k += kStepK) {

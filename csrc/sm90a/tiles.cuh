@@ -1,6 +1,8 @@
 // The wgmma kernels' units of work, and their shared memory.
 #pragma once
 
+#include <algorithm>
+
 #include "common/cluster.cuh"
 #include "common/fp4_copies.cuh"
 #include "common/pipe.cuh"
@@ -84,6 +86,7 @@ struct Problem {
   bool wide_scales;
   Pairs pairs;
   int tile_tokens;
+  int loaded_tokens;  // of a tile. Its other rows are stale, and their sums are dropped.
   Divisor splits;
 };
 
@@ -97,20 +100,27 @@ inline Pairs pairs_of(const LinearParams& p) {
   return Pairs::kNone;
 }
 
-inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config) {
+// TMA fills rows past the last token far more slowly than it loads them, so the tiles take equal
+// shares. Tokens that are not `evenly_cut` may start a tile anywhere.
+inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config,
+                            bool evenly_cut = true) {
   require(p.tokens <= 1 << 30, "too many tokens for the wgmma kernel");
   require(config.tile_tokens > 0 && config.tile_tokens == tile_that_holds(config.tile_tokens) &&
               config.splits >= 1 && config.splits <= ceil_div(p.k, kStageK),
           "invalid configuration for the wgmma kernel");
+  const int64_t share = evenly_cut ? ceil_div(p.tokens, ceil_div(p.tokens, config.tile_tokens))
+                                   : std::min<int64_t>(p.tokens, config.tile_tokens);
+  const int loaded_tokens = share + share % 2;  // so that no tile parts a pair of outputs
   const WordRows x{
       p.x.data, 2 * p.k, p.tokens, p.batches, 2 * p.x.row_stride, 2 * p.x.batch_stride};
   return {
       map_codes(p.weight, p.n, p.k, p.batches, kStageK / 2, kTileRows, CU_TENSOR_MAP_SWIZZLE_128B),
-      make_tensor_map(x, 2 * kStepK, config.tile_tokens, CU_TENSOR_MAP_SWIZZLE_128B),
+      make_tensor_map(x, 2 * kStepK, loaded_tokens, CU_TENSOR_MAP_SWIZZLE_128B),
       p,
       allows_wide_scales(p.weight, p.k),
       pairs_of(p),
       config.tile_tokens,
+      loaded_tokens,
       Divisor(config.splits)};
 }
 
@@ -139,7 +149,7 @@ class TileOrder {
 
   explicit TileOrder(const Problem& problem) {
     const int64_t row_tiles = ceil_div(problem.params.n, kTileRows),
-                  token_tiles = ceil_div(problem.params.tokens, problem.tile_tokens);
+                  token_tiles = ceil_div(problem.params.tokens, problem.loaded_tokens);
     require(row_tiles * token_tiles <= (1 << 30) / problem.params.batches,
             "too many tiles for the wgmma kernel");
     works_ = problem.params.batches * row_tiles * token_tiles;
@@ -155,8 +165,9 @@ class TileOrder {
   __device__ Work operator()(const Problem& problem, unsigned index) const {
     const int batch = batch_works_.take_from(index), band = band_works_.take_from(index);
     const int row_tile = (band == last_band_ ? band_tiles_[1] : band_tiles_[0]).take_from(index);
-    return {&problem, batch, row_tile * kTileRows, int(kBand * band + index) * problem.tile_tokens,
-            int(problem.params.tokens)};
+    const int token = (kBand * band + index) * problem.loaded_tokens;
+    return {&problem, batch, row_tile * kTileRows, token,
+            min(token + problem.loaded_tokens, int(problem.params.tokens))};
   }
 
  private:
