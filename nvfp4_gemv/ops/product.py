@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -148,24 +149,34 @@ def check_product(op: str, *arguments: Any) -> Shapes:
     return Shapes(left, right, shape, strides, dtype, device, empty, spans)
 
 
+class Plan(NamedTuple):
+    shapes: Shapes
+    choice: Choice
+    # A streaming GEMV takes microseconds, so its operator is called with nothing in between.
+    streaming: Callable[..., None] | None = None
+    copies: bool = True
+
+
 @functools.lru_cache(maxsize=4096)
-def plan_product(
-    op: str, kernel: str, *arguments: Signature | torch.dtype | None
-) -> tuple[Shapes, Choice]:
+def plan_product(op: str, kernel: str, *arguments: Signature | torch.dtype | None) -> Plan:
     shapes = check_product(op, *arguments)
     left, right, target = shapes.left, shapes.right, target_of(shapes.device)
     if op == "gemm":
-        return shapes, choose_gemm(
-            as_linear(left.rows, right.rows, left.k, left.batches), target, kernel
-        )
+        product = as_linear(left.rows, right.rows, left.k, left.batches)
+        return Plan(shapes, choose_gemm(product, target, kernel))
     problem = GemvProblem(left.rows, left.k, left.batches, left.blocked and right.blocked)
-    return shapes, choose_gemv(problem, target, kernel)
+    choice = choose_gemv(problem, target, kernel)
+    if choice.name == "cpu" or choice.name.startswith("cutlass"):
+        return Plan(shapes, choice)
+    operator = ops.gemv_ring if choice.name == "ring" else ops.gemv_portable
+    copies = any(x.copy_codes or x.copy_scales for x in (left, right))
+    return Plan(shapes, choice, operator.default, copies)
 
 
 def kernel_for(a: torch.Tensor, b: torch.Tensor, sfa: torch.Tensor, sfb: torch.Tensor) -> str:
     """The kernel that `gemv` picks for these operands."""
     signatures = map(signature, INPUTS, (a, b, sfa, sfb))
-    return plan_product("gemv", "auto", *signatures, None, None)[1].name
+    return plan_product("gemv", "auto", *signatures, None, None).choice.name
 
 
 def _run(
@@ -180,7 +191,7 @@ def _run(
     out_dtype: torch.dtype | None,
     kernel: str,
 ) -> torch.Tensor:
-    shapes, (name, config) = plan_product(
+    shapes, choice, streaming, copies = plan_product(
         op,
         kernel,
         signature("a", a),
@@ -193,7 +204,7 @@ def _run(
     factor = split_alpha(alpha, shapes.device)
     if tuning.in_use and kernel == "auto" and not shapes.empty:
         inputs = (op, a, b, sfa, sfb)
-        if winner := _overruling(inputs, out, alpha, beta, shapes, name):
+        if winner := _overruling(inputs, out, alpha, beta, shapes, choice.name):
             return _run(*inputs, out, alpha, beta, out_dtype, winner)
     if out is None:
         out = shapes.new_result()
@@ -206,14 +217,12 @@ def _run(
 
     if shapes.empty:
         out.detach()[...] = beta * out.detach().float() if beta != 0 else 0.0
-    elif op == "gemv" and name != "cpu" and not name.startswith("cutlass"):
-        # The streaming kernels take microseconds, so their way is kept short.
-        a, sfa = readable(shapes.left, a, sfa)
-        b, sfb = readable(shapes.right, b, sfb)
-        operator = ops.gemv_ring if name == "ring" else ops.gemv_portable
-        operator.default(a, b, sfa, sfb, out, *factor, *config)
+    elif streaming is not None:
+        if copies:
+            (a, sfa), (b, sfb) = readable(shapes.left, a, sfa), readable(shapes.right, b, sfb)
+        streaming(a, b, sfa, sfb, out, *factor, *choice.config)
     else:
-        _multiply(op, Choice(name, config), shapes.product(a, b, sfa, sfb, out, *factor), beta)
+        _multiply(op, choice, shapes.product(a, b, sfa, sfb, out, *factor), beta)
     return out
 
 
