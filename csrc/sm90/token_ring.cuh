@@ -60,10 +60,7 @@ struct Consumer {
     }
     fence_async_proxy();
     pipe.release();
-    if (kCluster && layout.paired) {
-      __syncwarp();
-      if (threadIdx.x % 32 == 0) arrive_in(blockIdx.x % 2 ^ 1, pipe.empty_barrier());
-    }
+    if (kCluster && layout.paired) arrive_in(blockIdx.x % 2 ^ 1, pipe.empty_barrier());
     pipe.advance();
   }
 
@@ -221,7 +218,7 @@ __device__ void multiply_tokens(const Source& source, const LinearParams& params
   auto& header = *reinterpret_cast<Header*>(shared);
   let_next_kernel_start();
   const Pipe weights = open_ring(source, header.weights, shared);
-  header.tokens.init(layout.slots, 1, source.warps * (32 + layout.paired));
+  header.tokens.init(layout.slots, 1, 32 * source.warps * (1 + layout.paired));
   const Pipe tokens(header.tokens, shared + sizeof(Header), layout.slot_bytes(), layout.slots);
   if (is_producer(source, 0) && elect_one()) header.tokens_requested.init(1);
   if (is_producer(source, 1) && elect_one()) header.sums_written.init(32 * (source.warps + 1));
