@@ -5,8 +5,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from support import assert_accurate
 
 from nvfp4_gemv.dispatch import OPERATIONS
+from nvfp4_gemv.reference import Operands
 from nvfp4_gemv.selftest import CASES
 
 THREADS = 4
@@ -27,3 +29,13 @@ def test_every_operation_from_every_thread(device):
 
     with ThreadPoolExecutor(THREADS) as pool:
         assert max(pool.map(work, range(THREADS))) <= 1
+
+
+def test_a_launch_as_a_threads_first_cuda_call(gemm_gpu):
+    # Operands that need no copy, and memory that torch has cached: either would bind a context.
+    plain = Operands.random(16, 256, 1, "cuda", n=128)
+    operands = plain.blocked()
+    out = gemm_gpu(*operands).fill_(torch.nan)
+    with ThreadPoolExecutor(1) as new_thread:
+        new_thread.submit(gemm_gpu, *operands, out, alpha=1e-4).result()
+    assert_accurate(out, plain.expected(1e-4))

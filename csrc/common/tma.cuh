@@ -1,10 +1,8 @@
 // Tensor maps, tensor copies and the barriers that they complete on. Hopper and later.
 #pragma once
 
-#include <cuda.h>
-
-#include "common/error.h"
 #include "common/ptx.cuh"
+#include "common/tensor_map.h"
 
 namespace nvfp4 {
 
@@ -47,23 +45,10 @@ inline CUtensorMap make_tensor_map(const WordRows& source, int box_bytes, int bo
   const cuuint32_t box[] = {cuuint32_t(box_bytes / kWordBytes), cuuint32_t(box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
   CUtensorMap map;
-  const auto encode = [&] {
-    return tensor_map_encoder()(
-        &map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3, const_cast<void*>(source.data), extents, strides,
-        box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  };
-  CUresult status = encode();
-  if (status == CUDA_ERROR_INVALID_CONTEXT) {
-    // A new thread has no context until the runtime binds one.
-    int device;
-    check_cuda(cudaGetDevice(&device), "finding the current device");
-    check_cuda(cudaSetDevice(device), "binding the device's context");
-    status = encode();
-  }
-  if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
-  }
+  encode_tensor_map(tensor_map_encoder(), &map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3,
+                    const_cast<void*>(source.data), extents, strides, box, steps,
+                    CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }
 

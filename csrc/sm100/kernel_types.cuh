@@ -5,7 +5,8 @@
 // grouped kernel is persistent, and reads each group's shape, pointers and strides from arrays.
 #pragma once
 
-#include <cutlass/cutlass.h>
+#include "common/cutlass.cuh"
+// The rest of CUTLASS comes after that.
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 
 #include <cute/tensor.hpp>

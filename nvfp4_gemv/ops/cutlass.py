@@ -10,10 +10,12 @@ from .._native import ops
 from ..formats import BLOCK, as_bytes, ceil_div
 from ..layouts import from_blocked, to_blocked
 from .decoded import alpha_lists
-from .operands import Matrix, Operand, Product, batch_first
+from .operands import Matrix, Operand, Product, batch_first, copy_with_k_contiguous
+from .overlap import byte_span
 
 PADDED_N = 128  # of a GEMV
 N_MULTIPLE = 8  # a row of the output is a multiple of 16 bytes
+LARGE_TENSOR_BYTES = 128 * 1024  # kLargeTensorBytes in csrc/common/tensor_map.h
 
 
 def scales_are_ready(operand: Operand) -> bool:
@@ -31,12 +33,24 @@ def _mma_scales(matrix: Matrix) -> torch.Tensor:
     return to_blocked(scales.unsqueeze(0) if scales.dim() == 1 else scales)
 
 
-def _takes_as_output(out: torch.Tensor) -> bool:
+def _risks_a_faulting_map(tensor: torch.Tensor, grouped: bool) -> bool:
+    """Whether it is small and not dense, for which Blackwell's drivers may encode a wrong map."""
+    mapped = batch_first(tensor)[: 1 if grouped else None]  # each batch of a group has its own
+    span = byte_span(mapped.shape, mapped.stride(), mapped.dtype)
+    return span < LARGE_TENSOR_BYTES and not mapped.is_contiguous()
+
+
+def _mappable(codes: torch.Tensor, grouped: bool) -> torch.Tensor:
+    return copy_with_k_contiguous(codes) if _risks_a_faulting_map(codes, grouped) else codes
+
+
+def _takes_as_output(out: torch.Tensor, grouped: bool) -> bool:
     steps = [out.stride(axis) for axis in range(0, out.dim(), 2) if out.shape[axis] > 1]
-    return out.stride(1) == 1 and all(n % 8 == 0 for n in (*steps, out.data_ptr() // 2))
+    aligned = out.stride(1) == 1 and all(n % 8 == 0 for n in (*steps, out.data_ptr() // 2))
+    return aligned and not _risks_a_faulting_map(out, grouped)
 
 
-def _arguments(product: Product, n: int, beta: float) -> tuple[torch.Tensor, ...]:
+def _arguments(product: Product, n: int, beta: float, grouped: bool) -> tuple[torch.Tensor, ...]:
     """a, b, sfa, sfb and out, with B padded to `n` rows and a stand-in for `out` if need be."""
     left, right, out = product.a.info, product.b.info, product.out
     b = product.b.codes
@@ -44,12 +58,13 @@ def _arguments(product: Product, n: int, beta: float) -> tuple[torch.Tensor, ...
         padded = b.new_zeros((right.batches, n, right.k // 2), dtype=torch.uint8)
         padded[:, : right.rows] = batch_first(as_bytes(b))
         b = padded.permute(1, 2, 0)
-    if out.shape[1] != n or not _takes_as_output(out):
+    if out.shape[1] != n or not _takes_as_output(out, grouped):
         out = out.new_empty((left.batches, left.rows, n)).permute(1, 2, 0)
         if beta != 0:
             _own_columns(out, product).copy_(product.out.detach())
+    a, b = _mappable(product.a.codes, grouped), _mappable(b, grouped)
     # Blocked scales have whole bands of 128 rows. What B's extra rows hold stays in their columns.
-    return product.a.codes, b, _mma_scales(product.a), _mma_scales(product.b), out
+    return a, b, _mma_scales(product.a), _mma_scales(product.b), out
 
 
 def _own_columns(wide: torch.Tensor, product: Product) -> torch.Tensor:
@@ -66,7 +81,7 @@ def _whole_n(product: Product) -> int:
 
 
 def gemm(product: Product, beta: float, sm_count: int, n: int | None = None) -> None:
-    arguments = _arguments(product, n or _whole_n(product), beta)
+    arguments = _arguments(product, n or _whole_n(product), beta, grouped=False)
     ops.cutlass_gemm.default(*arguments, product.alpha_tensor, product.alpha, beta, sm_count)
     _copy_back(arguments[-1], product)
 
@@ -77,7 +92,7 @@ def gemv(product: Product, sm_count: int) -> None:
 
 
 def grouped_gemm(products: Sequence[Product], sm_count: int, device_sms: int) -> None:
-    lists = list(zip(*(_arguments(x, _whole_n(x), 0.0) for x in products), strict=True))
+    lists = list(zip(*(_arguments(x, _whole_n(x), 0.0, True) for x in products), strict=True))
     factors = alpha_lists([(product.alpha_tensor, product.alpha) for product in products])
     ops.cutlass_grouped_gemm.default(*lists, *factors, sm_count, device_sms)
     for wide, product in zip(lists[-1], products, strict=True):

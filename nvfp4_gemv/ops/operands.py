@@ -245,7 +245,7 @@ def _compact_copy(tensor: torch.Tensor) -> torch.Tensor:
     return as_bytes(tensor).clone(memory_format=torch.contiguous_format)
 
 
-def _copy_with_k_contiguous(tensor: torch.Tensor) -> torch.Tensor:
+def copy_with_k_contiguous(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dim() < 3:
         return _compact_copy(tensor)
     return _compact_copy(batch_first(tensor)).permute(1, 2, 0)
@@ -256,10 +256,10 @@ def readable(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The operand's tensors, with a compact copy in place of any that kernels cannot read."""
     if operand.copy_codes:
-        codes = _copy_with_k_contiguous(codes)
+        codes = copy_with_k_contiguous(codes)
     if operand.copy_scales and operand.blocked:
         tiles = blocked_tiles(scales, operand.rows, operand.k // BLOCK, operand.batches)
         scales = _compact_copy(tiles).view(-1)
     elif operand.copy_scales:
-        scales = _copy_with_k_contiguous(scales)
+        scales = copy_with_k_contiguous(scales)
     return codes, scales
