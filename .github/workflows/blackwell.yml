@@ -1,5 +1,6 @@
-# Needs a self-hosted runner labelled "blackwell", with a B200 or B300, nvcc 12.9 or later and
-# compute-sanitizer. It does not run on pull requests, which would give forks that machine.
+# Needs a self-hosted runner (2.327.1 or later) labelled "blackwell", with a B200 or B300, driver 580
+# or later, nvcc 13.0 or later and compute-sanitizer. It does not run on pull requests, which would
+# give forks that machine.
 name: Blackwell wheel
 
 on:
@@ -19,8 +20,8 @@ jobs:
     runs-on: [self-hosted, linux, blackwell]
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - name: Install the dependencies
@@ -30,23 +31,27 @@ jobs:
           .venv/bin/pip install -r requirements-dev.txt
           echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
       - name: Build and install the wheel
+        id: wheel
+        # Without the sources, nothing can import them in place of the wheel.
         run: |
           python -m build --no-isolation --skip-dependency-check --wheel
           pip install dist/*.whl
-      - name: Test the wheel
-        # Without the sources, nothing can import them in place of the wheel.
-        run: |
           rm -r nvfp4_gemv
           python -c "import nvfp4_gemv; assert 'cutlass_2sm' in nvfp4_gemv.kernels('gemv', 'cuda')"
-          python -m pytest
+      # Each report is wanted whatever the ones before it found.
       - name: Check every kernel
         shell: bash
-        run: |
-          python -m nvfp4_gemv check | tee dist/check.txt
-          scripts/sanitize memcheck
+        run: python -m nvfp4_gemv check | tee dist/check.txt
       - name: Benchmark
+        if: ${{ !cancelled() && steps.wheel.outcome == 'success' }}
         run: python -m nvfp4_gemv bench --json dist/bench.json
-      - uses: actions/upload-artifact@v4
+      - name: Test the wheel
+        if: ${{ !cancelled() && steps.wheel.outcome == 'success' }}
+        run: python -m pytest
+      - name: Sanitize
+        if: ${{ !cancelled() && steps.wheel.outcome == 'success' }}
+        run: scripts/sanitize memcheck
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: wheel-and-reports
