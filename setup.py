@@ -21,10 +21,6 @@ COMMON_FLAGS = ["-O3", "-std=c++17", "-DNDEBUG"]
 MEMORY_PER_JOB = {"sm100": 5.5e9}
 
 
-def sources_in(folder: str) -> list[Path]:
-    return sorted(p for p in (ROOT / "csrc" / folder).iterdir() if p.suffix in (".cu", ".cpp"))
-
-
 def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, Any]:
     import pybind11
     from torch.utils import cpp_extension
@@ -53,18 +49,26 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
             digest = hashlib.sha256(b"".join(path.read_bytes() for path in headers)).hexdigest()
             flags = [*COMMON_FLAGS, *flags, f"-DNVFP4_HEADERS={digest[:16]}"]
             jobs = toolchain.affordable_jobs(MEMORY_PER_JOB.get(name, 1.5e9))
+            # pip's own folder is new each time, which would rebuild everything.
+            folder = toolchain.OBJECTS / name
+            kept = folder / "ptx"
+            kept.mkdir(parents=True, exist_ok=True)
+            keep = ["--keep", f"--keep-dir={kept}"]
             with mock.patch.dict(os.environ, MAX_JOBS=os.environ.get("MAX_JOBS", str(jobs))):
                 objects: list[str] = self.compiler.compile(
                     [str(path.relative_to(ROOT)) for path in sources],
-                    # pip's own folder is new each time, which would rebuild everything.
-                    output_dir=str(ROOT / "build" / "objects" / name),
+                    output_dir=str(folder),
                     include_dirs=[str(ROOT / "csrc"), *includes],
                     extra_postargs={
                         "cxx": [*flags, "-g0", "-fvisibility=hidden"],
-                        "nvcc": [*flags, "-Xcompiler=-fvisibility=hidden"],
+                        "nvcc": [*flags, *keep, "-Xcompiler=-fvisibility=hidden"],
                     },
                     depends=[str(path) for path in headers],
                 )
+            # tests/emulation starts from the PTX.
+            for path in kept.iterdir():
+                if path.suffix != ".ptx":
+                    path.unlink()
             return objects
 
         def build_extension(self, ext: Extension) -> None:
@@ -74,12 +78,14 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
             for folder, built in folder_archs.items():
                 includes = [str(toolchain.find_cutlass())] if folder == "sm100" else []
                 gencodes = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in built]
-                objects += self.compile_group(folder, sources_in(folder), includes, gencodes)
+                objects += self.compile_group(
+                    folder, toolchain.sources_in(folder), includes, gencodes
+                )
 
             module = ROOT / "csrc/api/module.cpp"
             objects += self.compile_group(
                 "api",
-                [path for path in sources_in("api") if path != module],
+                [path for path in toolchain.sources_in("api") if path != module],
                 ext.include_dirs,
                 [TORCH_TARGET, *(f"-DNVFP4_WITH_{folder.upper()}" for folder in folder_archs)],
             )
@@ -99,7 +105,7 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
             )
 
     toolchain.say(f"building for {', '.join('sm_' + arch for arch in archs)}")
-    sources = [p for folder in ("api", *folder_archs) for p in sources_in(folder)]
+    sources = [p for folder in ("api", *folder_archs) for p in toolchain.sources_in(folder)]
     extension = cpp_extension.CUDAExtension(
         "nvfp4_gemv._C",
         [str(path.relative_to(ROOT)) for path in sources],

@@ -3,16 +3,31 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
+import os
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch  # the extension links libtorch, so this comes first
 
-_NAME = "nvfp4_gemv._C"
-# Only beside this file: an editable install elsewhere would offer its own binary.
-_is_built = PathFinder.find_spec(_NAME, [str(Path(__file__).parent)]) is not None
-_module = importlib.import_module(_NAME) if _is_built else None
+# The folder of a module from tests/emulation, which runs another GPU's code on Hopper.
+EMULATED = os.environ.get("NVFP4_GEMV_EMULATED")
+
+
+def _load() -> Any:
+    # Only from that one folder: an editable install elsewhere would offer its own binary.
+    spec = PathFinder.find_spec("nvfp4_gemv._C", [EMULATED or str(Path(__file__).parent)])
+    if spec is None or spec.loader is None:
+        if EMULATED:
+            raise ImportError(f"NVFP4_GEMV_EMULATED is {EMULATED}, which holds no module")
+        return None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+_module = _load()
 
 ARCHITECTURES: tuple[str, ...] = tuple(_module.architectures.split("+")) if _module else ()
 CUDA_VERSION: tuple[int, int] | None = (
@@ -25,9 +40,32 @@ ops = torch.ops.nvfp4_gemv
 ARCH_BY_MAJOR = {8: "80", 9: "90a", 10: "100f", 11: "110f", 12: "120f"}
 
 
+class Gpu(NamedTuple):
+    major: int
+    minor: int
+    sm_count: int
+    shared_bytes: int  # the most that a CTA may have
+
+
+def describe_gpu(index: int) -> Gpu:
+    """The GPU as this module's launches see it."""
+    if EMULATED:
+        return Gpu(*_module.describe_device(index))
+    gpu = torch.cuda.get_device_properties(index)
+    return Gpu(gpu.major, gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+
+def require_real_timings(command: str) -> None:
+    if EMULATED:
+        raise ValueError(
+            f"{command} would time an emulation, which says nothing of the real GPU; "
+            "unset NVFP4_GEMV_EMULATED"
+        )
+
+
 @functools.cache
 def _is_built_for(device: torch.device) -> bool:
-    return ARCH_BY_MAJOR.get(torch.cuda.get_device_capability(device)[0]) in ARCHITECTURES
+    return ARCH_BY_MAJOR.get(describe_gpu(device.index).major) in ARCHITECTURES
 
 
 def has_kernels(tensor: torch.Tensor) -> bool:

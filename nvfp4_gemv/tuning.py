@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ._native import require_real_timings
 from .dispatch import kernels
 
 RUNS = 15
@@ -49,6 +50,7 @@ def autotune() -> Iterator[list[Tuned]]:
     The fastest then serves `kernel="auto"` for the rest of the process. Timing syncs with the host,
     so it is left out during graph capture. Yields a list that gains an item for each problem.
     """
+    require_real_timings("autotune")
     global in_use
     in_use = True
     report: list[Tuned] = []

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+OBJECTS = ROOT / "build" / "objects"
 ARCHS_VARIABLE = "NVFP4_GEMV_ARCHS"
 
 # Each target, and the first nvcc that can build it. Groups need 12.1's larger kernel parameters.
@@ -147,6 +148,10 @@ def affordable_jobs(bytes_per_job: float) -> int:
     if limit.is_file() and (text := limit.read_text().strip()).isdigit():
         memory = min(memory, int(text))
     return max(1, min(len(os.sched_getaffinity(0)), int(memory // bytes_per_job)))
+
+
+def sources_in(folder: str) -> list[Path]:
+    return sorted(p for p in (ROOT / "csrc" / folder).iterdir() if p.suffix in (".cu", ".cpp"))
 
 
 def included_headers(sources: list[Path]) -> list[Path]:

@@ -10,6 +10,8 @@ from nvfp4_gemv import _native
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no GPU")
+    if item.get_closest_marker("timed") and _native.EMULATED:
+        pytest.skip("nothing is timed in emulation")
     if item.get_closest_marker("sm100_build") and "100f" not in _native.ARCHITECTURES:
         if os.environ.get("CI"):
             pytest.fail("CI must build sm_100f")

@@ -8,6 +8,7 @@ import nvfp4_gemv as nv
 from nvfp4_gemv import tuning
 from nvfp4_gemv.reference import Operands, random_values, random_weight
 
+pytestmark = pytest.mark.timed
 CASE = tuning.Case("gemv", torch.device("cpu"), "a problem")
 
 

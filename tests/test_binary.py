@@ -16,7 +16,10 @@ from nvfp4_gemv import _native
 
 SPEC = importlib.util.find_spec("nvfp4_gemv._C")
 TOOLKIT = toolchain.find_toolkit()
-pytestmark = pytest.mark.skipif(SPEC is None, reason="built without CUDA")
+pytestmark = [
+    pytest.mark.skipif(SPEC is None, reason="built without CUDA"),
+    pytest.mark.skipif(bool(_native.EMULATED), reason="an emulated module has only Hopper's code"),
+]
 
 
 def run_tool(name, *arguments):
@@ -71,8 +74,11 @@ def test_wgmma_runs_in_the_background():
 
 @pytest.mark.parametrize("arch", ["100f", "120f"])
 def test_blackwell_converts_e2m1_in_hardware(arch):
-    for code in kernels_named(arch, "ConvertingDot"):
+    for code in kernels_named(arch, "gemv_portable_kernel") + kernels_named(
+        arch, "gemv_ring_kernel"
+    ):
         assert "F2FP.F16.E2M1.UNPACK_B" in code
+        assert "IDP.4A" not in code
 
 
 @pytest.mark.parametrize("arch", ["90a", "100f", "120f"])
@@ -91,7 +97,7 @@ def test_kernels_that_start_early_wait_and_have_no_movable_loads(arch):
 
 
 def test_ampere_has_the_portable_kernel():
-    assert all("IDP.4A" in code for code in kernels_named("80", "IntegerDot"))
+    assert all("IDP.4A" in code for code in kernels_named("80", "gemv_portable_kernel"))
 
 
 def test_needs_only_the_stable_abi_and_no_driver():

@@ -60,6 +60,7 @@ def test_bad_arguments(arguments, message, capsys):
 
 
 @pytest.mark.gpu
+@pytest.mark.timed
 def test_bench_json(capsys):
     assert main(["bench", "gemv", "--json"]) == 0
     suite = json.loads(capsys.readouterr().out)["suites"]["gemv"]

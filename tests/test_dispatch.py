@@ -19,7 +19,7 @@ LARGE = GemvProblem(7168, 16384, 1, blocked=True)
 
 
 def gpu(major, minor=0, architectures=DEFAULT_BUILD):
-    return Target((major, minor), 132, architectures, (13, 0), H100_CLUSTERS if major == 9 else ())
+    return Target((major, minor), 132, architectures, H100_CLUSTERS if major == 9 else ())
 
 
 @pytest.mark.parametrize(
@@ -69,11 +69,6 @@ def test_a_named_kernel_never_falls_back():
     for name, major in (("cutlass_1sm", 9), ("cutlass_1sm", 12), ("ring", 8), ("cpu", 9)):
         with pytest.raises(ValueError, match=f"kernel is '{name}'"):
             choose_gemv(LARGE, gpu(major), name)
-
-
-def test_only_blackwell_converts_in_hardware():
-    converts = [choose_gemv(LARGE, gpu(major), "portable").config[-1] for major in (8, 9, 10, 12)]
-    assert converts == [False, False, True, True]
 
 
 def test_portable_configurations_are_valid_and_varied():

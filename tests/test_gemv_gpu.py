@@ -5,6 +5,8 @@ import torch
 from support import assert_accurate, assert_same_bits_over_runs, capture, copy_late
 
 import nvfp4_gemv as nv
+from nvfp4_gemv.bench.gemv import GPU_MODE_SHAPES
+from nvfp4_gemv.dispatch import target_of
 from nvfp4_gemv.reference import Operands, safe_alpha
 
 pytestmark = pytest.mark.gpu
@@ -20,6 +22,12 @@ def test_accurate_and_same_bits_over_1000_runs(gemv_gpu, shape, layout):
     alpha = safe_alpha(shape[1])
     assert_accurate(gemv_gpu(*operands, alpha=alpha), linear.expected(alpha))
     assert_same_bits_over_runs(lambda: gemv_gpu(*operands, alpha=alpha))
+
+
+@pytest.mark.parametrize("shape", GPU_MODE_SHAPES)
+def test_gpu_modes_benchmark_shapes(gemv_gpu, shape):
+    linear, alpha = Operands.random(*shape, "cuda"), safe_alpha(shape[1])
+    assert_accurate(gemv_gpu(*linear.blocked(), alpha=alpha), linear.expected(alpha))
 
 
 def test_offsets_past_32_bits(gemv_gpu):
@@ -85,7 +93,7 @@ def test_runs_on_the_tensors_device():
 
 @pytest.mark.parametrize("layout", ["linear", "blocked"])
 def test_allocates_only_its_output(gemv_gpu, layout):
-    if torch.cuda.get_device_capability()[0] == 10 and gemv_gpu.kernel not in ("portable", "ring"):
+    if target_of(torch.device("cuda")).major == 10 and gemv_gpu.kernel not in ("portable", "ring"):
         pytest.skip("the CUTLASS route pads B")
     linear = Operands.random(1000, 2880, 3, "cuda", n=128)
     operands = linear if layout == "linear" else linear.blocked()

@@ -9,12 +9,12 @@ namespace {
 void portable(Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor out,
               std::optional<Tensor> alpha_tensor, double alpha, int64_t threads,
               int64_t lanes_per_row, int64_t rows_per_lane, int64_t tiles_per_cta,
-              bool stage_vector, bool hardware_conversion) {
+              bool stage_vector) {
   const LaunchScope scope(a);
-  gemv_portable(product_params(a, b, sfa, sfb, out, alpha_tensor, alpha),
-                {int(threads), int(lanes_per_row), int(rows_per_lane), int(tiles_per_cta),
-                 stage_vector, hardware_conversion},
-                scope.stream());
+  gemv_portable(
+      product_params(a, b, sfa, sfb, out, alpha_tensor, alpha),
+      {int(threads), int(lanes_per_row), int(rows_per_lane), int(tiles_per_cta), stage_vector},
+      scope.stream());
 }
 
 #ifdef NVFP4_WITH_SM90
@@ -33,7 +33,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def(
       "gemv_portable(Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor(a!) out, "
       "Tensor? alpha_tensor, float alpha, int threads, int lanes_per_row, int rows_per_lane, "
-      "int tiles_per_cta, bool stage_vector, bool hardware_conversion) -> ()");
+      "int tiles_per_cta, bool stage_vector) -> ()");
   m.def(
       "gemv_ring(Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor(a!) out, "
       "Tensor? alpha_tensor, float alpha, int warps, int stages, int splits, int workers) -> ()");

@@ -10,6 +10,13 @@ PYBIND11_MODULE(_C, module) {
   module.attr("architectures") = NVFP4_STRING(NVFP4_ARCHITECTURES);
   module.attr("cuda_version") = CUDART_VERSION;
   module.def(
+      "describe_device",
+      [](int index) {
+        const nvfp4::DeviceInfo& device = nvfp4::device_info(index);
+        return std::tuple(device.major, device.minor, device.sm_count, device.shared_bytes_per_cta);
+      },
+      "The compute capability, the SMs and a CTA's shared memory, as launches see them.");
+  module.def(
       "set_launch_overlap", [](bool enabled) { return nvfp4::overlap_launches.exchange(enabled); },
       "Turns programmatic dependent launch on or off, and returns the previous setting.");
 }

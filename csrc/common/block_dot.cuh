@@ -4,11 +4,6 @@
 // includes the vector's scale; the caller multiplies by the matrix's scale in fp32.
 #pragma once
 
-#if __has_include(<cuda_fp4.h>)
-#include <cuda_fp4.h>
-#define NVFP4_HAS_FP4_HEADER 1
-#endif
-
 #include "common/decode.cuh"
 
 namespace nvfp4 {
@@ -46,41 +41,43 @@ struct IntegerDot {
     return fmaf(__int_as_float(sum), vector.scale, -kMagic * vector.scale);
   }
 
-  // Ampere's way on every GPU, so that a test on any of them covers it.
+  // Ampere's way on Hopper too, so that a timing there is of Ampere's instructions.
   __device__ static __half2 scales(uint32_t pair) { return scale_pair_by_shifts(pair); }
 };
 
-#ifdef NVFP4_HAS_FP4_HEADER
-// cuda_fp4.h's conversion: one instruction on Blackwell, a slow emulation before it. Eight
-// products are multiples of 1/4 that sum to at most 288, which fp16 holds exactly.
+// Blackwell's conversion. Eight products are multiples of 1/4 that sum to at most 288, which fp16
+// holds exactly.
 struct ConvertingDot {
   struct Vector {
-    __half2 pairs[8];
+    __half2 pairs[2][4];
     float scale;
   };
 
-  __device__ static __half2 pair(uint32_t low, uint32_t high, int index) {
-    const uint32_t word = index < 4 ? low : high;
-    return __nv_cvt_fp4x2_to_halfraw2(__nv_fp4x2_storage_t(word >> (index % 4 * 8)), __NV_E2M1);
-  }
-
   __device__ static Vector decode(uint32_t low, uint32_t high, float scale) {
     Vector vector;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) vector.pairs[i] = pair(low, high, i);
+    convert_codes(low, vector.pairs[0]);
+    convert_codes(high, vector.pairs[1]);
     vector.scale = scale;
     return vector;
   }
 
   __device__ static float dot(uint32_t low, uint32_t high, const Vector& vector) {
-    __half2 sums = __hmul2(pair(low, high, 0), vector.pairs[0]);
+    const Vector row = decode(low, high, 0);
+    __half2 sums = __hmul2(row.pairs[0][0], vector.pairs[0][0]);
 #pragma unroll
-    for (int i = 1; i < 8; ++i) sums = __hfma2(pair(low, high, i), vector.pairs[i], sums);
+    for (int i = 1; i < 8; ++i)
+      sums = __hfma2(row.pairs[i / 4][i % 4], vector.pairs[i / 4][i % 4], sums);
     return (__low2float(sums) + __high2float(sums)) * vector.scale;
   }
 
   __device__ static __half2 scales(uint32_t pair) { return scale_pair(pair); }
 };
+
+// The one with fewer instructions. It differs between passes, so it is in no kernel's signature.
+#if __CUDA_ARCH__ >= 1000
+using BlockDot = ConvertingDot;
+#else
+using BlockDot = IntegerDot;
 #endif
 
 // What one thread loads of one row: one or two neighbouring blocks, and their scales.

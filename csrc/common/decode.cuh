@@ -30,6 +30,23 @@ __device__ inline uint32_t signed_bytes(uint32_t codes) {
   return (biased_bytes(codes) - 0x40404040u) ^ 0x80808080u;
 }
 
+// A word's eight codes, in order, by Blackwell's conversion. It reads a byte of a register in place
+// only if the word is unpacked like this, and not by shifts.
+__device__ inline void convert_codes(uint32_t word, __half2 (&pairs)[4]) {
+#if __CUDA_ARCH__ >= 1000
+  uint32_t bits[4];
+  asm("{.reg .b8 a, b, c, d; mov.b32 {a, b, c, d}, %4;"
+      "cvt.rn.f16x2.e2m1x2 %0, a; cvt.rn.f16x2.e2m1x2 %1, b;"
+      "cvt.rn.f16x2.e2m1x2 %2, c; cvt.rn.f16x2.e2m1x2 %3, d;}"
+      : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3])
+      : "r"(word));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pairs[i] = bit_cast<__half2>(bits[i]);
+#else
+  __trap();
+#endif
+}
+
 // The two scales in the low 16 bits, on any GPU. Moved into a half's fields, a scale is worth
 // 2^-8 of its value, subnormals too. Only 0x7F carries into bit 7, which turns it into a NaN.
 __device__ inline __half2 scale_pair_by_shifts(uint32_t scales) {

@@ -1,4 +1,4 @@
-// What launches need to know of the current device.
+// What launches need to know of a device.
 #pragma once
 
 #include <array>
@@ -16,24 +16,29 @@ struct DeviceInfo {
   int major;
   int sm_count;
   int shared_bytes_per_cta;
+  int minor;
 };
 
-inline const DeviceInfo& current_device() {
+inline const DeviceInfo& device_info(int index) {
   static std::array<DeviceInfo, kMaxDevices> devices;
   static std::array<std::once_flag, kMaxDevices> queried;
-  int index;
-  check_cuda(cudaGetDevice(&index), "finding the current device");
   std::call_once(queried.at(index), [index] {
     const auto query = [index](cudaDeviceAttr attribute) {
       int value;
       check_cuda(cudaDeviceGetAttribute(&value, attribute, index), "querying the device");
       return value;
     };
-    devices[index] = {index, query(cudaDevAttrComputeCapabilityMajor),
-                      query(cudaDevAttrMultiProcessorCount),
-                      query(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+    devices[index] = {
+        index, query(cudaDevAttrComputeCapabilityMajor), query(cudaDevAttrMultiProcessorCount),
+        query(cudaDevAttrMaxSharedMemoryPerBlockOptin), query(cudaDevAttrComputeCapabilityMinor)};
   });
   return devices[index];
+}
+
+inline const DeviceInfo& current_device() {
+  int index;
+  check_cuda(cudaGetDevice(&index), "finding the current device");
+  return device_info(index);
 }
 
 // Whether a kernel may start, and prefetch, while the one before it in the stream finishes.

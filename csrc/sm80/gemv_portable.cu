@@ -23,8 +23,9 @@ namespace {
 constexpr int kMaxThreads = 512;
 constexpr int kMaxStagedK = 8192;
 
-template <class Dot, int kBlocks, int kRows, bool kStaged>
+template <int kBlocks, int kRows, bool kStaged>
 struct PortableGemv {
+  using Dot = BlockDot;
   using Packed = PackedChunk<kBlocks>;
   using Vector = VectorChunk<Dot, kBlocks>;
   static constexpr int kChunkBytes = 8 * kBlocks;
@@ -195,34 +196,29 @@ __global__ void __launch_bounds__(kMaxThreads)
   Gemv{params, lanes_per_row}.run(reinterpret_cast<typename Gemv::Vector*>(staged_vector));
 }
 
-template <class Dot, int kBlocks, int kRows, bool kStaged>
+template <int kBlocks, int kRows, bool kStaged>
 void launch(const ProductParams& p, const PortableGemvConfig& config, cudaStream_t stream) {
   const int64_t tiles = ceil_div(p.m, config.threads / config.lanes_per_row * kRows);
   const dim3 grid(std::min<int64_t>(ceil_div(tiles, config.tiles_per_cta), INT_MAX),
                   std::min<int64_t>(p.batches, 65535));
-  using Gemv = PortableGemv<Dot, kBlocks, kRows, kStaged>;
-  const int bytes = kStaged ? p.k / (kBlockSize * kBlocks) * sizeof(typename Gemv::Vector) : 0;
+  using Gemv = PortableGemv<kBlocks, kRows, kStaged>;
+  using LargerVector = VectorChunk<ConvertingDot, kBlocks>;
+  const int bytes = kStaged ? p.k / (kBlockSize * kBlocks) * sizeof(LargerVector) : 0;
   launch_dependent<gemv_portable_kernel<Gemv>>({grid, config.threads, bytes}, stream, p,
                                                config.lanes_per_row);
 }
 
-template <class Dot, int kBlocks>
+template <int kBlocks>
 auto launcher_for(const PortableGemvConfig& config) {
-  if (config.stage_vector) return launch<Dot, kBlocks, 2, true>;
-  if (config.rows_per_lane == 2) return launch<Dot, kBlocks, 2, false>;
-  if (config.rows_per_lane == 3) return launch<Dot, kBlocks, 3, false>;
-  return launch<Dot, kBlocks, 4, false>;
+  if (config.stage_vector) return launch<kBlocks, 2, true>;
+  if (config.rows_per_lane == 2) return launch<kBlocks, 2, false>;
+  if (config.rows_per_lane == 3) return launch<kBlocks, 3, false>;
+  return launch<kBlocks, 4, false>;
 }
 
 bool allows_chunks_of(int blocks, const Fp4Matrix& x) {
   return aligned_to(8 * blocks, x.codes, x.row_stride, x.batch_stride) &&
          aligned_to(blocks, x.scales, x.scale_row_stride, x.scale_batch_stride);
-}
-
-template <class Dot>
-void launch_with(const ProductParams& p, const PortableGemvConfig& config, cudaStream_t stream) {
-  const bool wide = p.k % 32 == 0 && allows_chunks_of(2, p.a) && allows_chunks_of(2, p.b);
-  (wide ? launcher_for<Dot, 2>(config) : launcher_for<Dot, 1>(config))(p, config, stream);
 }
 
 bool is_power_of_two_within(int value, int low, int high) {
@@ -241,12 +237,8 @@ void gemv_portable(const ProductParams& p, const PortableGemvConfig& config, cud
   require(allows_chunks_of(1, p.a) && allows_chunks_of(1, p.b),
           "the portable GEMV needs codes aligned to 8 bytes");
   if (p.m == 0 || p.batches == 0) return;
-  if (!config.hardware_conversion) return launch_with<IntegerDot>(p, config, stream);
-#ifdef NVFP4_HAS_FP4_HEADER
-  launch_with<ConvertingDot>(p, config, stream);
-#else
-  throw std::invalid_argument("the e2m1 conversion needs a build with CUDA 12.8 or later");
-#endif
+  const bool wide = p.k % 32 == 0 && allows_chunks_of(2, p.a) && allows_chunks_of(2, p.b);
+  (wide ? launcher_for<2>(config) : launcher_for<1>(config))(p, config, stream);
 }
 
 }  // namespace nvfp4

@@ -12,7 +12,7 @@ struct PortableGemvConfig {
   int rows_per_lane = 4;   // 2, 3 or 4
   int tiles_per_cta = 1;
   bool stage_vector = false;         // decode it once, into shared memory: 2 rows, K up to 8,192
-  bool hardware_conversion = false;  // fast on Blackwell, emulated before it; needs CUDA 12.8
+  bool hardware_conversion = false;  // ignored: each GPU's code has its own shortest decode
 };
 
 // The GEMV for every GPU from Ampere on, and any shape. Needs the pointers and strides of codes

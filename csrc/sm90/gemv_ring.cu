@@ -104,7 +104,7 @@ __device__ void consume(const Source& source, const ProductParams& p, Storage& s
       const uint8_t* slot = vectors.wait_until_full();
       const PackedChunk<2> packed =
           read_chunk(slot + lane_k / 2, slot + kVectorCodeBytes + lane_k / kBlockSize);
-      VectorChunk<IntegerDot, 2> vector;
+      VectorChunk<BlockDot, 2> vector;
       vector.decode(packed, scale_pair(packed.scales));
       vectors.release();
       vectors.advance();

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .._native import require_real_timings
 from ..bench import chart, decode, gemm, gemv, linear
 from ..bench.suite import Row, Suite, format_table
 from ..dispatch import kernels
@@ -46,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(f"the suite is {name!r}; expected one of {', '.join(SUITES)}")
     if args.chart and args.suites and "linear" not in args.suites:
         raise ValueError("--chart draws the linear suite; add it to the suites")
+    require_real_timings("bench")
     if not torch.cuda.is_available():
         raise ValueError("bench needs a GPU, and torch sees none; `demo` times the CPU path")
     kernels("gemv", "cuda")  # says so if this build cannot run here

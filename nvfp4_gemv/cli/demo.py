@@ -7,6 +7,7 @@ import functools
 
 import torch
 
+from .. import _native
 from ..bench import timing
 from ..dispatch import kernels
 from ..ops.product import gemv, kernel_for
@@ -58,7 +59,6 @@ def run(args: argparse.Namespace) -> int:
     expected = operands.expected(float(alpha))
     error = expected.error(result)
     size = a.data.nbytes + a.scales.nbytes
-    time = _microseconds(operands, alpha, size)
 
     def distance(reference: torch.Tensor) -> float:
         return float((result.flatten() - reference.flatten()).norm() / reference.norm())
@@ -68,5 +68,9 @@ def run(args: argparse.Namespace) -> int:
     print(f"kernel   {kernel_for(*operands)}")
     print(f"error    {distance(expected.values):.1e} against float64 ({error:.2f} of the bound)")
     print(f"         {distance(matrix @ vector[0]):.1e} against the values before quantising")
-    print(f"speed    {time:,.1f} µs, {size / time / 1e3:,.2f} GB/s")
+    if _native.EMULATED:
+        print("speed    not timed in emulation")
+    else:
+        time = _microseconds(operands, alpha, size)
+        print(f"speed    {time:,.1f} µs, {size / time / 1e3:,.2f} GB/s")
     return 0 if error <= 1 else 1

@@ -30,7 +30,8 @@ def describe_device(device: torch.device) -> str:
     if device.type == "cpu":
         return f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
     target = target_of(device)
-    return f"{torch.cuda.get_device_name(device)} ({target}, {target.sm_count} SMs)"
+    emulating = "emulating " if _native.EMULATED else ""
+    return f"{torch.cuda.get_device_name(device)} ({emulating}{target}, {target.sm_count} SMs)"
 
 
 def parse_device(text: str) -> torch.device:

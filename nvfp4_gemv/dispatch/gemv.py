@@ -81,17 +81,7 @@ GEMV_KERNELS: tuple[Kernel[GemvProblem], ...] = (
         preferred=_suits_ring,
         configure=_ring_config,
     ),
-    Kernel(
-        "portable",
-        lambda target: target.major >= 8,
-        configure=lambda problem, target: (*portable_config(problem, target), target.major >= 10),
-    ),
-    # What "portable" runs on Blackwell, by a name that lets earlier GPUs test it.
-    Kernel(
-        "portable_cvt",
-        lambda target: target.major in (8, 9) and (target.cuda_version or (0, 0)) >= (12, 8),
-        configure=lambda problem, target: (*portable_config(problem, target), True),
-    ),
+    Kernel("portable", lambda target: target.major >= 8, configure=portable_config),
 )
 
 

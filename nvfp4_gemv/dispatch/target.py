@@ -23,7 +23,6 @@ class Target:
     capability: tuple[int, int] | None
     sm_count: int = 0
     architectures: tuple[str, ...] = _native.ARCHITECTURES
-    cuda_version: tuple[int, int] | None = _native.CUDA_VERSION
     cluster_capacity: tuple[int, ...] = ()  # on Hopper: how many clusters of 1 to 8 SMs fit
 
     @property
@@ -64,8 +63,8 @@ def target_of(device: torch.device) -> Target:
 
 @functools.cache
 def _gpu_target(index: int) -> Target:
-    properties = torch.cuda.get_device_properties(index)
-    target = Target((properties.major, properties.minor), properties.multi_processor_count)
+    gpu = _native.describe_gpu(index)
+    target = Target((gpu.major, gpu.minor), gpu.sm_count)
     if target.major != 9 or "90a" not in target.architectures:
         return target
     capacity = tuple(_native.ops.cluster_capacity(index, size) for size in range(1, 9))
