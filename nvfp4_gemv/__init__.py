@@ -4,14 +4,14 @@ from . import gpumode
 from ._native import set_launch_overlap
 from ._version import VERSION as __version__
 from .checkpoints import load_model, load_weights, quantize_model, save_model
+from .core.layouts import from_blocked, to_blocked
 from .dispatch import kernels
-from .layouts import from_blocked, to_blocked
 from .nn import NVFP4Linear
 from .ops.grouped_gemm import grouped_gemm
 from .ops.grouped_linear import grouped_linear
 from .ops.linear import linear
 from .ops.product import gemm, gemv
-from .quantization import quantize
+from .ops.quantize import quantize
 from .tensor import NVFP4Tensor
 from .tuning import autotune
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .tensor import NVFP4Tensor
+from .core.tensor import NVFP4Tensor
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from .checks import require_tensor
-from .formats import CODE_DTYPES, SCALE_DTYPES, as_bytes
+from .core.arguments import require_tensor
+from .core.formats import CODE_DTYPES, SCALE_DTYPES, as_bytes
+from .core.tensor import NVFP4Tensor, checked_global_scale, require_nvfp4
 from .ops.linear import linear
 from .ops.operands import check_bias
-from .quantization import quantize
-from .tensor import NVFP4Tensor, checked_global_scale, require_nvfp4
+from .ops.quantize import quantize
 
 _PACKED = {"weight": CODE_DTYPES, "weight_scale": SCALE_DTYPES, "weight_scale_2": (torch.float32,)}
 

@@ -14,9 +14,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.formats import FLOAT_DTYPES, as_bytes
+from nvfp4_gemv.core.formats import FLOAT_DTYPES, as_bytes
 from nvfp4_gemv.ops.norm import rms_norm
-from nvfp4_gemv.selftest import CASES
+from nvfp4_gemv.testing.cases import CASES
 
 # Each size comes in two or four forms, so this meets nearly every size, and every form.
 EVERY = 3

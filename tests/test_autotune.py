@@ -6,7 +6,7 @@ from support import assert_accurate, capture
 
 import nvfp4_gemv as nv
 from nvfp4_gemv import tuning
-from nvfp4_gemv.reference import Operands, random_values, random_weight
+from nvfp4_gemv.testing.reference import Operands, random_values, random_weight
 
 pytestmark = pytest.mark.timed
 CASE = tuning.Case("gemv", torch.device("cpu"), "a problem")

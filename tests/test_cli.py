@@ -7,10 +7,10 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from nvfp4_gemv import selftest
 from nvfp4_gemv.bench.chart import linear_chart
 from nvfp4_gemv.bench.suite import format_table, geometric_means
 from nvfp4_gemv.cli import main
+from nvfp4_gemv.testing import cases
 
 
 def test_info_as_a_module():
@@ -40,8 +40,8 @@ def test_check_passes(device, capsys):
 
 
 def test_check_catches_a_wrong_kernel(monkeypatch, capsys):
-    right = selftest.gemv
-    monkeypatch.setattr(selftest, "gemv", lambda *a, **k: right(*a, **k) * 1.02)
+    right = cases.gemv
+    monkeypatch.setattr(cases, "gemv", lambda *a, **k: right(*a, **k) * 1.02)
     assert main(["check", "--device", "cpu"]) == 1
     assert "FAILED gemv, cpu, M=7 K=80 L=3 linear torch.float16" in capsys.readouterr().out
 

@@ -5,7 +5,7 @@ import torch
 from support import assert_accurate
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.reference import Operands, random_values, random_weight
+from nvfp4_gemv.testing.reference import Operands, random_values, random_weight
 
 # torch's own, raised while it loads the compiler.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -5,7 +5,7 @@ import torch
 from support import assert_same_bits_over_runs, capture, copy_late, shifted
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.reference import random_fp4, random_values
+from nvfp4_gemv.testing.reference import random_fp4, random_values
 
 pytestmark = pytest.mark.gpu
 

@@ -5,7 +5,7 @@ import torch
 from support import assert_accurate, use_backend
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nvfp4_gemv.reference import Operands
+from nvfp4_gemv.testing.reference import Operands
 
 pytestmark = pytest.mark.sm100_build
 

@@ -16,7 +16,7 @@ import nvfp4_gemv as nv
 from nvfp4_gemv import _native
 from nvfp4_gemv.cli import main
 from nvfp4_gemv.dispatch import target_of
-from nvfp4_gemv.reference import Operands
+from nvfp4_gemv.testing.reference import Operands
 
 KERNEL = """
 .version 9.0

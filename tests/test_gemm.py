@@ -14,7 +14,7 @@ from support import (
 import nvfp4_gemv as nv
 from nvfp4_gemv.dispatch import target_of
 from nvfp4_gemv.dispatch.wgmma import workspace_bytes
-from nvfp4_gemv.reference import (
+from nvfp4_gemv.testing.reference import (
     Expected,
     Operands,
     exact_linear,

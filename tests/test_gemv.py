@@ -5,7 +5,7 @@ import torch
 from support import NAN_SCALE, ONE_SCALE, assert_accurate, shifted, with_padding
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.reference import Operands, exact_values, safe_alpha
+from nvfp4_gemv.testing.reference import Operands, exact_values, safe_alpha
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

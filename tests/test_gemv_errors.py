@@ -10,7 +10,7 @@ from support import assert_accurate
 import nvfp4_gemv as nv
 from nvfp4_gemv.ops import operands as operand_checks
 from nvfp4_gemv.ops.overlap import overlaps_itself
-from nvfp4_gemv.reference import Operands
+from nvfp4_gemv.testing.reference import Operands
 
 
 def u8(*shape):

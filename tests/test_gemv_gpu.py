@@ -7,7 +7,7 @@ from support import assert_accurate, assert_same_bits_over_runs, capture, copy_l
 import nvfp4_gemv as nv
 from nvfp4_gemv.bench.gemv import GPU_MODE_SHAPES
 from nvfp4_gemv.dispatch import target_of
-from nvfp4_gemv.reference import Operands, safe_alpha
+from nvfp4_gemv.testing.reference import Operands, safe_alpha
 
 pytestmark = pytest.mark.gpu
 

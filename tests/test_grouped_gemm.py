@@ -4,7 +4,7 @@ from support import NAN_SCALE, assert_accurate, assert_same_bits_over_runs, capt
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.dispatch import Choice
-from nvfp4_gemv.reference import Operands
+from nvfp4_gemv.testing.reference import Operands
 
 # M, N, K, L.
 MIXED = [

@@ -10,7 +10,7 @@ from support import (
 )
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.reference import exact_experts, random_values, random_weight
+from nvfp4_gemv.testing.reference import exact_experts, random_values, random_weight
 
 
 def int32(values, device):

@@ -5,7 +5,7 @@ import torch
 from support import NAN_SCALE, assert_accurate, shifted
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.reference import exact_linear, exact_values, random_values, random_weight
+from nvfp4_gemv.testing.reference import exact_linear, exact_values, random_values, random_weight
 
 DTYPES = [torch.bfloat16, torch.float16]
 

@@ -7,7 +7,7 @@ from support import assert_accurate, assert_same_bits_over_runs, capture, copy_l
 import nvfp4_gemv as nv
 from nvfp4_gemv.dispatch import target_of
 from nvfp4_gemv.dispatch.wgmma import TILE_TOKENS, candidates, workspace_bytes
-from nvfp4_gemv.reference import exact_linear, random_values, random_weight
+from nvfp4_gemv.testing.reference import exact_linear, random_values, random_weight
 
 pytestmark = pytest.mark.gpu
 

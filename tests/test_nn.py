@@ -6,7 +6,7 @@ from safetensors.torch import load, save
 from support import assert_accurate
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.reference import exact_linear, random_values, random_weight
+from nvfp4_gemv.testing.reference import exact_linear, random_values, random_weight
 
 
 def layer(seed=0, per_row=False):

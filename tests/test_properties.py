@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from support import NAN_SCALE, assert_accurate, with_padding
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.formats import FLOAT_DTYPES, HALF_DTYPES
-from nvfp4_gemv.layouts import blocked_strides
-from nvfp4_gemv.reference import (
+from nvfp4_gemv.core.formats import FLOAT_DTYPES, HALF_DTYPES
+from nvfp4_gemv.core.layouts import blocked_strides
+from nvfp4_gemv.testing.reference import (
     Expected,
     Operands,
     exact_experts,

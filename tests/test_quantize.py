@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch.utils import _pytree
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.reference import exact_values, random_fp4
+from nvfp4_gemv.testing.reference import exact_values, random_fp4
 
 MODELOPT = load_file(Path(__file__).parent / "fixtures/quantize-modelopt.safetensors")
 

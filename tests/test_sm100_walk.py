@@ -5,7 +5,7 @@ import torch
 from support import NAN_SCALE, assert_accurate
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.reference import Expected, Operands
+from nvfp4_gemv.testing.reference import Expected, Operands
 
 pytestmark = [pytest.mark.sm100_build, pytest.mark.parametrize("sm_count", [1, 2])]
 

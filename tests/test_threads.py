@@ -8,8 +8,8 @@ import torch
 from support import assert_accurate
 
 from nvfp4_gemv.dispatch import OPERATIONS
-from nvfp4_gemv.reference import Operands
-from nvfp4_gemv.selftest import CASES
+from nvfp4_gemv.testing.cases import CASES
+from nvfp4_gemv.testing.reference import Operands
 
 THREADS = 4
 

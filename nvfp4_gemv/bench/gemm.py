@@ -6,10 +6,11 @@ import functools
 
 import torch
 
+from ..core.tensor import NVFP4Tensor
 from ..ops.grouped_gemm import grouped_gemm
 from ..ops.grouped_linear import grouped_linear
 from ..ops.product import gemm
-from ..reference import (
+from ..testing.reference import (
     Operands,
     exact_experts,
     exact_linear,
@@ -17,7 +18,6 @@ from ..reference import (
     random_weight,
     safe_alpha,
 )
-from ..tensor import NVFP4Tensor
 from . import peers, timing
 from .suite import Row, Suite, geometric_means
 

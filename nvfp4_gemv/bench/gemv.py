@@ -8,7 +8,7 @@ import statistics
 import torch
 
 from ..ops.product import gemv, kernel_for
-from ..reference import Operands, safe_alpha
+from ..testing.reference import Operands, safe_alpha
 from . import timing
 from .suite import Row, Suite, geometric_means
 

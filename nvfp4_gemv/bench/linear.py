@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..core.tensor import NVFP4Tensor
 from ..ops.linear import linear
-from ..quantization import quantize
-from ..reference import exact_linear, random_weight
-from ..tensor import NVFP4Tensor
+from ..ops.quantize import quantize
+from ..testing.reference import exact_linear, random_weight
 from . import peers, timing
 from .suite import Row, Suite, geometric_means
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from ..reference import Expected
-from ..tensor import NVFP4Tensor
+from ..core.tensor import NVFP4Tensor
+from ..testing.reference import Expected
 from . import timing
 
 

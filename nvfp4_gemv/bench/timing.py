@@ -12,8 +12,8 @@ from contextlib import contextmanager
 import torch
 
 from .._native import ops, set_launch_overlap
-from ..formats import ceil_div
-from ..reference import Expected
+from ..core.formats import ceil_div
+from ..testing.reference import Expected
 
 ROTATION_BYTES = 500_000_000
 MIN_CALLS = 40

@@ -8,7 +8,7 @@ import torch
 
 from ..bench.suite import Row, format_table
 from ..dispatch import OPERATIONS, kernels
-from ..selftest import CASES, Case
+from ..testing.cases import CASES, Case
 from .info import describe_build, describe_device, parse_device
 
 

@@ -11,8 +11,8 @@ from .. import _native
 from ..bench import timing
 from ..dispatch import kernels
 from ..ops.product import gemv, kernel_for
-from ..quantization import quantize
-from ..reference import Operands
+from ..ops.quantize import quantize
+from ..testing.reference import Operands
 from .info import describe_device
 
 

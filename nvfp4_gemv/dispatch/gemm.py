@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..formats import ceil_div
+from ..core.formats import ceil_div
 from .linear import LINEAR_KERNELS, portable_tile
 from .target import Choice, Kernel, LinearProblem, Target, choose, cutlass_rows
 from .wgmma import grouped_estimate

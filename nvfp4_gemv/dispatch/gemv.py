@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..formats import ceil_div
+from ..core.formats import ceil_div
 from .ring import WARP_K, RingConfig, ring_config, split_ring_config
 from .target import Choice, Kernel, Target, choose, cutlass_rows
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..formats import ceil_div
+from ..core.formats import ceil_div
 from .ring import PANEL_OCTETS, WARP_K, split_ring_config
 from .target import Choice, Kernel, LinearProblem, Target, choose
 from .wgmma import grouped_estimate, spreading_pays, wgmma_config

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..formats import ceil_div
+from ..core.formats import ceil_div
 from .target import Target
 
 WARP_K = 128

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..formats import ceil_div
+from ..core.formats import ceil_div
 from .target import LinearProblem, Target
 
 TILE_ROWS = 128

@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.cache_utils import Cache, DynamicCache, StaticLayer
 
-from ..formats import ceil_div
+from ..core.formats import ceil_div
 from .lean_step import lean_step
 
 _STATIC_LAYERS = {"full_attention", "sliding_attention"}

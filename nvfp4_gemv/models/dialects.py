@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..formats import BLOCK, CHUNK_VALUES, HALF_DTYPES, as_bytes, ceil_div
-from ..tensor import NVFP4Tensor
+from ..core.formats import BLOCK, CHUNK_VALUES, HALF_DTYPES, as_bytes, ceil_div
+from ..core.tensor import NVFP4Tensor
 from .files import CONFIG, MODELOPT_CONFIG, TensorFiles, locate, read_json
 from .variants import quantization_settings
 

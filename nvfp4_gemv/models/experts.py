@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from ..core.tensor import NVFP4Tensor
 from ..nn import PackedModule
 from ..ops.grouped_linear import grouped_linear
-from ..tensor import NVFP4Tensor
 from .fusion import ALTERNATE_ROWS, copy_rows, empty_weight, is_silu, rows_of
 
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from ..formats import BLOCK, as_bytes
+from ..core.formats import BLOCK, as_bytes
+from ..core.tensor import NVFP4Tensor
 from ..nn import NVFP4Linear
 from ..ops.linear import linear
-from ..tensor import NVFP4Tensor
 
 QKV = ("q_proj", "k_proj", "v_proj")
 GATE_UP = ("gate_proj", "up_proj")

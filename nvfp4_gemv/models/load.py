@@ -13,11 +13,11 @@ import torch
 import transformers
 from tqdm.auto import tqdm
 
-from ..checks import require_dtype
+from ..core.arguments import require_dtype
+from ..core.formats import HALF_DTYPES
+from ..core.tensor import NVFP4Tensor
 from ..dispatch import target_of
-from ..formats import HALF_DTYPES
 from ..nn import NVFP4Linear
-from ..tensor import NVFP4Tensor
 from . import parallel
 from .dialects import Checkpoint, Weight
 from .experts import NVFP4Experts, expert_parts

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ..formats import BLOCK
-from ..tensor import NVFP4Tensor
+from ..core.formats import BLOCK
+from ..core.tensor import NVFP4Tensor
 from .dialects import Weight
 from .experts import expert_parts
 from .fusion import rows_of

@@ -16,9 +16,9 @@ import transformers
 from safetensors.torch import save_file
 from tqdm.auto import tqdm
 
-from ..formats import BLOCK
+from ..core.formats import BLOCK
+from ..core.tensor import NVFP4Tensor
 from ..nn import NVFP4Linear, PackedModule
-from ..tensor import NVFP4Tensor
 from .dialects import Weight
 from .experts import NVFP4Experts, expert_parts
 from .files import CONFIG, GENERATION_CONFIG, INDEX, SINGLE_FILE

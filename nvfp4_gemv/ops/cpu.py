@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..formats import BLOCK, CHUNK_VALUES, as_bytes, ceil_div, decode
-from ..layouts import BAND_ROWS, blocked_tiles, tiles_to_rows
+from ..core.formats import BLOCK, CHUNK_VALUES, as_bytes, ceil_div, decode
+from ..core.layouts import BAND_ROWS, blocked_tiles, tiles_to_rows
 from .operands import Operand, Product, batch_first
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from .._native import ops
-from ..formats import BLOCK, as_bytes, ceil_div
-from ..layouts import from_blocked, to_blocked
+from ..core.formats import BLOCK, as_bytes, ceil_div
+from ..core.layouts import from_blocked, to_blocked
 from .decoded import alpha_lists
 from .operands import Matrix, Operand, Product, batch_first, copy_with_k_contiguous
 from .overlap import byte_span

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import tuning
-from ..checks import require_device, require_dtype, require_tensor
+from ..core.arguments import require_device, require_dtype, require_tensor
 from ..dispatch import Choice, target_of
 from ..dispatch.gemm import (
     GROUPED_GEMM_KERNELS,

@@ -9,12 +9,12 @@ import torch
 
 from .. import tuning
 from .._native import ops
-from ..checks import require_device, require_dtype, require_tensor
+from ..core.arguments import require_device, require_dtype, require_tensor
+from ..core.formats import as_bytes
+from ..core.tensor import NVFP4Tensor, require_nvfp4
 from ..dispatch import Choice, target_of
 from ..dispatch.experts import MAX_EXPERTS, choose_experts
 from ..dispatch.target import LinearProblem
-from ..formats import as_bytes
-from ..tensor import NVFP4Tensor, require_nvfp4
 from . import cpu
 from .linear import aligned_rows, follow_autocast
 from .operands import (

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import tuning
-from ..checks import require_tensor
+from ..core.arguments import require_tensor
+from ..core.formats import FLOAT_DTYPES, as_bytes
+from ..core.tensor import NVFP4Tensor, require_nvfp4
 from ..dispatch import Choice, target_of
 from ..dispatch.linear import choose_linear
 from ..dispatch.target import LinearProblem
-from ..formats import FLOAT_DTYPES, as_bytes
-from ..tensor import NVFP4Tensor, require_nvfp4
 from .cpu import silu_mul
 from .decoded import linear_runner
 from .operands import (

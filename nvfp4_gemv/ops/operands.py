@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..checks import require_device, require_dtype, require_tensor, require_whole_blocks
-from ..formats import BLOCK, CODE_DTYPES, FLOAT_DTYPES, HALF_DTYPES, SCALE_DTYPES, as_bytes
-from ..layouts import blocked_strides, blocked_tiles, check_blocked
+from ..core.arguments import require_device, require_dtype, require_tensor, require_whole_blocks
+from ..core.formats import BLOCK, CODE_DTYPES, FLOAT_DTYPES, HALF_DTYPES, SCALE_DTYPES, as_bytes
+from ..core.layouts import blocked_strides, blocked_tiles, check_blocked
 from .overlap import overlaps_itself
 
 MAX_K = 2**30

@@ -11,7 +11,7 @@ import torch
 
 from .. import tuning
 from .._native import ops
-from ..checks import require_tensor
+from ..core.arguments import require_tensor
 from ..dispatch import Choice, target_of
 from ..dispatch.gemm import as_linear, choose_gemm
 from ..dispatch.gemv import GemvProblem, choose_gemv

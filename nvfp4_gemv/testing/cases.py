@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from .dispatch import takes
-from .formats import HALF_DTYPES
-from .ops.grouped_gemm import grouped_gemm
-from .ops.grouped_linear import grouped_linear
-from .ops.linear import linear
-from .ops.product import gemm, gemv
+from ..core.formats import HALF_DTYPES
+from ..dispatch import takes
+from ..ops.grouped_gemm import grouped_gemm
+from ..ops.grouped_linear import grouped_linear
+from ..ops.linear import linear
+from ..ops.product import gemm, gemv
 from .reference import (
     Expected,
     Operands,

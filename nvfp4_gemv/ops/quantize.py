@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from .checks import require_dtype, require_tensor, require_whole_blocks
-from .conversions import quantize_op
-from .formats import E2M1_MAX, E4M3_MAX, FLOAT_DTYPES
-from .tensor import NVFP4Tensor, checked_global_scale
+from ..core.arguments import require_dtype, require_tensor, require_whole_blocks
+from ..core.conversions import quantize_op
+from ..core.formats import E2M1_MAX, E4M3_MAX, FLOAT_DTYPES
+from ..core.tensor import NVFP4Tensor, checked_global_scale
 
 
 def quantize(x: torch.Tensor, global_scale: torch.Tensor | float | None = None) -> NVFP4Tensor:

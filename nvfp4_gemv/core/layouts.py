@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from ._native import has_kernels, ops
-from .checks import require_dtype, require_tensor
+from .._native import has_kernels, ops
+from .arguments import require_dtype, require_tensor
 from .formats import SCALE_DTYPES, as_bytes, ceil_div
 
 BAND_ROWS = 128

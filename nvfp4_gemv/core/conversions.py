@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ._native import has_kernels, ops
+from .._native import has_kernels, ops
 from .formats import (
     BLOCK,
     CHUNK_VALUES,

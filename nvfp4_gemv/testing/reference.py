@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from .layouts import to_blocked
-from .tensor import NVFP4Tensor
+from ..core.layouts import to_blocked
+from ..core.tensor import NVFP4Tensor
 
 _CHUNK_VALUES = 1 << 24
 

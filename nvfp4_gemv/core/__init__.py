@@ -1,0 +1,1 @@
+"""Number formats, scale layouts, NVFP4Tensor, and the checks of arguments."""
