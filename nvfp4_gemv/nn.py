@@ -27,6 +27,7 @@ class PackedModule(torch.nn.Module):
     def __init__(self, weight: NVFP4Tensor) -> None:
         super().__init__()
         require_nvfp4("weight", weight)
+        weight = weight.to_layout("linear")  # as state dicts and checkpoints store it
         self.register_buffer("weight", as_bytes(weight.data))
         self.register_buffer("weight_scale", weight.scales.view(torch.float8_e4m3fn))
         self.register_buffer("weight_scale_2", weight.scale_or_one())

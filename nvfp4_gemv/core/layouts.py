@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import torch
 
 from .._native import has_kernels, ops
@@ -22,22 +25,40 @@ def blocked_strides(rows: int, cols: int) -> tuple[int, ...]:
     return (16, 4, band, 1, 512, band * ceil_div(rows, BAND_ROWS))
 
 
-def check_blocked(name: str, shape: tuple[int, ...], rows: int, cols: int, batches: int) -> None:
-    flat = (blocked_strides(rows, cols)[-1] * batches,)
-    view = blocked_shape(rows, cols, batches)
-    if tuple(shape) not in (flat, view):
+def padded_shapes(rows: int, cols: int, leading: Sequence[int]) -> list[tuple[int, ...]]:
+    """The shapes that hold blocked scales in their flat order: flat itself, and vLLM's."""
+    height = ceil_div(rows, BAND_ROWS) * BAND_ROWS
+    width = ceil_div(cols, QUAD_COLUMNS) * QUAD_COLUMNS
+    stacked = math.prod(leading) * height
+    shapes = [(stacked * width,), (stacked, width)]
+    return [*shapes, (*leading, height, width)] if leading else shapes
+
+
+def require_blocked_shape(
+    name: str, shape: Sequence[int], allowed: Sequence[tuple[int, ...]], linear: Sequence[int]
+) -> None:
+    """`linear` is the shape that the scales have without padding, batches first."""
+    if tuple(shape) not in allowed:
+        *batches, rows, cols = linear
         raise ValueError(
-            f"{name} has shape {list(shape)}; expected {list(flat)} or {list(view)}, the blocked "
-            f"form of {batches} x {rows} rows x {cols} scales"
+            f"{name} has shape {list(shape)}; expected "
+            f"{' or '.join(str(list(x)) for x in allowed)}, the blocked form of "
+            f"{math.prod(batches)} x {rows} rows x {cols} scales"
         )
 
 
+def check_blocked(name: str, shape: tuple[int, ...], rows: int, cols: int, batches: int) -> None:
+    """For raw tensors, where a rank of 2 or 3 means linear."""
+    allowed = [(blocked_strides(rows, cols)[-1] * batches,), blocked_shape(rows, cols, batches)]
+    require_blocked_shape(name, shape, allowed, (batches, rows, cols))
+
+
 def blocked_tiles(blocked: torch.Tensor, rows: int, cols: int, batches: int) -> torch.Tensor:
-    """Flat or 6-D blocked scales as bytes [batch, band, quad, 32, 4, 4]: their order in memory."""
+    """Blocked scales of any form as bytes [batch, band, quad, 32, 4, 4]: their order in memory."""
     if blocked.dim() == 6:
         return as_bytes(blocked).permute(5, 2, 4, 0, 1, 3)
     _, _, bands, _, quads, _ = blocked_shape(rows, cols, batches)
-    return as_bytes(blocked).view(batches, bands, quads, 32, 4, 4)
+    return as_bytes(blocked).reshape(batches, bands, quads, 32, 4, 4)
 
 
 def tiles_to_rows(tiles: torch.Tensor) -> torch.Tensor:
@@ -60,7 +81,10 @@ def to_blocked(scales: torch.Tensor) -> torch.Tensor:
 def from_blocked(
     blocked: torch.Tensor, rows: int, cols: int, batches: int | None = None
 ) -> torch.Tensor:
-    """Flat or 6-D blocked scales as [rows, cols], or [rows, cols, batches] if that is given."""
+    """Blocked scales as [rows, cols], or [rows, cols, batches] if that is given.
+
+    They may be flat, 6-D, or in vLLM's form: [padded rows, padded cols], with any batches first.
+    """
     require_tensor("blocked", blocked)
     require_dtype("blocked", blocked.dtype, SCALE_DTYPES)
     count = 1 if batches is None else batches
@@ -69,7 +93,9 @@ def from_blocked(
             raise TypeError(f"{name} must be an int, got {type(size).__name__}")
         if size < 0:
             raise ValueError(f"{name} is {size}; expected 0 or more")
-    check_blocked("blocked", blocked.shape, rows, cols, count)
+    padded = padded_shapes(rows, cols, () if batches is None else (batches,))
+    allowed = [*padded, blocked_shape(rows, cols, count)]
+    require_blocked_shape("blocked", blocked.shape, allowed, (count, rows, cols))
     linear = _unblock(blocked_tiles(blocked, rows, cols, count), rows, cols)
     return (linear[0] if batches is None else linear.permute(1, 2, 0)).view(blocked.dtype)
 

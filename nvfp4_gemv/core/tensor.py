@@ -1,10 +1,10 @@
 """A quantised tensor in PyTorch's order."""
 
-from __future__ import annotations
-
+# Annotations are not postponed: `get_type_hints` would look for their names in ../tensor.py.
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 from torch.utils import _pytree
@@ -18,8 +18,16 @@ from .formats import (
     SCALE_DTYPES,
     as_bytes,
 )
+from .layouts import from_blocked, padded_shapes, require_blocked_shape, to_blocked
 
-_FIELDS = ("data", "scales", "global_scale")
+ScaleLayout = Literal["linear", "blocked"]
+
+_LEAVES = ("data", "scales", "global_scale")
+
+
+def _require_layout(name: str, layout: object) -> None:
+    if layout not in ("linear", "blocked"):
+        raise ValueError(f"{name} is {layout!r}; expected 'linear' or 'blocked'")
 
 
 def checked_global_scale(
@@ -47,13 +55,18 @@ def checked_global_scale(
 class NVFP4Tensor:
     """Values [..., N, K], each `e2m1(code) * e4m3(scale) * global_scale`.
 
-    `data` is [..., N, K/2], two codes a byte with the even k in the low nibble. `scales` is linear,
-    [..., N, K/16]. `global_scale` is float32 and broadcasts against [..., N, 1]; None means 1.
+    `data` is [..., N, K/2], two codes a byte with the even k in the low nibble. `global_scale` is
+    float32 and broadcasts against [..., N, 1]; None means 1.
+
+    Linear `scales` are [..., N, K/16]. Blocked ones hold each matrix [N, K] as a batch, and are
+    flat or in vLLM's form, with N padded to 128 and K/16 to 4.
     """
 
     data: torch.Tensor
     scales: torch.Tensor
     global_scale: torch.Tensor | None = None
+    # A pickle that lacks the field finds this default on the class.
+    scale_layout: ScaleLayout = field(default="linear", kw_only=True)
 
     def __post_init__(self) -> None:
         require_tensor("data", self.data)
@@ -63,27 +76,50 @@ class NVFP4Tensor:
         require_device("scales", self.scales.device, "data", self.data.device)
         if self.data.dim() == 0:
             raise ValueError("data has shape []; expected [..., K/2]")
-        k = 2 * self.data.shape[-1]
-        require_whole_blocks("data", k)
-        expected = (*self.data.shape[:-1], k // BLOCK)
-        if self.scales.shape != expected:
-            raise ValueError(
-                f"scales has shape {list(self.scales.shape)}; expected {list(expected)}, the "
-                f"linear scales of data {list(self.data.shape)}"
-            )
+        require_whole_blocks("data", 2 * self.data.shape[-1])
+        _require_layout("scale_layout", self.scale_layout)
+        self._check_scales_shape()
         if self.global_scale is not None:
             checked = checked_global_scale(self.global_scale, "data", self.data)
             object.__setattr__(self, "global_scale", checked)
 
+    def _linear_shape(self) -> tuple[int, ...]:
+        return (*self.data.shape[:-1], 2 * self.data.shape[-1] // BLOCK)
+
+    def _scale_matrices(self) -> tuple[int, ...]:
+        """The linear shape, with a 1-D tensor as one row."""
+        return self._linear_shape() if self.data.dim() > 1 else (1, *self._linear_shape())
+
+    def _check_scales_shape(self) -> None:
+        shape = tuple(self.scales.shape)
+        if self.scale_layout == "linear" and shape == self._linear_shape():
+            return
+        *leading, rows, cols = self._scale_matrices()
+        blocked = padded_shapes(rows, cols, leading)
+        if self.scale_layout == "blocked":
+            require_blocked_shape("scales", shape, blocked, self._scale_matrices())
+            return
+        hint = '. If they are blocked, pass scale_layout="blocked"' if shape in blocked else ""
+        raise ValueError(
+            f"scales has shape {list(shape)}; expected {list(self._linear_shape())}, the linear "
+            f"scales of data {list(self.data.shape)}{hint}"
+        )
+
     @classmethod
     def unchecked(
-        cls, data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None = None
-    ) -> NVFP4Tensor:
+        cls,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        global_scale: torch.Tensor | None = None,
+        *,
+        scale_layout: ScaleLayout = "linear",
+    ) -> "NVFP4Tensor":
         """Skips the checks, which take microseconds, for tensors that have passed them before."""
         tensor = object.__new__(cls)
         object.__setattr__(tensor, "data", data)
         object.__setattr__(tensor, "scales", scales)
         object.__setattr__(tensor, "global_scale", global_scale)
+        object.__setattr__(tensor, "scale_layout", scale_layout)
         return tensor
 
     @property
@@ -100,36 +136,54 @@ class NVFP4Tensor:
             return self.data.new_ones((), dtype=torch.float32)
         return self.global_scale
 
-    def to(self, device: torch.device | str | int) -> NVFP4Tensor:
+    def to(self, device: torch.device | str | int) -> "NVFP4Tensor":
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device must be a device, got {device!r}; dequantize changes dtype")
         return NVFP4Tensor(
             as_bytes(self.data).to(device).view(self.data.dtype),
             self.scales.to(device),
             None if self.global_scale is None else self.global_scale.to(device),
+            scale_layout=self.scale_layout,
         )
+
+    def to_layout(self, layout: ScaleLayout) -> "NVFP4Tensor":
+        """This tensor if it has `layout`, or else one with new scales. Blocked ones are flat."""
+        _require_layout("layout", layout)
+        if layout == self.scale_layout:
+            return self
+        *leading, rows, cols = self._scale_matrices()
+        batches = math.prod(leading)
+        if layout == "blocked":
+            scales = to_blocked(self.scales.reshape(batches, rows, cols).permute(1, 2, 0))
+        else:
+            batch_last = from_blocked(self.scales.reshape(-1), rows, cols, batches)
+            scales = batch_last.permute(2, 0, 1).reshape(self._linear_shape())
+        return NVFP4Tensor(self.data, scales, self.global_scale, scale_layout=layout)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values: computed in float32, then rounded to `dtype`."""
         require_dtype("dtype", dtype, (*FLOAT_DTYPES, torch.float64))
         global_scale = None if self.global_scale is None else self.global_scale.detach()
-        values: torch.Tensor = dequantize_op(
-            as_bytes(self.data), as_bytes(self.scales), global_scale, dtype
-        )
+        scales = as_bytes(self.to_layout("linear").scales)
+        values: torch.Tensor = dequantize_op(as_bytes(self.data), scales, global_scale, dtype)
         return values
 
-    def columns(self, start: int, stop: int) -> NVFP4Tensor:
-        """A view of the values [..., start:stop]. Both bounds are multiples of 16."""
+    def columns(self, start: int, stop: int) -> "NVFP4Tensor":
+        """The values [..., start:stop], as a view but for blocked scales, which are copied.
+
+        Both bounds are multiples of 16.
+        """
         if start % BLOCK or stop % BLOCK:
             raise ValueError(f"the columns are {start}:{stop}; expected multiples of {BLOCK}")
         return NVFP4Tensor(
             self.data[..., start // 2 : stop // 2],
-            self.scales[..., start // BLOCK : stop // BLOCK],
+            self.to_layout("linear").scales[..., start // BLOCK : stop // BLOCK],
             self.global_scale,
-        )
+        ).to_layout(self.scale_layout)
 
     def __repr__(self) -> str:
-        return f"NVFP4Tensor(shape={list(self.shape)}, device='{self.device}')"
+        layout = ", scale_layout='blocked'" if self.scale_layout == "blocked" else ""
+        return f"NVFP4Tensor(shape={list(self.shape)}, device='{self.device}'{layout})"
 
 
 def require_nvfp4(name: str, value: object) -> None:
@@ -138,18 +192,22 @@ def require_nvfp4(name: str, value: object) -> None:
 
 
 def _flatten_with_keys(tensor: NVFP4Tensor) -> tuple[list[tuple[Any, Any]], list[str]]:
-    names = [name for name in _FIELDS if getattr(tensor, name) is not None]
-    return [(_pytree.GetAttrKey(name), getattr(tensor, name)) for name in names], names
+    """The context is the leaves' names, and then "blocked" if so. Exported programs store it."""
+    names = [name for name in _LEAVES if getattr(tensor, name) is not None]
+    context = [*names, "blocked"] if tensor.scale_layout == "blocked" else names
+    return [(_pytree.GetAttrKey(name), getattr(tensor, name)) for name in names], context
 
 
 def _flatten(tensor: NVFP4Tensor) -> tuple[list[Any], list[str]]:
-    items, names = _flatten_with_keys(tensor)
-    return [leaf for _, leaf in items], names
+    items, context = _flatten_with_keys(tensor)
+    return [leaf for _, leaf in items], context
 
 
-def _unflatten(leaves: Iterable[Any], names: list[str]) -> NVFP4Tensor:
+def _unflatten(leaves: Iterable[Any], context: list[str]) -> NVFP4Tensor:
+    named = dict(zip([name for name in context if name in _LEAVES], leaves, strict=True))
+    layout: ScaleLayout = "blocked" if "blocked" in context else "linear"
     # Unchecked, since a tree's leaves may be mapped to anything.
-    return NVFP4Tensor.unchecked(**dict(zip(names, leaves, strict=True)))
+    return NVFP4Tensor.unchecked(**named, scale_layout=layout)
 
 
 _pytree.register_pytree_node(
