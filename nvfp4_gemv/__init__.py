@@ -3,9 +3,10 @@
 from . import gpumode
 from ._native import set_launch_overlap
 from ._version import VERSION as __version__
-from .checkpoints import load_model, load_weights, quantize_model, save_model
+from .checkpoint import load_weights
 from .core.layouts import from_blocked, to_blocked
 from .dispatch import kernels
+from .integrations.transformers import load_model, quantize_model, save_model
 from .nn import NVFP4Linear
 from .ops.grouped_gemm import grouped_gemm
 from .ops.grouped_linear import grouped_linear

@@ -6,7 +6,7 @@ import torch
 from model_support import FIXTURES, TOKENS, distance, logits_of, tiny_model
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.models.fusion import GatedMLP, fuse
+from nvfp4_gemv.integrations.transformers.fusion import GatedMLP, fuse
 from nvfp4_gemv.ops import linear as linear_module
 
 

@@ -9,10 +9,10 @@ import transformers
 from model_support import FIXTURES, logits_of, tiny_model, word_tokenizer
 
 import nvfp4_gemv as nv
+from nvfp4_gemv.checkpoint.files import locate
 from nvfp4_gemv.cli import main
-from nvfp4_gemv.models.decode import Decoder, generate, has_static_step
-from nvfp4_gemv.models.files import locate
-from nvfp4_gemv.models.lean_step import lean_step
+from nvfp4_gemv.integrations.transformers.decode import Decoder, generate, has_static_step
+from nvfp4_gemv.integrations.transformers.lean_step import lean_step
 
 PROMPT = [5, 9, 77, 3, 14]
 MODELS = {

@@ -24,7 +24,7 @@ from model_support import (
 from safetensors.torch import load_file
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.models.experts import NVFP4Experts
+from nvfp4_gemv.integrations.transformers.experts import NVFP4Experts
 
 
 @pytest.mark.parametrize("dtype", [None, torch.float16])
@@ -122,11 +122,6 @@ def test_it_is_an_ordinary_model(device):
         "text-generation", model, tokenizer=word_tokenizer(), device=device
     )
     assert pipeline("w7 w8", **options)[0]["generated_text"].count("w") == 6
-
-
-def test_importing_the_package_loads_no_optional_one():
-    code = "import sys, nvfp4_gemv.cli; print({'transformers', 'safetensors'} & sys.modules.keys())"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 _PEAK_MEMORY = """

@@ -1,6 +1,7 @@
 """quantize_model and save_model."""
 
 import itertools
+import json
 import os
 
 import pytest
@@ -10,6 +11,7 @@ from model_support import CHECKPOINTS, FIXTURES, copy_of, distance, logits_of, t
 from safetensors.torch import load_file
 
 import nvfp4_gemv as nv
+from nvfp4_gemv.checkpoint import writing
 
 pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
 FEW_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -65,7 +67,7 @@ def test_transformers_reads_it_back(tmp_path, kind, settings, skip):
 
 @pytest.mark.parametrize("checkpoint", CHECKPOINTS)
 def test_a_loaded_checkpoint_is_saved_whole(tmp_path, checkpoint, monkeypatch):
-    monkeypatch.setattr("nvfp4_gemv.models.save.SHARD_BYTES", 50_000)
+    monkeypatch.setattr("nvfp4_gemv.checkpoint.writing.SHARD_BYTES", 50_000)
     model = nv.load_model(FIXTURES / checkpoint, device="cpu")
     nv.save_model(model, tmp_path)
     shards = list(tmp_path.glob("model-*.safetensors"))
@@ -77,6 +79,25 @@ def test_a_loaded_checkpoint_is_saved_whole(tmp_path, checkpoint, monkeypatch):
         assert ours.keys() == theirs.keys()
         for name, tensor in theirs.items():
             torch.testing.assert_close(ours[name].float(), tensor.float(), rtol=2e-7, atol=0)
+
+
+def test_shards_split_one_storage_and_hold_linear_scales(tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "SHARD_BYTES", 10_000)
+    stack = nv.quantize(torch.randn(4, 128, 128), 0.25)
+    tensors = {}
+    for index, parts in enumerate(zip(stack.data, stack.scales, strict=True)):
+        weight = nv.NVFP4Tensor(*parts, stack.global_scale).to_layout("blocked")
+        tensors |= writing.stored_tensors(f"{index}.weight", weight)
+    config = {"quantization_config": writing.quantization_config([])}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    writing.write_shards(tensors, tmp_path)
+
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    assert index["metadata"] == {"total_size": 4 * (128 * 64 + 128 * 8 + 4)}
+    assert index["weight_map"]["3.weight_packed"] == "model-00004-of-00004.safetensors"
+    loaded = nv.load_weights(tmp_path)
+    values = torch.stack([loaded[f"{i}.weight"].dequantize() for i in range(4)])
+    assert torch.equal(values, stack.dequantize())
 
 
 def test_names_and_scales_are_what_other_runtimes_expect(tmp_path):
@@ -100,7 +121,7 @@ def contents(folder):
 def test_a_failure_at_any_step_leaves_the_old_checkpoint(tmp_path, monkeypatch):
     folder, model = copy_of("llama-modelopt", tmp_path), nv.quantize_model(tiny_model())
     before = contents(folder)
-    monkeypatch.setattr("nvfp4_gemv.models.save.SHARD_BYTES", 40_000)
+    monkeypatch.setattr("nvfp4_gemv.checkpoint.writing.SHARD_BYTES", 40_000)
     calls = []
 
     def failing(function):

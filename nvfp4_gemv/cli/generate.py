@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoints import load_model, require_models_extra
+from ..integrations.transformers import load_model, require_models_extra
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -96,8 +96,8 @@ def run(args: argparse.Namespace) -> int:
     require_models_extra()
     from transformers import TextStreamer
 
-    from ..models.decode import generate
-    from ..models.tokenizer import load_tokenizer
+    from ..integrations.transformers.decode import generate
+    from ..integrations.transformers.tokenizer import load_tokenizer
 
     speaks = os.environ.get("RANK", "0") == "0"
     dtype = args.dtype and getattr(torch, args.dtype)

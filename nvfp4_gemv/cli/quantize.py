@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..checkpoints import require_models_extra
+from ..integrations.transformers import require_models_extra
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,10 +24,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_models_extra()
-    from ..models.files import PROCESSOR_CONFIGS, locate
-    from ..models.quantize import load_quantized
-    from ..models.save import save
-    from ..models.tokenizer import load_tokenizer
+    from ..checkpoint.files import PROCESSOR_CONFIGS, locate
+    from ..integrations.transformers.quantize import load_quantized
+    from ..integrations.transformers.save import save
+    from ..integrations.transformers.tokenizer import load_tokenizer
 
     out = args.out.expanduser()
     if out.exists() and not out.is_dir():

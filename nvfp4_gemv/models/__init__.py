@@ -1,1 +1,1 @@
-"""Checkpoints and transformers models. `nvfp4_gemv.checkpoints` is the public face."""
+"""Names that whole models saved by `torch.save` may hold. The code is in `integrations`."""

@@ -13,15 +13,15 @@ import torch
 import transformers
 from tqdm.auto import tqdm
 
-from ..core.arguments import require_dtype
-from ..core.formats import HALF_DTYPES
-from ..core.tensor import NVFP4Tensor
-from ..dispatch import target_of
-from ..nn import NVFP4Linear
+from ...checkpoint.dialects import Checkpoint, Weight
+from ...checkpoint.files import GENERATION_CONFIG, read_json
+from ...core.arguments import require_dtype
+from ...core.formats import HALF_DTYPES
+from ...core.tensor import NVFP4Tensor
+from ...dispatch import target_of
+from ...nn import NVFP4Linear
 from . import parallel
-from .dialects import Checkpoint, Weight
 from .experts import NVFP4Experts, expert_parts
-from .files import GENERATION_CONFIG, read_json
 from .fusion import fuse
 from .names import Names
 from .save import guard_save_pretrained

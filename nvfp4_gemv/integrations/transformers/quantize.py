@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import transformers
 
-from ..core.formats import BLOCK, HALF_DTYPES
-from ..core.tensor import NVFP4Tensor
-from ..nn import NVFP4Linear
-from ..ops.quantize import fitted_global_scale, quantize
+from ...core.formats import BLOCK, HALF_DTYPES
+from ...core.tensor import NVFP4Tensor
+from ...nn import NVFP4Linear
+from ...ops.quantize import fitted_global_scale, quantize
 from .experts import NVFP4Experts, expert_parts
 from .fusion import GATE_UP, QKV, fuse
 from .load import load

@@ -16,8 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from ..nn import NVFP4Linear
-from ..ops.norm import rms_norm
+from ...nn import NVFP4Linear
+from ...ops.norm import rms_norm
 
 _ATTENTION = "nvfp4_one_token"
 _ROTARY = ["q", "k", "cos", "sin"]

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 import torch
 import transformers
 
-from .files import CONFIG
+from ...checkpoint.files import CONFIG
 
 
 @contextmanager

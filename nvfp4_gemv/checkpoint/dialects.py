@@ -14,7 +14,7 @@ import torch
 from ..core.formats import BLOCK, CHUNK_VALUES, HALF_DTYPES, as_bytes, ceil_div
 from ..core.tensor import NVFP4Tensor
 from .files import CONFIG, MODELOPT_CONFIG, TensorFiles, locate, read_json
-from .variants import quantization_settings
+from .labels import quantization_settings
 
 Weight = NVFP4Tensor | torch.Tensor
 

@@ -1,0 +1,26 @@
+"""Reads and writes checkpoints. It knows tensors and their names, and no model class.
+
+The modules here need optional packages, and load on first use.
+"""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+from .._extras import require_packages
+from ..core.tensor import NVFP4Tensor
+
+
+def load_weights(path: str | os.PathLike[str]) -> dict[str, NVFP4Tensor | torch.Tensor]:
+    """A checkpoint's tensors, on the CPU, from a folder, a safetensors file or a hub id.
+
+    A quantised layer is one item, "<module>.weight", in either dialect: NVFP4 as an `NVFP4Tensor`,
+    and FP8 decoded. Scales for activations are left out.
+    """
+    require_packages("safetensors", "huggingface_hub")
+    from .dialects import Checkpoint
+
+    with Checkpoint(path) as checkpoint:
+        return {name: checkpoint.read(name) for name in checkpoint.names}

@@ -1,0 +1,76 @@
+"""Writes compressed-tensors' NVFP4A16 format."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from safetensors.torch import save_file
+from tqdm.auto import tqdm
+
+from ..core.formats import BLOCK, as_bytes
+from ..core.tensor import NVFP4Tensor
+from .dialects import Weight
+from .files import CONFIG, INDEX
+
+SHARD_BYTES = 5_000_000_000
+_FORMAT = "nvfp4-pack-quantized"
+
+
+def stored_tensors(name: str, weight: Weight) -> dict[str, torch.Tensor]:
+    """What a file holds for the weight `name`, such as "lm_head.weight"."""
+    if not isinstance(weight, NVFP4Tensor):
+        return {name: weight.detach()}
+    scales = weight.scale_or_one().unique()
+    if len(scales) != 1 or not 0 < scales.reciprocal() < torch.inf:
+        raise ValueError(
+            f"{name} has the global scales {scales[:4].tolist()}; the format holds one positive, "
+            "finite scale for each layer"
+        )
+    return {
+        f"{name}_packed": as_bytes(weight.data),
+        f"{name}_scale": weight.to_layout("linear").scales.view(torch.float8_e4m3fn),
+        f"{name}_global_scale": scales.reciprocal(),
+    }
+
+
+def quantization_config(ignored: list[str]) -> dict[str, Any]:
+    """config.json's label. `ignored` names the linear layers that are not quantised."""
+    weights = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False}
+    weights |= {"strategy": "tensor_group", "group_size": BLOCK}
+    weights |= {"scale_dtype": str(torch.float8_e4m3fn)}
+    group = {"format": _FORMAT, "targets": ["Linear"], "weights": weights}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _FORMAT,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group | {"input_activations": None}},
+        "ignore": ignored,
+    }
+
+
+def write_shards(tensors: dict[str, torch.Tensor], folder: Path, progress: bool = False) -> None:
+    """`folder` has its config.json already, whose permissions the shards take."""
+    # The splitter for torch would count whole storages, and keep all of a layer's experts together.
+    split = huggingface_hub.split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    shards = split.filename_to_tensors.items()
+    for file, names in tqdm(shards, "Saving", unit="file", disable=not progress):
+        save_file({x: _own_copy(tensors[x]) for x in names}, folder / file, {"format": "pt"})
+        shutil.copymode(folder / CONFIG, folder / file)  # it writes for the owner alone
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """safetensors takes neither strides nor views of one storage."""
+    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)

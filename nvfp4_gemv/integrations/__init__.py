@@ -1,0 +1,1 @@
+"""Other frameworks. Each is imported only when its integration is used."""

@@ -1,0 +1,69 @@
+"""Whole transformers models. The modules here need optional packages, and load on first use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from ..._extras import require_packages
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def require_models_extra() -> None:
+    require_packages("safetensors", "huggingface_hub", "transformers")
+
+
+def load_model(
+    path_or_hub_id: str | os.PathLike[str],
+    *,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | None = None,
+    tensor_parallel: bool | None = None,
+    progress: bool = False,
+) -> Any:
+    """A transformers model for inference, whose NVFP4 weights stay packed.
+
+    Args:
+        path_or_hub_id: A ModelOpt, compressed-tensors or unquantised checkpoint.
+        device: By default a GPU if there is one; under torchrun, that of the local rank.
+        dtype: bfloat16 or float16. By default the checkpoint's if it is one of them, else bfloat16.
+        tensor_parallel: Whether the ranks of `torch.distributed` each load a part. By default they
+            do if there are several.
+        progress: Whether to show a progress bar.
+    """
+    require_models_extra()
+    from .load import load
+
+    return load(path_or_hub_id, device, dtype, tensor_parallel, progress)
+
+
+def quantize_model(model: Model, *, skip: Iterable[str] = ("lm_head",)) -> Model:
+    """Quantises a model's linear layers and experts in place, and returns it.
+
+    `skip` holds globs for modules to leave, with all that is in them. Each matches a whole name or
+    its last parts. Routers, and vision and audio towers, are always left. A float32 model
+    becomes bfloat16.
+    """
+    require_models_extra()
+    from .quantize import quantize_in_place
+
+    quantize_in_place(model, skip)
+    return model
+
+
+def save_model(
+    model: Any, path: str | os.PathLike[str], *, tokenizer: Any = None, progress: bool = False
+) -> None:
+    """Writes a folder in compressed-tensors' NVFP4A16 format.
+
+    A checkpoint that is there already is replaced only once the new one is complete. Other files
+    in the folder stay.
+    """
+    require_models_extra()
+    from .save import save
+
+    save(model, path, tokenizer, progress)
