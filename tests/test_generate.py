@@ -53,15 +53,25 @@ def test_greedy_tokens_are_the_models_best(name, device, penalty):
     assert not any("forward" in vars(x) or vars(x).get("static_weight") for x in model.modules())
 
 
-def test_a_lean_step_has_few_operators():
-    model = MODELS["llama"]().cpu()
+def operators_of_a_step(model, lean):
+    """`lean` is the model that is inside `lean_step` meanwhile."""
     decoder = Decoder(model, PROMPT, 4, transformers.GenerationConfig())
     with (
-        lean_step(model),
+        lean_step(lean),
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as seen,
     ):
         decoder.step()
-    names = [event.name for event in seen.events()]
+    return [event.name for event in seen.events()]
+
+
+def test_a_lean_step_leaves_other_models_alone():
+    model, other = (nv.quantize_model(tiny_model(num_hidden_layers=3)) for _ in range(2))
+    assert operators_of_a_step(other, lean=model).count("aten::neg") == 6  # each layer's q and k
+
+
+def test_a_lean_step_has_few_operators():
+    model = MODELS["llama"]().cpu()
+    names = operators_of_a_step(model, lean=model)
     assert names.count("aten::rms_norm") == 5
     assert names.count("aten::neg") == 2  # the rotation of the identity, not each layer's
 

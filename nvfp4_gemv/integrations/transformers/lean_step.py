@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,9 +17,9 @@ from transformers.masking_utils import sdpa_mask
 
 from ...nn import NVFP4Linear
 from ...ops.norm import rms_norm
+from .rotary import matrix_rotary_forwards
 
 _ATTENTION = "nvfp4_one_token"
-_ROTARY = ["q", "k", "cos", "sin"]
 
 
 def _attend(
@@ -68,41 +67,9 @@ def _as_one_kernel(norm: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
     return fused if torch.allclose(fused(probe), norm(probe), rtol=0.02, atol=0) else None
 
 
-class _RotaryAsMatrix:
-    """Stands in for a model's `apply_rotary_pos_emb`, which is ten kernels a layer.
-
-    At one position it is a linear map, so its result for the identity is a matrix that does the
-    same in one product. All of a step's layers share that matrix.
-    """
-
-    def __init__(self, original: Callable[..., Any]) -> None:
-        self.original = original
-        self.known: list[tuple[torch.Tensor, torch.Tensor, Any]] = []
-
-    def __call__(
-        self, q: torch.Tensor, k: torch.Tensor, cos: Any, sin: Any, *more: Any, **named: Any
-    ) -> Any:
-        one_token = q.dim() == 4 and q.shape[0] == q.shape[2] == 1 and cos.shape[:-1] == (1, 1)
-        if more or named or not one_token or (k.shape[2:], k.dtype) != (q.shape[2:], q.dtype):
-            return self.original(q, k, cos, sin, *more, **named)
-        matrices = next((x for c, s, x in self.known if c is cos and s is sin), None)
-        if matrices is None:
-            identity = torch.eye(q.shape[-1], dtype=q.dtype, device=q.device)[None, :, None]
-            matrices = self.original(identity, identity, cos, sin)
-            self.known = [*self.known[-3:], (cos, sin, matrices)]
-        return tuple(
-            (x[0, :, 0].to(matrix.dtype) @ matrix[0, :, 0])[None, :, None]
-            for x, matrix in zip((q, k), matrices, strict=True)
-        )
-
-
-def _replace_rotary(model: Any, undo: ExitStack) -> None:
-    code: Any = sys.modules[type(model).__module__]
-    original: Any = getattr(code, "apply_rotary_pos_emb", None)
-    function = getattr(original, "forward", original)  # some releases wrap it in a module
-    if inspect.isroutine(function) and [*inspect.signature(function).parameters][:4] == _ROTARY:
-        undo.callback(setattr, code, "apply_rotary_pos_emb", original)
-        code.apply_rotary_pos_emb = _RotaryAsMatrix(original)
+def _replace_forward(module: torch.nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
+    undo.callback(delattr, module, "forward")
+    vars(module)["forward"] = forward
 
 
 @contextmanager
@@ -116,10 +83,10 @@ def lean_step(model: Any) -> Iterator[None]:
                 undo.callback(setattr, module, "static_weight", module.static_weight)
                 module.static_weight = True
             elif "forward" not in vars(module) and (fused := _as_one_kernel(module)):
-                undo.callback(delattr, module, "forward")
-                vars(module)["forward"] = fused
+                _replace_forward(module, fused, undo)
+        for module, forward in matrix_rotary_forwards(model):
+            _replace_forward(module, forward, undo)
         if model.config._attn_implementation == "sdpa" and model._can_set_attn_implementation():
             undo.callback(setattr, model.config, "_attn_implementation", "sdpa")
             model.config._attn_implementation = _ATTENTION
-        _replace_rotary(model, undo)
         yield

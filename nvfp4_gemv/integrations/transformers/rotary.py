@@ -1,0 +1,80 @@
+"""A one-token step's rotary embedding as one product."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import torch
+
+_ROTARY = "apply_rotary_pos_emb"
+_PARAMETERS = ["q", "k", "cos", "sin"]
+
+
+class _RotaryAsMatrix:
+    """Stands in for a model's `apply_rotary_pos_emb`, which is ten kernels a layer.
+
+    At one position it is a linear map, so its result for the identity is a matrix that does the
+    same in one product. All of a step's layers share that matrix.
+    """
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.original = original
+        self.known: list[tuple[torch.Tensor, torch.Tensor, Any]] = []
+
+    def __call__(
+        self, q: torch.Tensor, k: torch.Tensor, cos: Any, sin: Any, *more: Any, **named: Any
+    ) -> Any:
+        one_token = q.dim() == 4 and q.shape[0] == q.shape[2] == 1 and cos.shape[:-1] == (1, 1)
+        if more or named or not one_token or (k.shape[2:], k.dtype) != (q.shape[2:], q.dtype):
+            return self.original(q, k, cos, sin, *more, **named)
+        matrices = next((x for c, s, x in self.known if c is cos and s is sin), None)
+        if matrices is None:
+            identity = torch.eye(q.shape[-1], dtype=q.dtype, device=q.device)[None, :, None]
+            matrices = self.original(identity, identity, cos, sin)
+            self.known = [*self.known[-3:], (cos, sin, matrices)]
+        return tuple(
+            (x[0, :, 0].to(matrix.dtype) @ matrix[0, :, 0])[None, :, None]
+            for x, matrix in zip((q, k), matrices, strict=True)
+        )
+
+
+def _rotary_called_by(forward: Callable[..., Any]) -> Any:
+    """The `apply_rotary_pos_emb` that it calls, if there is one and it has the usual parameters."""
+    body = inspect.unwrap(forward)
+    if not isinstance(body, FunctionType) or _ROTARY not in body.__code__.co_names:
+        return None
+    rotary = body.__globals__.get(_ROTARY)
+    function: Any = getattr(rotary, "forward", rotary)  # some releases wrap it in a module
+    if inspect.isroutine(function) and [*inspect.signature(function).parameters][:4] == _PARAMETERS:
+        return rotary
+    return None
+
+
+def _copy_calling(function: Any, rotary: _RotaryAsMatrix) -> FunctionType:
+    """A copy of `function`, decorators included, that finds `rotary` in globals of its own."""
+    names, cells = function.__globals__, function.__closure__ or ()
+    if wrapped := getattr(function, "__wrapped__", None):
+        inner = CellType(_copy_calling(wrapped, rotary))
+        cells = tuple(inner if cell.cell_contents is wrapped else cell for cell in cells)
+    else:
+        names = names | {_ROTARY: rotary}
+    copy = FunctionType(function.__code__, names, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def matrix_rotary_forwards(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, MethodType]]:
+    """Each module that rotates, and a `forward` for it that does so with `_RotaryAsMatrix`.
+
+    transformers calls the rotation by a global name and has no hook for it. Replacing that global
+    would reach every model of the architecture, in every thread.
+    """
+    stand_in_for = functools.cache(_RotaryAsMatrix)
+    for module in model.modules():
+        forward = type(module).forward
+        if "forward" not in vars(module) and (rotary := _rotary_called_by(forward)):
+            yield module, MethodType(_copy_calling(forward, stand_in_for(rotary)), module)
