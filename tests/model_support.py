@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 FIXTURES = Path(__file__).parent / "fixtures"
-CHECKPOINTS = sorted(path.name for path in FIXTURES.iterdir() if path.is_dir())
+CHECKPOINTS = sorted(path.parent.name for path in FIXTURES.glob("*/config.json"))
 TOKENS = torch.arange(3, 27).view(2, 12)
 _TINY = {
     "vocab_size": 128,
