@@ -3,6 +3,12 @@
 
 #include <cstdint>
 
+#ifdef __CUDACC__
+#define NVFP4_ANYWHERE __host__ __device__
+#else
+#define NVFP4_ANYWHERE
+#endif
+
 namespace nvfp4 {
 
 constexpr int kBlockSize = 16;  // values that share one scale
@@ -66,24 +72,45 @@ struct RowValues {
   int64_t batch_stride = 0;
 };
 
-// out[tokens, n, batches] = scale * x[tokens, k, batches] x weight[n, k, batches]^T + bias +
-// beta * out, where scale is alpha * row_scales[n] * token_scales[tokens]. If `gated`, columns 2i
-// and 2i + 1 of that are a gate and a value, and column i of out is silu(gate) * value.
-struct LinearParams {
-  DenseMatrix x;  // 16-bit, with rows aligned to 16 bytes
-  Fp4Matrix weight;
+// What turns a product's sums [tokens, n, batches] into outputs:
+// out = alpha * row_scales[n] * token_scales[tokens] * sum + bias[n] + beta * out. If `gated`,
+// columns 2i and 2i + 1 of that are a gate and a value, and column i of out is silu(gate) * value.
+struct Epilogue {
   OutputMatrix out;
-  int64_t tokens;
-  int64_t n;
-  int64_t k;
-  int64_t batches;
   RowValues row_scales;
   RowValues token_scales;
   RowValues bias;
   float alpha = 1.0f;
   float beta = 0.0f;
-  bool static_weight = false;  // no work in flight writes the weight, so it may be loaded early
-  bool gated = false;          // needs an even n, a beta of 0, and no token_scales
+  bool gated = false;  // needs an even n, and is_by_row()
+
+  // Whether one scale and one bias serve all of a weight row's outputs.
+  NVFP4_ANYWHERE bool is_by_row() const { return beta == 0 && !token_scales.data; }
+};
+
+// The epilogue of x[tokens, k, batches] x weight[n, k, batches]^T.
+struct LinearParams : Epilogue {
+  DenseMatrix x;  // 16-bit, with rows aligned to 16 bytes
+  Fp4Matrix weight;
+  int64_t tokens;
+  int64_t n;
+  int64_t k;
+  int64_t batches;
+  bool static_weight;  // no work in flight writes the weight, so it may be loaded early
+
+  NVFP4_ANYWHERE LinearParams(DenseMatrix x = {}, Fp4Matrix weight = {}, OutputMatrix out = {},
+                              int64_t tokens = 0, int64_t n = 0, int64_t k = 0, int64_t batches = 0,
+                              RowValues row_scales = {}, RowValues token_scales = {},
+                              RowValues bias = {}, float alpha = 1.0f, float beta = 0.0f,
+                              bool static_weight = false, bool gated = false)
+      : Epilogue{out, row_scales, token_scales, bias, alpha, beta, gated},
+        x(x),
+        weight(weight),
+        tokens(tokens),
+        n(n),
+        k(k),
+        batches(batches),
+        static_weight(static_weight) {}
 };
 
 // Groups travel as kernel parameters, so that a graph can capture them. More take more launches.

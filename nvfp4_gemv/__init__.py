@@ -6,6 +6,7 @@ from ._version import VERSION as __version__
 from .checkpoint import load_weights
 from .core.layouts import from_blocked, to_blocked
 from .dispatch import kernels
+from .dispatch.tuning import autotune
 from .integrations.transformers import load_model, quantize_model, save_model
 from .nn import NVFP4Linear
 from .ops.grouped_gemm import grouped_gemm
@@ -14,7 +15,6 @@ from .ops.linear import linear
 from .ops.product import gemm, gemv
 from .ops.quantize import quantize
 from .tensor import NVFP4Tensor
-from .tuning import autotune
 
 __all__ = [
     "NVFP4Linear",

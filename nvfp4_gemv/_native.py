@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import json
 import os
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -36,8 +37,11 @@ CUDA_VERSION: tuple[int, int] | None = (
 ops = torch.ops.nvfp4_gemv
 
 
-# Each target's code runs on every GPU of one major compute capability, and on no other.
-ARCH_BY_MAJOR = {8: "80", 9: "90a", 10: "100f", 11: "110f", 12: "120f"}
+# What can be built. Each target's code runs on one major compute capability, and on no other.
+TARGETS: dict[str, dict[str, Any]] = json.loads(
+    Path(__file__).with_name("targets.json").read_bytes()
+)
+ARCH_BY_MAJOR = {target["major"]: arch for arch, target in TARGETS.items()}
 
 
 class Gpu(NamedTuple):
@@ -51,7 +55,7 @@ def describe_gpu(index: int) -> Gpu:
     """The GPU as this module's launches see it."""
     if EMULATED:
         return Gpu(*_module.describe_device(index))
-    gpu = torch.cuda.get_device_properties(index)
+    gpu: Any = torch.cuda.get_device_properties(index)  # its stub lacks the last field
     return Gpu(gpu.major, gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 

@@ -10,8 +10,8 @@ import torch
 from .core.arguments import require_tensor
 from .core.formats import CODE_DTYPES, SCALE_DTYPES, as_bytes
 from .core.tensor import NVFP4Tensor, checked_global_scale, require_nvfp4
+from .ops.checks import check_bias
 from .ops.linear import linear
-from .ops.operands import check_bias
 from .ops.quantize import quantize
 
 _PACKED = {"weight": CODE_DTYPES, "weight_scale": SCALE_DTYPES, "weight_scale_2": (torch.float32,)}

@@ -6,61 +6,43 @@ Arguments name the operations; by default, all.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-import nvfp4_gemv as nv
-from nvfp4_gemv.core.formats import FLOAT_DTYPES, as_bytes
-from nvfp4_gemv.ops.norm import rms_norm
-from nvfp4_gemv.testing.cases import CASES
+from nvfp4_gemv.backends.target import target_of
+from nvfp4_gemv.core.problems import OPERATIONS
+from nvfp4_gemv.testing.cases import CASES, Scope, kernels_to_check
+from nvfp4_gemv.testing.configs import in_each_config
 
 # Each size comes in two or four forms, so this meets nearly every size, and every form.
 EVERY = 3
+GPU = torch.device("cuda")
 
 
-def product_is_right(op: str, kernel: str) -> bool:
-    errors = []
-    for case in itertools.islice(CASES[op](kernel, torch.device("cpu"), True), 0, None, EVERY):
+def errors_of(op: str, kernel: str) -> Iterator[float]:
+    cases = CASES[op](Scope(kernel, torch.device("cpu"), target_of(GPU), quick=True))
+    for case in itertools.islice(cases, 0, None, EVERY if op in OPERATIONS else 1):
         call: Any = case.run
-        result = call.func(
-            *tree_map_only(torch.Tensor, torch.Tensor.cuda, call.args), **call.keywords
-        )
-        errors.append(case.expected.error(result.cpu()))
-    return max(errors) <= 1
-
-
-def conversions_are_right(dtype: torch.dtype) -> bool:
-    x, results = torch.randn(131, 80).to(dtype), []
-    for device in ("cpu", "cuda"):
-        packed = nv.quantize(x.to(device), torch.tensor(0.01).to(device))
-        scales = nv.from_blocked(nv.to_blocked(packed.scales), 131, 5)
-        results.append([as_bytes(scales).cpu(), packed.dequantize(dtype).cpu()])
-    return all(map(torch.equal, *results))
-
-
-def norm_is_right(dtype: torch.dtype) -> bool:
-    pairs = [(torch.randn(3, n).to(dtype), torch.randn(n).to(dtype)) for n in (72, 4104)]
-    return all(
-        torch.allclose(rms_norm(x.cuda(), w.cuda(), 1e-5).cpu(), rms_norm(x, w, 1e-5), 0.01, 1e-6)
-        for x, w in pairs
-    )
-
-
-BY_DTYPE = {"convert": conversions_are_right, "norm": norm_is_right}
+        arguments = tree_map_only(torch.Tensor, torch.Tensor.cuda, call.args)
+        run = functools.partial(call.func, *arguments, **call.keywords)
+        results = (x for _, x in in_each_config(run)) if op in OPERATIONS else [run()]
+        yield from (case.expected.error(result.cpu()) for result in results)
 
 
 def main(ops: list[str]) -> int:
     failed = False
-    for op in ops or [*CASES, *BY_DTYPE]:
-        variants: Any = FLOAT_DTYPES if op in BY_DTYPE else nv.kernels(op, "cuda")[1:]
-        for variant in variants:
-            right = BY_DTYPE[op](variant) if op in BY_DTYPE else product_is_right(op, variant)
-            print(f"{op}, {variant}: {'right' if right else 'WRONG'}", flush=True)
-            failed |= not right
+    for op in ops or CASES:
+        for kernel in kernels_to_check(op, GPU):
+            if kernel != "auto" or op not in OPERATIONS:
+                right = max(errors_of(op, kernel)) <= 1
+                print(f"{op}, {kernel}: {'right' if right else 'WRONG'}", flush=True)
+                failed |= not right
     return int(failed)
 
 

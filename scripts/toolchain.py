@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shlex
@@ -15,16 +16,16 @@ ROOT = Path(__file__).resolve().parent.parent
 OBJECTS = ROOT / "build" / "objects"
 ARCHS_VARIABLE = "NVFP4_GEMV_ARCHS"
 
-# Each target, and the first nvcc that can build it. Groups need 12.1's larger kernel parameters.
-FIRST_NVCC = {"80": (12, 1), "90a": (12, 1), "100f": (12, 9), "110f": (13, 0), "120f": (12, 9)}
-DEFAULT_ARCHS = ("80", "90a", "100f", "120f")
-
+# The one list of targets, which CMake and the package read too. Groups need nvcc 12.1's larger
+# kernel parameters.
+TARGETS = json.loads((ROOT / "nvfp4_gemv/targets.json").read_bytes())
+FIRST_NVCC = {arch: tuple(map(int, x["first_nvcc"].split("."))) for arch, x in TARGETS.items()}
+DEFAULT_ARCHS = tuple(arch for arch, target in TARGETS.items() if target["default"])
 # The targets that each folder of kernels is compiled for.
 FOLDER_ARCHS = {
-    "sm80": tuple(FIRST_NVCC),
-    "sm90": ("90a", "100f", "110f", "120f"),
-    "sm90a": ("90a",),
-    "sm100": ("100f",),
+    folder: tuple(arch for arch in TARGETS if folder in TARGETS[arch]["folders"])
+    for target in TARGETS.values()
+    for folder in target["folders"]
 }
 
 
@@ -85,7 +86,7 @@ def _native_archs() -> list[str]:
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     output = subprocess.run(query, capture_output=True, text=True, check=False).stdout
     majors = {int(major) for major in re.findall(r"^(\d+)\.\d+$", output, re.MULTILINE)}
-    return [arch for arch in FIRST_NVCC if int(arch.rstrip("af")) // 10 in majors]
+    return [arch for arch, target in TARGETS.items() if target["major"] in majors]
 
 
 def requested_archs(setting: str) -> list[str]:
@@ -97,7 +98,7 @@ def requested_archs(setting: str) -> list[str]:
         return []
     if names == ["native"]:
         return _native_archs()
-    by_major = {int(arch.rstrip("af")) // 10: arch for arch in FIRST_NVCC}
+    by_major = {target["major"]: arch for arch, target in TARGETS.items()}
     chosen = set()
     for name in filter(None, names):
         match = re.fullmatch(r"(?:sm_?)?(\d+)\.?\d[af]?", name)

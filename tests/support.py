@@ -6,13 +6,17 @@ import pytest
 import torch
 
 import nvfp4_gemv as nv
-from nvfp4_gemv import dispatch
-from nvfp4_gemv.dispatch import Target
-from nvfp4_gemv.ops.grouped_gemm import plan_launch
-from nvfp4_gemv.ops.product import plan_product
+from nvfp4_gemv._native import Gpu
+from nvfp4_gemv.backends import KERNELS
+from nvfp4_gemv.backends.target import Target, target_of
+from nvfp4_gemv.core.problems import Experts, Gemm, Gemv, GroupedGemm, Linear
+from nvfp4_gemv.dispatch import Plan
+from nvfp4_gemv.dispatch.choice import takes
+from nvfp4_gemv.ops import grouped_gemm, grouped_linear, linear, product, quantized_linear
 
 NAN_SCALE = 0x7F
 ONE_SCALE = 0x38
+B200 = Gpu(10, 0, 148, 232_448)
 
 
 class Backend(NamedTuple):
@@ -27,14 +31,17 @@ class Backend(NamedTuple):
         return self.device == "cpu" and self.kernel.startswith("cutlass")
 
     def takes(self, k, tokens=1):
-        return dispatch.takes(self.op, self.kernel, k, tokens)
+        gemm = Gemm(tokens, tokens, k)
+        problems = (Gemv(1, k), gemm, GroupedGemm((gemm,)), Linear(tokens, 1, k))
+        problem = next((x for x in problems if x.op == self.op), Experts(tokens, 1, k, 1))
+        return takes(self.kernel, problem, target_of(torch.device(self.device)))
 
     def __call__(self, *args, **kwargs):
         return getattr(nv, self.op)(*args, kernel=self.kernel, **kwargs)
 
 
 def backend_params(op, gpu_only=False):
-    names = dispatch.all_kernels(op)
+    names = [kernel.name for kernel in KERNELS if kernel.op == op]
     gpu = [("cuda", name, pytest.mark.gpu) for name in ("auto", *names) if name != "cpu"]
     walks = [("cpu", name, pytest.mark.sm100_build) for name in names if "cutlass" in name]
     chosen = gpu if gpu_only else [("cpu", "cpu", ()), *walks, *gpu]
@@ -44,12 +51,28 @@ def backend_params(op, gpu_only=False):
 def use_backend(op, param, monkeypatch):
     backend = Backend(op, *param)
     if backend.is_host_walk:
-        monkeypatch.setattr("nvfp4_gemv.dispatch.target.CPU", Target((10, 0), 148))
+        monkeypatch.setattr("nvfp4_gemv.backends.target.CPU", Target.of_gpu(B200))
+        forget_plans()
     elif backend.kernel not in nv.kernels(op, backend.device):
         pytest.skip(f"this GPU cannot run {backend.kernel}")
     yield backend
-    plan_product.cache_clear()
-    plan_launch.cache_clear()
+    if backend.is_host_walk:
+        forget_plans()
+
+
+def forget_plans():
+    product.plan_product.cache_clear()
+    grouped_gemm.plan_launches.cache_clear()
+    linear.plan_linear.cache_clear()
+    grouped_linear.plan_experts.cache_clear()
+    quantized_linear.plan_quantized.cache_clear()
+
+
+def use_config(monkeypatch, config):
+    """Whichever kernel is chosen runs in this configuration."""
+    monkeypatch.setattr(
+        Plan, "launch", lambda plan, operands: plan.choice.kernel.launch(operands, config)
+    )
 
 
 def assert_accurate(result, expected):

@@ -1,53 +1,194 @@
+"""autotune, its file, and a toy kernel that shows what adding a kernel takes."""
+
+import contextlib
 import functools
+import json
+from typing import NamedTuple
 
 import pytest
 import torch
-from support import assert_accurate, capture
+from support import assert_accurate, capture, forget_plans
 
 import nvfp4_gemv as nv
-from nvfp4_gemv import tuning
-from nvfp4_gemv.testing.reference import Operands, random_values, random_weight
+from nvfp4_gemv import backends
+from nvfp4_gemv.backends.cpu import CpuLinear
+from nvfp4_gemv.backends.kernel import Kernel
+from nvfp4_gemv.cli import main
+from nvfp4_gemv.core.problems import Linear
+from nvfp4_gemv.dispatch import tuning
+from nvfp4_gemv.testing.reference import Operands, exact_linear, random_values, random_weight
 
 pytestmark = pytest.mark.timed
-CASE = tuning.Case("gemv", torch.device("cpu"), "a problem")
+X, WEIGHT = random_values((3, 64), torch.float16, "cpu"), random_weight((24, 64), "cpu")
+
+
+class ToyConfig(NamedTuple):
+    microseconds: int
+    error_percent: int = 0
+
+
+class Toy(Kernel):
+    name = "toy"
+    op = "linear"
+    k_multiple = 64
+
+    def __init__(self):
+        self.offered, self.launches = [ToyConfig(20), ToyConfig(5)], []
+
+    def runs_on(self, target):
+        return not target.is_gpu
+
+    def configs(self, problem, target):
+        return self.offered
+
+    def launch(self, operands, config):
+        self.launches.append(config)
+        CpuLinear().launch(operands, ())
+        operands.epilogue.out.mul_(1 + config.error_percent / 100)
+
+
+def restart(monkeypatch):
+    """As a new process would be."""
+    for name, value in (("_winners", {}), ("_files", {}), ("in_use", False)):
+        monkeypatch.setattr(tuning, name, value)
+    tuning.load_from_environment.cache_clear()
+    forget_plans()
 
 
 @pytest.fixture(autouse=True)
-def no_winners(monkeypatch):
-    monkeypatch.setattr(tuning, "_winners", {})
-    monkeypatch.setattr(tuning, "in_use", False)
+def fresh_process(monkeypatch):
+    restart(monkeypatch)
+    yield
+    forget_plans()
 
 
-def race(times, default, wrong=()):
-    right, last = torch.tensor([1000, -3, 0, torch.inf, torch.nan]).half(), []
-
-    def trial(name):
-        if name == "unfit":
-            raise ValueError("K is 48")
-        last.append(name)
-        return [right, right + torch.tensor([0, 0.5 * (name in wrong), 0, 0, 0]).half()]
+@pytest.fixture
+def toy(monkeypatch):
+    """Registered, on a CPU that passes for a GPU on which the built-in kernel takes 10 µs."""
+    kernel = Toy()
+    backends.KERNELS.append(kernel)
 
     def timer(call):
+        before = len(kernel.launches)
         call()
-        return times[last[-1]]
+        return kernel.launches[-1].microseconds if len(kernel.launches) > before else 10
 
-    return tuning.race(CASE, ["unfit", *times], default, trial, timer)
-
-
-def test_the_fastest_wins_if_it_is_clearly_faster():
-    times = {"ring": 10.0, "portable": 9.9, "wgmma": 12.0}
-    assert race(times, "wgmma") == ("gemv", "a problem", times, "portable")
-    assert race(times, "ring").winner == "ring"
+    monkeypatch.setattr(tuning, "_is_tunable", lambda device: True)
+    monkeypatch.setattr(tuning, "_gpu_name", lambda device: "a GPU")
+    monkeypatch.setattr(tuning, "_timer_for", lambda device: contextlib.nullcontext(timer))
+    yield kernel
+    backends.KERNELS.remove(kernel)
 
 
-def test_a_wrong_kernel_is_dropped_even_if_it_is_the_default():
-    with pytest.warns(UserWarning, match="'ring' disagrees"):
-        tuned = race({"ring": 1.0, "portable": 9.0}, "ring", wrong=["ring"])
-    assert (tuned.microseconds, tuned.winner) == ({"portable": 9.0}, "portable")
+def served_by(toy):
+    toy.launches.clear()
+    assert_accurate(nv.linear(X, WEIGHT), exact_linear(X, WEIGHT))
+    return toy.launches
+
+
+def tune(**options):
+    with nv.autotune(**options) as report:
+        nv.linear(X, WEIGHT)
+    return report
+
+
+def test_a_new_kernel_is_reached_by_name(toy):
+    assert nv.kernels("linear", "cpu") == ["auto", "cpu", "toy"]
+    assert_accurate(nv.linear(X, WEIGHT, kernel="toy"), exact_linear(X, WEIGHT))
+    assert toy.launches == [ToyConfig(20)]
+    with pytest.raises(ValueError, match="K is 48; kernel 'toy' expects a multiple of 64"):
+        nv.linear(X[:, :48], WEIGHT.columns(0, 48), kernel="toy")
+
+
+def test_a_new_kernel_is_reached_by_check(toy, capsys):
+    toy.offered = [ToyConfig(5, error_percent=2)]
+    assert main(["check", "--device", "cpu"]) == 1
+    failures = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED")]
+    assert failures
+    assert all(line.startswith("FAILED linear, toy,") for line in failures)
+
+
+def test_a_new_kernels_fastest_configuration_wins(toy):
+    assert served_by(toy) == []
+    (tuned,) = tune()
+    assert tuned == ("linear", Linear(3, 24, 64), {"cpu": 10, "toy": 5}, "toy")
+    assert tuned.config == ToyConfig(5)
+    assert tuned.trials["toy(microseconds=20, error_percent=0)"] == 20
+    assert served_by(toy) == [ToyConfig(5)]
+    assert tune() == []
+
+
+def test_the_default_stays_unless_clearly_beaten(toy):
+    toy.offered = [ToyConfig(9.9)]
+    assert tune()[0].winner == "cpu"
+
+
+def test_a_wrong_configuration_is_dropped(toy):
+    toy.offered = [ToyConfig(1, error_percent=1), ToyConfig(5)]
+    with pytest.warns(UserWarning, match=r"toy\(microseconds=1, error_percent=1\) disagrees"):
+        assert tune()[0].config == ToyConfig(5)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_cache_serves_the_next_process(toy, monkeypatch, tmp_path, encoding):
+    path = tmp_path / "tuning.json"
+    tune(cache=path)
+    path.write_text(path.read_text(), encoding, newline="\r\n")
+    restart(monkeypatch)
+    monkeypatch.setenv("NVFP4_GEMV_TUNING", str(path))
+    assert served_by(toy) == [ToyConfig(5)]
+    monkeypatch.delenv("NVFP4_GEMV_TUNING")
+    restart(monkeypatch)
+    assert tune(cache=str(path)) == []
+    assert served_by(toy) == [ToyConfig(5)]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda text: text[:-20], "line"),
+        (lambda text: "", "line 1"),
+        (lambda text: "[1, 2]", "not one that autotune wrote"),
+        (lambda text: '{"hidden_size": 4096}', "not one that autotune wrote"),
+        (lambda text: text.replace(nv.__version__, "0.0.1"), "it is from nvfp4_gemv 0.0.1"),
+        (lambda text: text.replace("a GPU", "a B200"), "tuned on a B200, and this is a GPU"),
+        (lambda text: text.replace("microseconds=5", "microseconds=6"), "is no candidate"),
+    ],
+)
+def test_a_stale_or_damaged_file_is_ignored(toy, monkeypatch, tmp_path, spoil, reason):
+    path = tmp_path / "tuning.json"
+    tune(cache=path)
+    path.write_text(spoil(path.read_text()))
+    restart(monkeypatch)
+    monkeypatch.setenv("NVFP4_GEMV_TUNING", str(path))
+    with pytest.warns(UserWarning, match=f"Ignoring the tuning file {path}: .*{reason}") as caught:
+        assert served_by(toy) == served_by(toy) == []
+    assert len(caught) == 1
+
+
+def test_saving_loses_nothing(toy, tmp_path):
+    others, mistaken = tmp_path / "others.json", tmp_path / "config.json"
+    others.write_text('{"nvfp4_gemv 0.0.1": {"a B200": {"a problem": "a winner"}}}')
+    mistaken.write_text('{"hidden_size": 4096}')
+    for path in (others, mistaken):
+        with pytest.warns(UserWarning, match="Ignoring"):
+            tune(cache=path)
+        assert "toy(microseconds=5" in path.read_text()
+    assert "nvfp4_gemv 0.0.1" in json.loads(others.read_text())
+    assert (tmp_path / "config.json.bak").read_text() == '{"hidden_size": 4096}'
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_path_that_cannot_work_is_named(toy, monkeypatch, tmp_path):
+    for path in (tmp_path, tmp_path / "no folder" / "tuning.json"):
+        with pytest.raises(ValueError, match=f"cache is {path}; expected a file"):
+            tune(cache=path)
+    monkeypatch.setenv("NVFP4_GEMV_TUNING", str(tmp_path / "missing.json"))
+    with pytest.warns(UserWarning, match="No such file"):
+        assert served_by(toy) == []
 
 
 def calls(device):
-    """Each has more than one kernel on every GPU from Hopper on."""
     matrices, vector = (Operands.random(300, 1024, 2, device, n=n) for n in (40, 1))
     x, weight = random_values((3, 1024), torch.bfloat16, device), random_weight((64, 1024), device)
     offsets = torch.tensor([1, 3], dtype=torch.int32, device=device)
@@ -69,19 +210,27 @@ def test_cpu_calls_are_left_alone():
 
 
 @pytest.mark.gpu
-def test_each_problem_is_timed_once_and_its_winner_stays(monkeypatch):
+def test_each_problem_is_timed_once_and_its_winner_stays(monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "MARGIN", 100)  # so that the default loses
+    path, reports = tmp_path / "tuning.json", []
     for call in calls("cuda"):
-        with nv.autotune() as report:
+        with nv.autotune(path) as report:
             call(), call()
         (tuned,) = report
         assert tuned.microseconds["portable"] > 1
-        runs = []
-        for run in (call, functools.partial(call, kernel=tuned.winner)):
-            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as seen:
-                result = run()
-            runs.append(([x.name for x in seen.events() if "nvfp4" in x.name], result.tolist()))
-        assert runs[0] == runs[1]
+        assert len(tuned.trials) > len(tuned.microseconds)
+        reports.append(tuned)
+
+    restart(monkeypatch)
+    monkeypatch.setenv("NVFP4_GEMV_TUNING", str(path))
+    launches = []
+    for kernel in backends.KERNELS:
+        monkeypatch.setattr(
+            kernel, "launch", lambda _, config, name=kernel.name: launches.append((name, config))
+        )
+    for call in calls("cuda"):
+        call()
+    assert launches == [(tuned.winner, tuned.config) for tuned in reports]
 
 
 @pytest.mark.gpu

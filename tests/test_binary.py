@@ -91,9 +91,25 @@ def test_the_ring_uses_tma_and_fences_its_reads(arch):
 @pytest.mark.parametrize("arch", ["90a", "100f", "120f"])
 def test_kernels_that_start_early_wait_and_have_no_movable_loads(arch):
     for name, code in sass(arch).items():
-        if not re.search("cutlass|sm100|pure_read", name):
+        # Only these are launched without overlap, and the next test holds them to it.
+        if not re.search("cutlass13device_kernel|fill_group_arrays|pure_read", name):
             assert "ACQBULK" in code, name
             assert not re.search(r"LDG\S*CONSTANT", code), name
+
+
+@pytest.mark.parametrize("arch", ["90a", "100f", "120f"])
+def test_no_kernel_lets_the_next_start_unless_it_has_waited_itself(arch):
+    """Or the next could run beside one that is further ahead. CUTLASS's are held to this too."""
+    releasing = {name: code for name, code in sass(arch).items() if "PREEXIT" in code}
+    assert releasing
+    assert [name for name, code in releasing.items() if "ACQBULK" not in code] == []
+
+
+def test_only_launch_dependent_asks_for_overlap():
+    """So a kernel that does not wait, such as CUTLASS's, never starts early."""
+    sources = [path for path in (toolchain.ROOT / "csrc").rglob("*") if path.is_file()]
+    asking = [x.name for x in sources if re.search("Programmatic[SE]|with_pdl", x.read_text())]
+    assert asking == ["launch.cuh"]
 
 
 def test_ampere_has_the_portable_kernel():

@@ -1,25 +1,48 @@
 """Kernel choice for every GPU, with none present."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.dispatch import Target
-from nvfp4_gemv.dispatch.experts import choose_experts
-from nvfp4_gemv.dispatch.gemm import GroupedProblem, choose_gemm, choose_grouped_gemm
-from nvfp4_gemv.dispatch.gemv import GemvProblem, choose_gemv, portable_config
-from nvfp4_gemv.dispatch.linear import choose_linear
-from nvfp4_gemv.dispatch.ring import ring_config
-from nvfp4_gemv.dispatch.target import LinearProblem
+from nvfp4_gemv._native import Gpu
+from nvfp4_gemv.backends import KERNELS
+from nvfp4_gemv.backends.ring import ring_config
+from nvfp4_gemv.backends.target import Target
+from nvfp4_gemv.core.problems import Experts, Gemm, Gemv, GroupedGemm, Linear
+from nvfp4_gemv.dispatch.choice import candidates, choose
 
 DEFAULT_BUILD = ("80", "90a", "100f", "120f")
 H100_CLUSTERS = (132, 66, 39, 30, 22, 17, 15, 15)
-LARGE = GemvProblem(7168, 16384, 1, blocked=True)
+LARGE = Gemv(7168, 16384, 1, blocked=True)
 
 
 def gpu(major, minor=0, architectures=DEFAULT_BUILD):
-    return Target((major, minor), 132, architectures, H100_CLUSTERS if major == 9 else ())
+    target = Target.of_gpu(Gpu(major, minor, 132, 101_376 if major in (8, 12) else 232_448))
+    capacity = H100_CLUSTERS if major == 9 else ()
+    return replace(target, architectures=architectures, cluster_capacity=capacity)
+
+
+def name_for(*arguments):
+    return choose(*arguments).kernel.name
+
+
+def test_what_each_gpu_has():
+    def facts(target):
+        return [name for name, value in vars(target).items() if value is True]
+
+    assert facts(gpu(8, 6)) == []
+    assert facts(gpu(8, 9)) == ["fp8_tensor_cores"]
+    assert facts(gpu(9)) == ["tma", "clusters", "wgmma", "fp8_tensor_cores"]
+    assert facts(gpu(12)) == ["tma", "clusters", "fp8_tensor_cores", "fp4_tensor_cores"]
+
+
+def test_each_kernel_has_one_name_and_its_candidates_print():
+    assert len({(kernel.op, kernel.name) for kernel in KERNELS}) == len(KERNELS)
+    printed = [str(choice) for choice in candidates(Linear(2048, 4096, 4096), gpu(9))]
+    assert "wgmma(tile_tokens=256, splits=1)" in printed
+    assert len(set(printed)) == len(printed) > 3
 
 
 @pytest.mark.parametrize(
@@ -36,7 +59,7 @@ def gpu(major, minor=0, architectures=DEFAULT_BUILD):
     ],
 )
 def test_default_for_each_gpu(capability, kernel):
-    assert choose_gemv(LARGE, gpu(*capability)).name == kernel
+    assert name_for(LARGE, gpu(*capability)) == kernel
 
 
 @pytest.mark.parametrize(
@@ -52,28 +75,28 @@ def test_default_for_each_gpu(capability, kernel):
 def test_a_gpu_with_no_code_gets_an_error(target, message):
     for name in ("auto", "portable"):
         with pytest.raises(ValueError, match=message):
-            choose_gemv(LARGE, target, name)
+            choose(LARGE, target, name)
 
 
 def test_cutlass_is_the_default_for_blocked_scales_and_whole_quads():
-    assert choose_gemv(LARGE._replace(m=100), gpu(10)) == ("cutlass_1sm", (1,))
-    assert choose_gemv(LARGE._replace(m=256), gpu(10)) == ("cutlass_2sm", (2,))
-    for problem in (LARGE._replace(blocked=False), LARGE._replace(k=96)):
-        assert choose_gemv(problem, gpu(10)).name == "portable"
-        assert choose_gemv(problem, gpu(10), "cutlass_1sm").name == "cutlass_1sm"
+    assert str(choose(replace(LARGE, m=100), gpu(10))) == "cutlass_1sm(sms=1)"
+    assert str(choose(replace(LARGE, m=256), gpu(10))) == "cutlass_2sm(sms=2)"
+    for problem in (replace(LARGE, blocked=False), replace(LARGE, k=96)):
+        assert name_for(problem, gpu(10)) == "portable"
+        assert name_for(problem, gpu(10), "cutlass_1sm") == "cutlass_1sm"
 
 
 def test_a_named_kernel_never_falls_back():
     with pytest.raises(ValueError, match="K is 48; kernel 'cutlass_2sm' expects a multiple of 32"):
-        choose_gemv(LARGE._replace(k=48), gpu(10), "cutlass_2sm")
+        choose(replace(LARGE, k=48), gpu(10), "cutlass_2sm")
     for name, major in (("cutlass_1sm", 9), ("cutlass_1sm", 12), ("ring", 8), ("cpu", 9)):
         with pytest.raises(ValueError, match=f"kernel is '{name}'"):
-            choose_gemv(LARGE, gpu(major), name)
+            choose(LARGE, gpu(major), name)
 
 
 def test_portable_configurations_are_valid_and_varied():
     sizes = itertools.product((1, 300, 700, 1500, 10**6), (0, 16, 80, 256, 4096, 2**20), (1, 70000))
-    configs = {portable_config(GemvProblem(*size, False), gpu(8)) for size in sizes}
+    configs = {x.config for size in sizes for x in candidates(Gemv(*size), gpu(8))}
     for config in configs:
         assert config.threads % config.lanes_per_row == 0
         assert config.threads in (128, 256, 512)
@@ -96,13 +119,13 @@ def assert_every_split_has_work(k, warps, splits):
 
 
 def test_the_ring_splits_k_only_for_few_rows():
-    assert choose_gemv(LARGE, gpu(9)).config[2] == 1
-    assert choose_gemv(LARGE._replace(m=400, k=73728), gpu(9)).config[2] > 4
+    assert choose(LARGE, gpu(9)).config.splits == 1
+    assert choose(replace(LARGE, m=400, k=73728), gpu(9)).config.splits > 4
     for m, k in itertools.product((1, 100, 300, 1000), range(64, 20000, 192)):
-        warps, _, splits, _ = choose_gemv(GemvProblem(m, k, 1, False), gpu(9), "ring").config
+        warps, _, splits, _ = choose(Gemv(m, k, 1, False), gpu(9), "ring").config
         assert_every_split_has_work(k, warps, splits)
         for tokens in (1, 16):
-            warps, _, splits, *_ = choose_linear(LinearProblem(tokens, m, k), gpu(9)).config
+            warps, _, splits, *_ = choose(Linear(tokens, m, k), gpu(9)).config
             assert_every_split_has_work(k, warps, splits)
 
 
@@ -117,7 +140,7 @@ def test_the_ring_splits_k_only_for_few_rows():
 )
 def test_linear_for_each_gpu(major, few, many):
     def name(tokens, k):
-        return choose_linear(LinearProblem(tokens, 4096, k), gpu(major)).name
+        return name_for(Linear(tokens, 4096, k), gpu(major))
 
     assert (name(16, 4096), name(17, 4096)) == (few, many)
     assert name(1, 4112) == name(100, 4112) == "portable"
@@ -125,12 +148,12 @@ def test_linear_for_each_gpu(major, few, many):
 
 def test_the_ring_refuses_many_tokens():
     with pytest.raises(ValueError, match="there are 17 tokens; kernel 'ring' expects at most 16"):
-        choose_linear(LinearProblem(17, 64, 64), gpu(9), "ring")
+        choose(Linear(17, 64, 64), gpu(9), "ring")
 
 
 def test_wgmma_splits_k_only_where_the_grid_is_short():
-    assert choose_linear(LinearProblem(2048, 4096, 4096), gpu(9)).config == (256, 1)
-    assert choose_linear(LinearProblem(64, 4096, 14336), gpu(9), "wgmma").config == (64, 3)
+    assert choose(Linear(2048, 4096, 4096), gpu(9)).config == (256, 1)
+    assert choose(Linear(64, 4096, 14336), gpu(9), "wgmma").config == (64, 3)
 
 
 @pytest.mark.parametrize(
@@ -144,12 +167,12 @@ def test_wgmma_splits_k_only_where_the_grid_is_short():
     ],
 )
 def test_linear_spreads_where_whole_tiles_leave_sms_idle(tokens, n, k, kernel):
-    assert choose_linear(LinearProblem(tokens, n, k), gpu(9)).name == kernel
+    assert name_for(Linear(tokens, n, k), gpu(9)) == kernel
 
 
 def test_the_token_ring_splits_k_to_even_out_long_rows():
     shapes = ((3584, 18944), (3584, 3584), (4096, 14336))
-    assert [choose_linear(LinearProblem(8, *x), gpu(9)).config[2] for x in shapes] == [2, 1, 1]
+    assert [choose(Linear(8, *x), gpu(9)).config.splits for x in shapes] == [2, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -157,22 +180,22 @@ def test_the_token_ring_splits_k_to_even_out_long_rows():
     [(8, "portable"), (9, "wgmma"), (10, "cutlass_1sm"), (12, "portable")],
 )
 def test_gemms_for_each_gpu(major, kernel):
-    problem = LinearProblem(128, 4096, 7168)
-    assert choose_gemm(problem, gpu(major)).name == kernel
-    assert choose_gemm(problem._replace(k=48), gpu(major)).name == "portable"
-    assert choose_grouped_gemm(GroupedProblem((problem,) * 4, True), gpu(major)).name == kernel
-    mixed = GroupedProblem((problem, problem._replace(k=48)), False)
-    assert choose_grouped_gemm(mixed, gpu(major)).name == "portable"
+    problem = Gemm(128, 4096, 7168, blocked=True)
+    assert name_for(problem, gpu(major)) == kernel
+    assert name_for(replace(problem, k=48), gpu(major)) == "portable"
+    assert name_for(GroupedGemm((problem,) * 4), gpu(major)) == kernel
+    mixed = GroupedGemm((problem, replace(problem, k=48)))
+    assert name_for(mixed, gpu(major)) == "portable"
 
 
 def test_groups_of_mixed_sizes_get_the_tile_that_cuts_none():
-    groups = tuple(LinearProblem(m, 4096, 7168) for m in (80, 176, 128, 72, 64, 248, 96, 160))
-    assert choose_grouped_gemm(GroupedProblem(groups, False), gpu(9)) == ("wgmma_spread", (256,))
+    groups = tuple(Gemm(m, 4096, 7168) for m in (80, 176, 128, 72, 64, 248, 96, 160))
+    assert str(choose(GroupedGemm(groups), gpu(9))) == "wgmma_spread(tile_tokens=256)"
 
 
 def test_experts_by_their_mean_number_of_tokens():
-    choices = [choose_experts(LinearProblem(t, 1536, 2048, 128), gpu(9)) for t in (8, 1024, 12800)]
-    assert [(name, config[-1]) for name, config in choices] == [
+    choices = [choose(Experts(t, 1536, 2048, 128), gpu(9)) for t in (8, 1024, 12800)]
+    assert [(kernel.name, config.tile_tokens) for kernel, config in choices] == [
         ("ring", 8),
         ("ring", 16),
         ("wgmma", 128),

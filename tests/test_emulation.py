@@ -14,8 +14,8 @@ from support import assert_accurate
 
 import nvfp4_gemv as nv
 from nvfp4_gemv import _native
+from nvfp4_gemv.backends.target import target_of
 from nvfp4_gemv.cli import main
-from nvfp4_gemv.dispatch import target_of
 from nvfp4_gemv.testing.reference import Operands
 
 KERNEL = """

@@ -12,8 +12,8 @@ from support import (
 )
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.dispatch import target_of
-from nvfp4_gemv.dispatch.wgmma import workspace_bytes
+from nvfp4_gemv.backends.target import target_of
+from nvfp4_gemv.backends.wgmma import workspace_bytes
 from nvfp4_gemv.testing.reference import (
     Expected,
     Operands,

@@ -8,8 +8,8 @@ import torch
 from support import assert_accurate
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.ops import operands as operand_checks
-from nvfp4_gemv.ops.overlap import overlaps_itself
+from nvfp4_gemv.core.overlap import overlaps_itself
+from nvfp4_gemv.ops import checks as operand_checks
 from nvfp4_gemv.testing.reference import Operands
 
 

@@ -6,7 +6,6 @@ from support import assert_accurate, assert_same_bits_over_runs, capture, copy_l
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.bench.gemv import GPU_MODE_SHAPES
-from nvfp4_gemv.dispatch import target_of
 from nvfp4_gemv.testing.reference import Operands, safe_alpha
 
 pytestmark = pytest.mark.gpu
@@ -93,7 +92,7 @@ def test_runs_on_the_tensors_device():
 
 @pytest.mark.parametrize("layout", ["linear", "blocked"])
 def test_allocates_only_its_output(gemv_gpu, layout):
-    if target_of(torch.device("cuda")).major == 10 and gemv_gpu.kernel not in ("portable", "ring"):
+    if "cutlass_1sm" in nv.kernels("gemv", "cuda") and gemv_gpu.kernel not in ("portable", "ring"):
         pytest.skip("the CUTLASS route pads B")
     linear = Operands.random(1000, 2880, 3, "cuda", n=128)
     operands = linear if layout == "linear" else linear.blocked()

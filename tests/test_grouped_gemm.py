@@ -1,9 +1,16 @@
 import pytest
 import torch
-from support import NAN_SCALE, assert_accurate, assert_same_bits_over_runs, capture, with_padding
+from support import (
+    NAN_SCALE,
+    assert_accurate,
+    assert_same_bits_over_runs,
+    capture,
+    use_config,
+    with_padding,
+)
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.dispatch import Choice
+from nvfp4_gemv.backends.wgmma import TileConfig
 from nvfp4_gemv.testing.reference import Operands
 
 # M, N, K, L.
@@ -52,14 +59,13 @@ def test_each_group_has_its_own_sizes(grouped_backend, layout, dtype):
 def test_groups_mix_every_size_of_tile(monkeypatch, kernel, tile):
     if "wgmma" not in nv.kernels("grouped_gemm", "cuda"):
         pytest.skip("not Hopper")
-    monkeypatch.setattr(
-        "nvfp4_gemv.ops.grouped_gemm.plan_launch", lambda *_: Choice(kernel, (tile,))
-    )
+    use_config(monkeypatch, TileConfig(tile))
     sizes = (5, 250, 64, 190, 90, 129, 128, 300)
     groups = [
         Operands.random(m, 768 + 64 * i, 1, "cuda", n=4000, seed=i) for i, m in enumerate(sizes)
     ]
-    assert_all_accurate(nv.grouped_gemm(*lists(groups), alpha=1e-4), groups, [1e-4] * len(groups))
+    results = nv.grouped_gemm(*lists(groups), alpha=1e-4, kernel=kernel)
+    assert_all_accurate(results, groups, [1e-4] * len(groups))
 
 
 def test_each_form_of_alpha(grouped_backend):
@@ -140,6 +146,14 @@ def test_errors_name_the_group(spoil, error, message):
     with pytest.raises(error, match=message):
         nv.grouped_gemm(**given)
     assert all((tensor == 7).all() for tensor in out)
+
+
+def test_a_refusal_names_the_group(grouped_backend):
+    if grouped_backend.takes(48):
+        pytest.skip("this kernel takes every K")
+    groups = [Operands.random(m, k, 1, grouped_backend.device, n=8) for m, k in ((0, 48), (4, 48))]
+    with pytest.raises(ValueError, match="group 1: K is 48"):
+        grouped_backend(*lists(groups))
 
 
 def test_a_graph_follows_its_inputs_with_the_same_bits(grouped_gpu):

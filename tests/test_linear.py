@@ -5,7 +5,13 @@ import torch
 from support import NAN_SCALE, assert_accurate, shifted
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.testing.reference import exact_linear, exact_values, random_values, random_weight
+from nvfp4_gemv.testing.reference import (
+    exact_experts,
+    exact_linear,
+    exact_values,
+    random_values,
+    random_weight,
+)
 
 DTYPES = [torch.bfloat16, torch.float16]
 
@@ -231,3 +237,53 @@ def test_bad_arguments(change, error, message):
     good = {"x": torch.zeros(2, 64).half(), "weight": random_weight((8, 64), "cpu")}
     with pytest.raises(error, match=message):
         nv.linear(**good | change)
+
+
+def blocked_forms(weight):
+    """Flat, and vLLM's, with NaNs for padding."""
+    flat = weight.to_layout("blocked").scales.clone()
+    ones = nv.NVFP4Tensor(weight.data, torch.ones_like(weight.scales)).to_layout("blocked")
+    flat[ones.scales == 0] = NAN_SCALE
+    matrices = flat.view(*weight.shape[:-2], -(-weight.shape[-2] // 128) * 128, -1)
+    for scales in (flat, matrices, shifted(matrices, 1), matrices.mT.contiguous().mT):
+        yield nv.NVFP4Tensor(weight.data, scales, weight.global_scale, scale_layout="blocked")
+
+
+def test_blocked_scales(linear_backend):
+    # At 128 by 256 both layouts have one shape.
+    for tokens, n, k in ((3, 128, 256), (13, 202, 1088), (70, 300, 176), (150, 258, 2112)):
+        if linear_backend.takes(k, tokens):
+            x, weight, bias = problem(linear_backend, tokens, n, k)
+            for blocked in blocked_forms(weight):
+                assert_accurate(linear_backend(x, blocked, bias), exact_linear(x, weight, bias))
+
+
+def test_blocked_scales_for_experts(experts_backend):
+    device = experts_backend.device
+    x, weight = (
+        random_values((30, 320), torch.float16, device),
+        random_weight((3, 130, 320), device),
+    )
+    offsets = torch.tensor([2, 2, 30], dtype=torch.int32, device=device)
+    for blocked in blocked_forms(weight):
+        assert_accurate(experts_backend(x, blocked, offsets), exact_experts(x, weight, offsets))
+
+
+@pytest.mark.parametrize("leading", [(), (10,), (2, 5)])
+def test_blocked_scales_with_nvfp4_activations(gemm_backend, leading):
+    x, weight = (random_weight((*s, 192), gemm_backend.device, len(s)) for s in (leading, (50,)))
+    expected = exact_linear(exact_values(x.data, x.scales) * x.global_scale.double(), weight)
+    for blocked in blocked_forms(weight):
+        result = nv.linear(x.to_layout("blocked"), blocked, kernel=gemm_backend.kernel)
+        assert_accurate(result, expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # torch's own, as it loads the compiler
+def test_blocked_scales_compile_and_have_a_gradient(device):
+    weight = random_weight((128, 64), device)
+    x = random_values((3, 64), torch.float16, device).requires_grad_()
+    wanted = torch.autograd.grad(nv.linear(x, weight).sum(), x)[0]
+    for linear in (nv.linear, torch.compile(nv.linear, fullgraph=True, backend="aot_eager")):
+        result = linear(x, list(blocked_forms(weight))[1])
+        assert_accurate(result.detach(), exact_linear(x, weight))
+        assert torch.equal(torch.autograd.grad(result.sum(), x)[0], wanted)

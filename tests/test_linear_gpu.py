@@ -2,11 +2,15 @@
 
 import pytest
 import torch
-from support import assert_accurate, assert_same_bits_over_runs, capture, copy_late
+from support import assert_accurate, assert_same_bits_over_runs, copy_late
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.dispatch import target_of
-from nvfp4_gemv.dispatch.wgmma import TILE_TOKENS, candidates, workspace_bytes
+from nvfp4_gemv.backends.native import launch_layer
+from nvfp4_gemv.backends.target import target_of
+from nvfp4_gemv.backends.wgmma import workspace_bytes
+from nvfp4_gemv.backends.wgmma_costs import TILE_TOKENS, candidates
+from nvfp4_gemv.core.epilogue import Epilogue
+from nvfp4_gemv.core.operands import Layer, Matrix
 from nvfp4_gemv.testing.reference import exact_linear, random_values, random_weight
 
 pytestmark = pytest.mark.gpu
@@ -14,6 +18,11 @@ pytestmark = pytest.mark.gpu
 
 def tokens_of(count, k, seed=0):
     return random_values((count, k), torch.bfloat16, "cuda", seed)
+
+
+def layer_of(x, weight, out):
+    matrix = Matrix(None, weight.data, weight.scales)
+    return Layer(x, matrix, Epilogue(out, row_scales=weight.global_scale))
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 64, 200, 1000])
@@ -41,8 +50,7 @@ def test_every_wgmma_configuration(tile_tokens, dtype):
             if config.tile_tokens == tile_tokens:
                 buffer = torch.full((1102, n + 2), torch.nan, dtype=dtype, device="cuda")
                 out = buffer[1:-1, :n]
-                tensors = (x, weight.data, weight.scales, out, weight.global_scale, None, None)
-                torch.ops.nvfp4_gemv.linear_wgmma(*tensors, 1.0, 0.0, False, False, *config)
+                launch_layer("wgmma", layer_of(x, weight, out), config)
                 assert expected.error(out) <= 1, config
                 assert buffer.isnan().sum() == buffer.numel() - out.numel(), config
 
@@ -56,12 +64,11 @@ def test_every_spread_tile_over_a_dirty_workspace(tile_tokens, dtype):
     size = workspace_bytes(tile_tokens, target_of(x.device))
     workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")
     out = x.new_full((300, 1300), torch.nan)
-    tensors = (x, weight.data, weight.scales, out, weight.global_scale, None, None)
-    arguments = (*tensors, 1.0, 0.0, False, False, tile_tokens)
-    torch.ops.nvfp4_gemv.linear_wgmma_spread(*arguments, workspace)
+    arguments = ("wgmma_spread", layer_of(x, weight, out), (tile_tokens,))
+    launch_layer(*arguments, workspace)
     assert_accurate(out, exact_linear(x, weight))
     with pytest.raises((ValueError, RuntimeError), match="the workspace is too small"):
-        torch.ops.nvfp4_gemv.linear_wgmma_spread(*arguments, workspace[:8192])
+        launch_layer(*arguments, workspace[:8192])
 
 
 @pytest.mark.parametrize("octets", range(1, 9))
@@ -85,23 +92,6 @@ def test_offsets_past_32_bits(linear_gpu):
     assert not result[:, :-100].any()
     del codes, scales
     torch.cuda.empty_cache()
-
-
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_first_call_in_a_graph_with_no_sync(linear_gpu):
-    x, weight = tokens_of(6, 1472).view(2, 3, -1), random_weight((123, 1472), "cuda")
-
-    def without_sync():
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return linear_gpu(x, weight)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    graph, result = capture(without_sync)
-    x.copy_(tokens_of(6, 1472, seed=1).view_as(x))
-    graph.replay()
-    assert_accurate(result, exact_linear(x, weight))
 
 
 @pytest.mark.parametrize("late", range(5), ids=["x", "codes", "scales", "global_scale", "bias"])

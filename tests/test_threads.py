@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from support import assert_accurate
 
-from nvfp4_gemv.dispatch import OPERATIONS
-from nvfp4_gemv.testing.cases import CASES
+from nvfp4_gemv.backends.target import target_of
+from nvfp4_gemv.testing.cases import CASES, Scope
 from nvfp4_gemv.testing.reference import Operands
 
 THREADS = 4
@@ -16,12 +16,11 @@ THREADS = 4
 
 def test_every_operation_from_every_thread(device):
     on_gpu, start = device == "cuda", threading.Barrier(THREADS, timeout=300)
+    scope = Scope("auto", torch.device(device), target_of(torch.device(device)), quick=True)
 
     def work(index):
         with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
-            cases = [
-                case for op in OPERATIONS for case in CASES[op]("auto", torch.device(device), True)
-            ]
+            cases = [case for make in CASES.values() for case in make(scope)]
             cases = cases[index:] * 5 if on_gpu else cases[index::THREADS]
             start.wait()
             results = [case.run() for case in cases]

@@ -158,9 +158,7 @@ ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa
 }
 
 LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
-                           const Tensor& out, const MaybeTensor& row_scales,
-                           const MaybeTensor& token_scales, const MaybeTensor& bias, bool gated,
-                           bool experts) {
+                           const Tensor& out, bool gated, bool experts) {
   require_same_device(x, codes);
   require_same_device(x, out);
   MatrixView tokens = matrix_view(x), weight = matrix_view(codes), result = matrix_view(out);
@@ -183,10 +181,7 @@ LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& s
                       tokens.rows,
                       weight.rows,
                       tokens.columns,
-                      weight.batches,
-                      api::row_scales(row_scales, weight.rows, weight.batches, x),
-                      api::row_scales(token_scales, tokens.rows, weight.batches, x),
-                      row_values(bias, weight.rows, weight.batches, x)};
+                      weight.batches};
   params.gated = gated;
   return params;
 }

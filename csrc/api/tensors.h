@@ -62,10 +62,9 @@ ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa
                              const Tensor& out, const std::optional<Tensor>& alpha_tensor,
                              double alpha);
 
+// Of the epilogue, this sets only what decides the output's shape.
 LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
-                           const Tensor& out, const MaybeTensor& row_scales,
-                           const MaybeTensor& token_scales, const MaybeTensor& bias,
-                           bool gated = false, bool experts = false);
+                           const Tensor& out, bool gated = false, bool experts = false);
 
 DequantizeParams dequantize_params(const Tensor& codes, const Tensor& scales,
                                    const MaybeTensor& global_scales, const Tensor& out);

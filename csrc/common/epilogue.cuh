@@ -59,9 +59,34 @@ __device__ inline void store_output(const OutputMatrix& out, int64_t batch, int6
       round_pair(out.type, value, 0);
 }
 
-__device__ inline float silu_mul(float gate, float value) {
-  return __fdividef(gate, 1 + __expf(-gate)) * value;
-}
+// A thread's outputs, counted from its first token and its first weight row.
+class Outputs {
+ public:
+  __device__ Outputs(const Epilogue& epilogue, int64_t batch, int64_t token, int64_t row)
+      : out_(epilogue.out),
+        first_(static_cast<uint16_t*>(out_.data) +
+               output_index(out_, batch, token, row >> epilogue.gated)) {}
+
+  __device__ void store(int token, int column, float value, bool wanted) const {
+    const uint16_t bits = round_pair(out_.type, value, 0);
+    if (wanted) first_[token * out_.row_stride + column * out_.column_stride] = bits;
+  }
+
+  __device__ void store_gated(int token, int row, float gate, float value, bool wanted) const {
+    store(token, row / 2, __fdividef(gate, 1 + __expf(-gate)) * value, wanted);
+  }
+
+  // For whole warps, in which the next row's value is kLanes lanes on.
+  template <int kLanes>
+  __device__ void store_gated(int token, int row, float own, bool wanted) const {
+    store_gated(token, row, own, __shfl_down_sync(kWholeWarp, own, kLanes),
+                wanted && threadIdx.x / kLanes % 2 == 0);
+  }
+
+ private:
+  const OutputMatrix& out_;
+  uint16_t* first_;
+};
 
 // What turns the sums of one weight row into outputs.
 struct RowEpilogue {
@@ -91,14 +116,14 @@ struct RowEpilogue {
   }
 
   // `rescale` undoes the decoder's power of two.
-  __device__ static RowEpilogue finish(const LinearParams& p, const Raw& raw, float rescale) {
+  __device__ static RowEpilogue finish(const Epilogue& p, const Raw& raw, float rescale) {
     return {rescale * p.alpha * raw.scale, float_of(raw.bias, p.bias.type)};
   }
 
-  // All there is to do where beta is 0 and tokens have no scales.
+  // All there is to do where the epilogue is_by_row().
   __device__ float apply(float sum) const { return fmaf(sum, scale, bias); }
 
-  __device__ void store(const LinearParams& p, int64_t batch, int64_t token, int64_t row,
+  __device__ void store(const Epilogue& p, int64_t batch, int64_t token, int64_t row,
                         float sum) const {
     float value = apply(sum * read_scale(p.token_scales, batch, token));
     if (p.beta != 0) {

@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 
 #include "common/device.h"
+#include "common/registry.h"
 
 namespace nvfp4 {
 
@@ -46,7 +47,7 @@ class LaunchConfig : public cudaLaunchConfig_t {
   cudaLaunchAttribute attributes_[2] = {};
 };
 
-// Launches a kernel that calls wait_for_earlier_kernels() before it touches global memory.
+// Launches a kernel that calls wait_for_earlier_kernels() before it relies on global memory.
 // No PTX is embedded, so a device from Hopper on always runs code that holds the wait.
 template <auto kKernel, class... Arguments>
 void launch_dependent(const LaunchShape& shape, cudaStream_t stream,

@@ -19,6 +19,17 @@ __device__ inline To bit_cast(From from) {
 // The shuffle tells the compiler that branches on this never split a warp.
 __device__ inline int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / 32, 0); }
 
+// Leaves in each of `width` neighbouring lanes, a power of two, the sums of all their values.
+template <int kCount>
+__device__ inline void add_across(int width, float (&sums)[kCount]) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    if (distance >= width) break;
+#pragma unroll
+    for (float& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+  }
+}
+
 // These hide how an address was made, or it would be made again in every turn of a loop.
 __device__ inline const uint8_t* kept(const uint8_t* pointer) {
   asm("" : "+l"(pointer));
@@ -53,8 +64,8 @@ __device__ inline int dp4a_unsigned_signed(uint32_t a, uint32_t b, int sum) {
   return sum;
 }
 
-// Programmatic dependent launch. Until the wait returns, earlier kernels may still be running:
-// only prefetches may come before it.
+// Programmatic dependent launch. Until the wait returns, earlier kernels may still be writing.
+// Before it a kernel may only prefetch, load a static weight, or make a guess that it checks after.
 __device__ inline void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -134,15 +134,6 @@ struct PortableGemv {
     }
   }
 
-  __device__ static void add_across(int width, float (&sums)[kRows]) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      if (distance >= width) break;
-#pragma unroll
-      for (float& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
-    }
-  }
-
   // Leaves each row's total in the group's lane 0.
   __device__ void reduce(float (&sums)[kRows]) const {
     add_across(lanes, sums);
@@ -240,5 +231,10 @@ void gemv_portable(const ProductParams& p, const PortableGemvConfig& config, cud
   const bool wide = p.k % 32 == 0 && allows_chunks_of(2, p.a) && allows_chunks_of(2, p.b);
   (wide ? launcher_for<2>(config) : launcher_for<1>(config))(p, config, stream);
 }
+
+const Registered<ProductParams> kRegistered("portable", [](const auto& p, const Call& call) {
+  const auto [threads, lanes, rows, tiles, staged] = call.config<5>();
+  gemv_portable(p, {threads, lanes, rows, tiles, bool(staged)}, call.stream);
+});
 
 }  // namespace nvfp4

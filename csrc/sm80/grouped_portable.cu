@@ -74,4 +74,13 @@ void experts_portable(const ExpertParams& params, int tile_tokens, cudaStream_t 
   });
 }
 
+const Registered<std::vector<LinearParams>> kGroups("portable", [](const auto& p,
+                                                                   const Call& call) {
+  grouped_portable(p, call.config<1>()[0], call.stream);
+});
+
+const Registered<ExpertParams> kExperts("portable", [](const auto& p, const Call& call) {
+  experts_portable(p, call.config<1>()[0], call.stream);
+});
+
 }  // namespace nvfp4

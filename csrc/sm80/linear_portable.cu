@@ -35,4 +35,8 @@ void linear_portable(const LinearParams& p, int tile_tokens, cudaStream_t stream
   });
 }
 
+const Registered<LinearParams> kRegistered("portable", [](const auto& p, const Call& call) {
+  linear_portable(p, call.config<1>()[0], call.stream);
+});
+
 }  // namespace nvfp4

@@ -182,14 +182,13 @@ class MmaTile {
         RowEpilogue::finish(p_, RowEpilogue::load(p_, batch_, row_ + row), Decoder::kRescale);
     __syncthreads();
     const bool present = row_ + row < p_.n;
+    const Outputs out(p_, batch_, token_, row_ + row);
     for (int token = threadIdx.x / kRows; token < tokens_; token += kTileThreads / kRows) {
       float total = 0;
 #pragma unroll
       for (int part = 0; part < kWarpsAlongK; ++part) total += partial[part][token][row];
       if (p_.gated) {
-        const float own = epilogue.apply(total), next_row = __shfl_down_sync(kWholeWarp, own, 1);
-        if (present && row % 2 == 0)
-          store_output(p_.out, batch_, token_ + token, (row_ + row) / 2, silu_mul(own, next_row));
+        out.store_gated<1>(token, 0, epilogue.apply(total), present);
       } else if (present) {
         epilogue.store(p_, batch_, token_ + token, row_ + row, total);
       }

@@ -40,20 +40,16 @@ struct Piece {
   }
 };
 
-__device__ float warp_sum(float value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2)
-    value += __shfl_xor_sync(kWholeWarp, value, distance);
-  return value;
-}
-
 __device__ float cta_sum(float value) {
-  __shared__ float sums[kMaxThreads / 32];
+  __shared__ float warp_sums[kMaxThreads / 32];
   const int lane = threadIdx.x % 32;
-  value = warp_sum(value);
-  if (lane == 0) sums[threadIdx.x / 32] = value;
+  float sum[] = {value};
+  add_across(32, sum);
+  if (lane == 0) warp_sums[threadIdx.x / 32] = sum[0];
   __syncthreads();
-  return warp_sum(lane < blockDim.x / 32 ? sums[lane] : 0);
+  sum[0] = lane < blockDim.x / 32 ? warp_sums[lane] : 0;
+  add_across(32, sum);
+  return sum[0];
 }
 
 template <FloatType kType>

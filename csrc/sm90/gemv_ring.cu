@@ -170,4 +170,9 @@ void gemv_ring(const ProductParams& p, const RingConfig& config, cudaStream_t st
   }
 }
 
+const Registered<ProductParams> kRegistered("ring", [](const auto& p, const Call& call) {
+  const auto [warps, stages, splits, workers] = call.config<4>();
+  gemv_ring(p, {warps, stages, splits, workers}, call.stream);
+});
+
 }  // namespace nvfp4

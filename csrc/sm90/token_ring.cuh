@@ -123,8 +123,7 @@ struct Consumer {
   __device__ void add_and_store(const Job& panel, int parity, const float4* warp_sums) const {
     const int row = panel.row + adder_row(), token = adder_token();
     const int rows_left = min(panel.row + 8 * panel.octets, source.rows) - row;
-    uint16_t* out = static_cast<uint16_t*>(p.out.data) +
-                    output_index(p.out, panel.batch, panel.token + token, row >> p.gated);
+    const Outputs out(p, panel.batch, panel.token + token, row);
     header.sums_written.wait(parity);
     const float4* own = warp_sums + threadIdx.x;
     auto* received = reinterpret_cast<float4*>(shared + layout.received_offset()) + threadIdx.x;
@@ -142,19 +141,12 @@ struct Consumer {
     const float sums[4] = {total.x, total.y, total.z, total.w};
     if (p.gated) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float own = rows[i / 2].apply(sums[i]);
-        const float next_row = __shfl_down_sync(kWholeWarp, own, 4);
-        const uint16_t bits = round_pair(p.out.type, silu_mul(own, next_row), 0);
-        if (is_output(i) && g % 2 == 0)
-          out[i % 2 * p.out.row_stride + i / 2 * 4 * p.out.column_stride] = bits;
-      }
-    } else if (p.beta == 0 && !p.token_scales.data) {
+      for (int i = 0; i < 4; ++i)
+        out.store_gated<4>(i % 2, i / 2 * 8, rows[i / 2].apply(sums[i]), is_output(i));
+    } else if (p.is_by_row()) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint16_t bits = round_pair(p.out.type, rows[i / 2].apply(sums[i]), 0);
-        if (is_output(i)) out[i % 2 * p.out.row_stride + i / 2 * 8 * p.out.column_stride] = bits;
-      }
+      for (int i = 0; i < 4; ++i)
+        out.store(i % 2, i / 2 * 8, rows[i / 2].apply(sums[i]), is_output(i));
     } else {
 #pragma unroll 1
       for (int i = 0; i < 4; ++i, total = {total.y, total.z, total.w, 0}) {

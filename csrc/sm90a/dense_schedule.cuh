@@ -17,14 +17,4 @@ struct DenseSchedule {
   __device__ bool static_weight() const { return problem.params.static_weight; }
 };
 
-template <class Schedule>
-void launch_dense(const Schedule& schedule, int works, const WgmmaConfig& config,
-                  cudaStream_t stream) {
-  if (schedule.problem.params.x.type == FloatType::kFloat16) {
-    launch_schedule<FloatType::kFloat16>(schedule, works, config, stream);
-  } else {
-    launch_schedule<FloatType::kBFloat16>(schedule, works, config, stream);
-  }
-}
-
 }  // namespace nvfp4::sm90a

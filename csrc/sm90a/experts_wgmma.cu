@@ -39,11 +39,11 @@ void experts_wgmma(const ExpertParams& params, int tile_tokens, cudaStream_t str
   ExpertSchedule schedule{make_problem(p, config, false), params.offsets,
                           int(ceil_div(p.n, kTileRows)), tile_tokens};
   const int64_t works = most_pieces(p, tile_tokens) * schedule.row_tiles;
-  if (p.x.type == FloatType::kFloat16) {
-    launch_schedule<FloatType::kFloat16>(schedule, works, config, stream);
-  } else {
-    launch_schedule<FloatType::kBFloat16>(schedule, works, config, stream);
-  }
+  launch_schedule(schedule, works, config, stream);
 }
+
+const Registered<ExpertParams> kRegistered("wgmma", [](const auto& p, const Call& call) {
+  experts_wgmma(p, call.config<1>()[0], call.stream);
+});
 
 }  // namespace nvfp4

@@ -39,8 +39,8 @@ void grouped_wgmma(const std::vector<LinearParams>& groups, const GroupedWgmmaCo
   for (const LinearParams& p : groups) {
     require(p.x.type == FloatType::kBFloat16 && !p.gated, "groups take x in bfloat16, and no gate");
     if (p.tokens == 0 || p.n == 0 || p.batches == 0) continue;
-    const int tokens = ceil_div(p.tokens, ceil_div(p.tokens, config.tile_tokens));
-    problems.push_back(make_problem(p, {tile_that_holds(tokens)}));
+    problems.push_back(
+        make_problem(p, {tile_that_holds(even_share(p.tokens, config.tile_tokens))}));
   }
   if (problems.empty()) return;
   const auto size = [](const Problem* x) { return std::pair(x->tile_tokens, x->params.k); };
@@ -63,5 +63,11 @@ void grouped_wgmma(const std::vector<LinearParams>& groups, const GroupedWgmmaCo
   const int works = config.workspace ? schedule.spread.ctas : schedule.list.size();
   launch_tiles<FloatType::kBFloat16, kOwnTile>(schedule, works, {largest}, token_bytes, stream);
 }
+
+// A workspace makes it spread.
+const Registered<std::vector<LinearParams>> kRegistered("wgmma", [](const auto& p,
+                                                                    const Call& call) {
+  grouped_wgmma(p, {call.config<1>()[0], call.workspace, call.workspace_bytes}, call.stream);
+});
 
 }  // namespace nvfp4

@@ -206,14 +206,16 @@ void launch_tiles(const Schedule& schedule, int64_t works, const WgmmaConfig& co
                                                            token_bytes);
 }
 
-// Runs `works` Works of a schedule, with the kernel for the configuration's tile.
-template <FloatType kType, class Schedule>
+// Runs `works` Works of a schedule's one problem, with the kernel for its type and its tile.
+template <class Schedule>
 void launch_schedule(const Schedule& schedule, int64_t works, const WgmmaConfig& config,
                      cudaStream_t stream) {
   for_each_tile_size([&](auto size) {
     constexpr int kSize = decltype(size)::kValue;
-    if (kSize == config.tile_tokens)
-      launch_tiles<kType, kSize>(schedule, works, config, slot_bytes(kSize), stream);
+    const auto launch = schedule.problem.params.x.type == FloatType::kFloat16
+                            ? launch_tiles<FloatType::kFloat16, kSize, Schedule>
+                            : launch_tiles<FloatType::kBFloat16, kSize, Schedule>;
+    if (kSize == config.tile_tokens) launch(schedule, works, config, slot_bytes(kSize), stream);
   });
 }
 

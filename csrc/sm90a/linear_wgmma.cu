@@ -11,7 +11,7 @@ void linear_wgmma(const LinearParams& p, const WgmmaConfig& config, cudaStream_t
   if (p.tokens == 0 || p.n == 0 || p.batches == 0) return;
   const Problem problem = make_problem(p, config);
   const DenseSchedule schedule{problem, TileOrder(problem)};
-  launch_dense(schedule, schedule.order.works(), config, stream);
+  launch_schedule(schedule, schedule.order.works(), config, stream);
 }
 
 int wgmma_cluster_capacity(int size) {
@@ -31,5 +31,10 @@ int wgmma_cluster_capacity(int size) {
   }
   return capacity;
 }
+
+const Registered<LinearParams> kRegistered("wgmma", [](const auto& p, const Call& call) {
+  const auto [tile_tokens, splits] = call.config<2>();
+  linear_wgmma(p, {tile_tokens, splits}, call.stream);
+});
 
 }  // namespace nvfp4

@@ -10,6 +10,7 @@
 #include <tuple>
 #include <vector>
 
+#include "../nvfp4_gemv/backends/wgmma_costs.h"
 #include "sm90a/linear_wgmma.h"
 
 namespace nvfp4::sm90a {
@@ -27,8 +28,7 @@ struct Spread {
   int slot_size;  // of one CTA's sums
 };
 
-// Works of one size. Times are microseconds on an H100, and only their ratios matter.
-// nvfp4_gemv/dispatch/wgmma.py has the same fit, to choose the kernel with no binary at hand.
+// Works of one size.
 struct WorkRun {
   int works;
   int stages;
@@ -40,11 +40,11 @@ struct WorkRun {
   }
 
   float stage_time() const {
-    return std::max(0.78f + 0.0058f * tile_tokens, 0.45f + 0.0081f * tile_tokens);
+    return std::max(kDecodingStage(tile_tokens), kMultiplyingStage(tile_tokens));
   }
-  float store_time() const { return 1.0f + 0.004f * tile_tokens; }
-  float send_time() const { return 0.7f + 0.009f * tile_tokens; }
-  float collect_time() const { return 0.2f + 0.006f * tile_tokens; }
+  float store_time() const { return kStore(tile_tokens); }
+  float send_time() const { return kSend(tile_tokens); }
+  float collect_time() const { return kCollect(tile_tokens); }
   float whole_time() const { return stages * stage_time() + store_time(); }
 };
 

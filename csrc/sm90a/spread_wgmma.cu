@@ -31,7 +31,11 @@ void linear_wgmma_spread(const LinearParams& p, const GroupedWgmmaConfig& config
   const SpreadSchedule schedule{{problem, order}, make_spread({run}, ctas, config)};
   launch_dependent<clear_flags_kernel>({1, kSpreadFlagBytes / sizeof(uint4)}, stream,
                                        static_cast<uint4*>(config.workspace));
-  launch_dense(schedule, schedule.spread.ctas, tile, stream);
+  launch_schedule(schedule, schedule.spread.ctas, tile, stream);
 }
+
+const Registered<LinearParams> kRegistered("wgmma_spread", [](const auto& p, const Call& call) {
+  linear_wgmma_spread(p, {call.config<1>()[0], call.workspace, call.workspace_bytes}, call.stream);
+});
 
 }  // namespace nvfp4

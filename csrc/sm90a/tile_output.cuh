@@ -112,14 +112,12 @@ class TileOutput {
   template <int kCount>
   __device__ void store_gated(const RowEpilogue (&rows)[2], const float (&sums)[kCount], int begin,
                               int end) const {
-    const int64_t stride = p_.out.row_stride;
-    uint16_t* out =
-        static_cast<uint16_t*>(p_.out.data) + output_index(p_.out, tile_.batch, token(), row_ / 2);
+    const Outputs out(p_, tile_.batch, token(), row_);
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       const int offset = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
-      const float value = silu_mul(rows[0].apply(sums[at]), rows[1].apply(sums[at + 2]));
-      if (offset >= begin && offset < end) out[offset * stride] = round_pair(p_.out.type, value, 0);
+      out.store_gated(offset, 0, rows[0].apply(sums[at]), rows[1].apply(sums[at + 2]),
+                      offset >= begin && offset < end);
     }
   }
 

@@ -92,12 +92,16 @@ struct Problem {
 
 inline Pairs pairs_of(const LinearParams& p) {
   const OutputMatrix& out = p.out;
-  if (p.beta != 0 || p.token_scales.data || !aligned_to(4, out.data, 2 * out.batch_stride))
-    return Pairs::kNone;
+  if (!p.is_by_row() || !aligned_to(4, out.data, 2 * out.batch_stride)) return Pairs::kNone;
   if (out.column_stride == 1 && aligned_to(2, out.row_stride, p.n)) return Pairs::kOfRows;
   if (out.row_stride == 1 && out.batch_stride != 0 && aligned_to(2, out.column_stride, p.tokens))
     return Pairs::kOfTokens;
   return Pairs::kNone;
+}
+
+// The tokens of each tile, if as few tiles as hold them take equal shares.
+inline int even_share(int64_t tokens, int tile_tokens) {
+  return ceil_div(tokens, ceil_div(tokens, tile_tokens));
 }
 
 // TMA fills rows past the last token far more slowly than it loads them, so the tiles take equal
@@ -108,7 +112,7 @@ inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config,
   require(config.tile_tokens > 0 && config.tile_tokens == tile_that_holds(config.tile_tokens) &&
               config.splits >= 1 && config.splits <= ceil_div(p.k, kStageK),
           "invalid configuration for the wgmma kernel");
-  const int64_t share = evenly_cut ? ceil_div(p.tokens, ceil_div(p.tokens, config.tile_tokens))
+  const int64_t share = evenly_cut ? even_share(p.tokens, config.tile_tokens)
                                    : std::min<int64_t>(p.tokens, config.tile_tokens);
   const int loaded_tokens = share + share % 2;  // so that no tile parts a pair of outputs
   const WordRows x{

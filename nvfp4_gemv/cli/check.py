@@ -6,9 +6,9 @@ import argparse
 
 import torch
 
+from ..backends.target import target_of
 from ..bench.suite import Row, format_table
-from ..dispatch import OPERATIONS, kernels
-from ..testing.cases import CASES, Case
+from ..testing.cases import CASES, Case, Scope, kernels_to_check
 from .info import describe_build, describe_device, parse_device
 
 
@@ -34,10 +34,11 @@ def run(args: argparse.Namespace) -> int:
     print(f"{describe_build()}\n{describe_device(device)}\n", flush=True)
     rows: list[Row] = []
     total_failed = 0
-    for op in OPERATIONS:
-        for kernel in kernels(op, device):
+    quick = args.quick or device.type == "cpu"
+    for op, cases in CASES.items():
+        for kernel in kernels_to_check(op, device):
             errors, failed = [], 0
-            for case in CASES[op](kernel, device, args.quick or device.type == "cpu"):
+            for case in cases(Scope(kernel, device, target_of(device), quick)):
                 error, failure = _judge(case)
                 errors.append(error)
                 if failure:

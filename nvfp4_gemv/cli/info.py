@@ -9,7 +9,9 @@ import torch
 
 from .. import _native
 from .._version import VERSION
-from ..dispatch import OPERATIONS, kernels, target_of
+from ..backends.target import target_of
+from ..core.problems import OPERATIONS
+from ..dispatch import kernels
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

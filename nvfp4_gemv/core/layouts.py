@@ -15,6 +15,11 @@ BAND_ROWS = 128
 QUAD_COLUMNS = 4
 
 
+def batch_first(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a batch-last tensor of rank 1, 2 or 3 as [batches, rows, columns]."""
+    return tensor.permute(2, 0, 1) if tensor.dim() == 3 else tensor[(None,) * (3 - tensor.dim())]
+
+
 def blocked_shape(rows: int, cols: int, batches: int) -> tuple[int, ...]:
     """The shape of the 6-D view."""
     return (32, 4, ceil_div(rows, BAND_ROWS), 4, ceil_div(cols, QUAD_COLUMNS), batches)

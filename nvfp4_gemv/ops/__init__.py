@@ -1,1 +1,1 @@
-"""The public products: their operand checks, and the way from a call to a kernel."""
+"""The public products: each checks its arguments, describes its problem and asks dispatch."""

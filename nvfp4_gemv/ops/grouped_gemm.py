@@ -9,19 +9,14 @@ from typing import Any
 
 import torch
 
-from .. import tuning
+from .. import dispatch
+from ..backends.native import alpha_lists
 from ..core.arguments import require_device, require_dtype, require_tensor
-from ..dispatch import Choice, target_of
-from ..dispatch.gemm import (
-    GROUPED_GEMM_KERNELS,
-    MAX_GROUPS,
-    GroupedProblem,
-    as_linear,
-    choose_grouped_gemm,
-)
-from . import cutlass, decoded
-from .operands import Product, signature, split_alpha, traceable
-from .overlap import require_outputs_apart
+from ..core.epilogue import Epilogue
+from ..core.operands import Product
+from ..core.overlap import require_outputs_apart
+from ..core.problems import MAX_GROUPS, GroupedGemm
+from .checks import signature, split_alpha, traceable
 from .product import INPUTS, Shapes, check_product, empty_result
 
 Tensors = Sequence[torch.Tensor]
@@ -57,7 +52,7 @@ def grouped_gemm(
     if out is None:
         out = [empty_result("gemm", x, y, out_dtype) for x, y in zip(a, b, strict=True)]
     if a:
-        _grouped_gemm_op(*inputs, list(out), *decoded.alpha_lists(factors), out_dtype, kernel)
+        _grouped_gemm_op(*inputs, list(out), *alpha_lists(factors), out_dtype, kernel)
     return list(out)
 
 
@@ -90,10 +85,9 @@ def _in_group(index: int) -> Iterator[None]:
 
 
 def _check_groups(
-    groups: list[tuple[torch.Tensor, ...]], out: Tensors | None, out_dtype: Any, kernel: str
+    groups: list[tuple[torch.Tensor, ...]], out: Tensors | None, out_dtype: Any
 ) -> list[Shapes]:
     checked: list[Shapes] = []
-    named = [row for row in GROUPED_GEMM_KERNELS if row.name == kernel]
     for index, tensors in enumerate(groups):
         with _in_group(index):
             given = None if out is None else signature("out", out[index])
@@ -101,21 +95,26 @@ def _check_groups(
             checked.append(shapes)
             require_device("a", shapes.device, "group 0", checked[0].device)
             require_dtype("out", shapes.dtype, (checked[0].dtype,))
-            if named and not shapes.empty and (refusal := named[0].refusal(shapes.left.k, 1)):
-                raise ValueError(refusal)
     return checked
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_launch(groups: tuple[Shapes, ...], device: torch.device, kernel: str) -> Choice:
-    problems = tuple(as_linear(x.left.rows, x.right.rows, x.left.k, x.left.batches) for x in groups)
-    ready = all(
-        cutlass.scales_are_ready(x.left)
-        and cutlass.scales_are_ready(x.right)
-        and x.right.rows % cutlass.N_MULTIPLE == 0
-        for x in groups
-    )
-    return choose_grouped_gemm(GroupedProblem(problems, ready), target_of(device), kernel)
+def plan_launches(groups: tuple[Shapes, ...], kernel: str) -> list[tuple[list[int], dispatch.Plan]]:
+    """Each launch's groups, and its plan."""
+
+    def plan(indices: list[int]) -> dispatch.Plan:
+        problem = GroupedGemm(tuple(groups[i].gemm() for i in indices))
+        return dispatch.plan(problem, groups[0].device, kernel)
+
+    busy = [index for index, group in enumerate(groups) if not group.empty]
+    if kernel != "auto" or not busy:
+        # A wrong name is no group's fault, but a refusal is.
+        plan([])
+        for index in busy:
+            with _in_group(index):
+                plan([index])
+    launches = (busy[first : first + MAX_GROUPS] for first in range(0, len(busy), MAX_GROUPS))
+    return [(indices, plan(indices)) for indices in launches]
 
 
 def _run(
@@ -131,17 +130,8 @@ def _run(
     groups: list[tuple[torch.Tensor, ...]] = list(zip(a, b, sfa, sfb, strict=True))
     if not groups:
         return []
-    shapes = _check_groups(groups, out, out_dtype, kernel)
-    device = shapes[0].device
-    busy = [index for index, group in enumerate(shapes) if not group.empty]
-    launches = [busy[first : first + MAX_GROUPS] for first in range(0, len(busy) or 1, MAX_GROUPS)]
-    choices = [plan_launch(tuple(shapes[i] for i in some), device, kernel) for some in launches]
-    if tuning.in_use and kernel == "auto" and busy:
-        trial = functools.partial(_run, a, b, sfa, sfb, None, factors, shapes[0].dtype)
-        case = tuning.Case("grouped_gemm", device, tuple((x.left, x.right) for x in shapes))
-        if winner := tuning.overruling(case, choices[0].name, trial):
-            return _run(a, b, sfa, sfb, out, factors, out_dtype, winner)
-
+    shapes = _check_groups(groups, out, out_dtype)
+    launches = plan_launches(tuple(shapes), kernel)
     if out is None:
         out = [group.new_result() for group in shapes]
     else:
@@ -156,21 +146,18 @@ def _run(
     for group, result in zip(shapes, out, strict=True):
         if group.empty:
             result.detach().zero_()
-    for some, choice in zip(launches, choices, strict=True):
-        if some:
-            products = [shapes[i].product(*groups[i], out[i], *factors[i]) for i in some]
-            _launch(choice, products, device)
+
+    def product(index: int) -> Product:
+        left, right, scale, number = *shapes[index][:2], *factors[index]
+        return Product(
+            left.matrix(a[index], sfa[index]),
+            right.matrix(b[index], sfb[index]),
+            Epilogue(out[index], number, scale),
+        )
+
+    for indices, plan in launches:
+        plan.launch([product(index) for index in indices])
     return list(out)
-
-
-def _launch(choice: Choice, products: list[Product], device: torch.device) -> None:
-    if choice.name == "cpu":
-        for product in products:
-            decoded.gemm("cpu", product, 0.0, ())
-    elif choice.name.startswith("cutlass"):
-        cutlass.grouped_gemm(products, choice.config[0], target_of(device).sm_count)
-    else:
-        decoded.grouped_gemm(choice.name, products, choice.config)
 
 
 @torch.library.custom_op("nvfp4_gemv::grouped_gemm", mutates_args=("out",))

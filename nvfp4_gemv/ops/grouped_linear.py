@@ -7,26 +7,15 @@ from typing import Any
 
 import torch
 
-from .. import tuning
-from .._native import ops
+from .. import dispatch
 from ..core.arguments import require_device, require_dtype, require_tensor
+from ..core.epilogue import Epilogue
 from ..core.formats import as_bytes
+from ..core.operands import Layer, Operand
+from ..core.problems import MAX_EXPERTS, Experts
 from ..core.tensor import NVFP4Tensor, require_nvfp4
-from ..dispatch import Choice, target_of
-from ..dispatch.experts import MAX_EXPERTS, choose_experts
-from ..dispatch.target import LinearProblem
-from . import cpu
-from .linear import aligned_rows, follow_autocast
-from .operands import (
-    Metadata,
-    Operand,
-    Signature,
-    check_activations,
-    check_operand,
-    output_columns,
-    readable,
-    signature,
-)
+from .checks import Metadata, Signature, check_activations, check_operand, output_columns, signature
+from .linear import aligned_rows, follow_autocast, raw_scales
 
 
 def grouped_linear(
@@ -41,7 +30,8 @@ def grouped_linear(
 
     Args:
         x: [T, K], bfloat16 or float16, sorted by expert.
-        weight: [E, N, K], with one global scale, one for each expert, or one for each row.
+        weight: [E, N, K], in either scale layout, with one global scale, one for each expert, or
+            one for each row.
         offsets: int32 [E] on the device: each expert's end row. The kernel reads it, so there is no
             sync. One that falls counts as the largest before it, and one past T as T.
         gated: As in `linear`: pairs of rows give `silu(gate) * value`.
@@ -56,12 +46,12 @@ def grouped_linear(
     x = follow_autocast(x)
     # There is no gradient, and as an operator it says so when one is asked for.
     if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()):
-        codes, scales = as_bytes(weight.data), as_bytes(weight.scales)
+        codes, scales = as_bytes(weight.data), as_bytes(raw_scales(weight))
         result: torch.Tensor = _experts_op(
             x, codes, scales, weight.global_scale, offsets, gated, kernel
         )
         return result
-    return _run(x, weight.data, weight.scales, weight.global_scale, offsets, gated, kernel)
+    return _run(x, weight.data, raw_scales(weight), weight.global_scale, offsets, gated, kernel)
 
 
 def _run(
@@ -75,9 +65,8 @@ def _run(
 ) -> torch.Tensor:
     if codes.dim() != 3:
         raise ValueError(f"weight has {codes.dim()} dimensions; expected [E, N, K]")
-    run = functools.partial(_run, x, codes, scales, global_scale, offsets, gated)
-    codes, scales = codes.permute(1, 2, 0), scales.permute(1, 2, 0)
-    weight, choice = plan_experts(
+    codes, scales = codes.permute(1, 2, 0), scales.permute(1, 2, 0) if scales.dim() == 3 else scales
+    weight, plan = plan_experts(
         (x.shape, x.dtype, x.device),
         signature("weight", codes),
         signature("weight.scales", scales),
@@ -87,26 +76,18 @@ def _run(
     out = x.new_empty((len(x), output_columns(weight.rows, gated)))
     if 0 in (len(x), weight.rows, weight.k, weight.batches):
         return out.zero_()
-    if tuning.in_use and kernel == "auto":
-        case = tuning.Case("grouped_linear", x.device, (len(x), weight))
-        if winner := tuning.overruling(case, choice.name, run):
-            return run(winner)
     if global_scale is not None and global_scale.dim() == 3:
         global_scale = global_scale.permute(1, 2, 0)
-    tensors = (aligned_rows(x, len(x)), *readable(weight, codes, scales), out, global_scale)
-    if choice.name == "cpu":
-        cpu.experts(weight, *tensors, offsets, gated)
-    else:
-        getattr(ops, f"experts_{choice.name}").default(
-            *tensors, offsets.contiguous(), bool(gated), *choice.config
-        )
+    epilogue = Epilogue(out, row_scales=global_scale, gated=bool(gated))
+    x, matrix = aligned_rows(x, len(x)), weight.matrix(codes, scales)
+    plan.launch(Layer(x, matrix, epilogue, offsets=offsets.contiguous()))
     return out
 
 
 @functools.lru_cache(maxsize=4096)
 def plan_experts(
     x: Signature, codes: Signature, scales: Signature, offsets: Signature, kernel: str
-) -> tuple[Operand, Choice]:
+) -> tuple[Operand, dispatch.Plan]:
     meta = Metadata(*codes)
     weight = check_operand("weight", meta, Metadata(*scales))
     if len(x[0]) != 2:
@@ -121,8 +102,8 @@ def plan_experts(
         raise ValueError(
             f"offsets has shape {list(shape)}; expected [{weight.batches}], one an expert"
         )
-    problem = LinearProblem(x[0][0], weight.rows, weight.k, weight.batches)
-    return weight, choose_experts(problem, target_of(device), kernel)
+    problem = Experts(x[0][0], weight.rows, weight.k, weight.batches, weight.blocked)
+    return weight, dispatch.plan(problem, device, kernel)
 
 
 _experts_op = torch.library.custom_op("nvfp4_gemv::grouped_linear", _run, mutates_args=())

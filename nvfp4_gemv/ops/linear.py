@@ -4,45 +4,30 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from .. import tuning
+from .. import dispatch
 from ..core.arguments import require_tensor
+from ..core.epilogue import Epilogue, silu_mul
 from ..core.formats import FLOAT_DTYPES, as_bytes
-from ..core.tensor import NVFP4Tensor, require_nvfp4
-from ..dispatch import Choice, target_of
-from ..dispatch.linear import choose_linear
-from ..dispatch.target import LinearProblem
-from .cpu import silu_mul
-from .decoded import linear_runner
-from .operands import (
+from ..core.operands import Layer, Operand
+from ..core.problems import Linear
+from ..core.tensor import NVFP4Tensor, ScaleLayout, require_nvfp4
+from .checks import (
     Metadata,
-    Operand,
     Signature,
     check_activations,
     check_bias,
     check_weight,
     output_columns,
-    readable,
     signature,
 )
 from .quantized_linear import quantized_linear_op
 
 # How many weights the backward pass decodes at a time.
 _BACKWARD_VALUES = 1 << 26
-
-
-class Plan(NamedTuple):
-    """All that follows from a call's metadata."""
-
-    weight: Operand
-    tokens: int
-    shape: tuple[int, ...]
-    choice: Choice
-    run: Callable[..., None]
 
 
 def linear(
@@ -59,7 +44,7 @@ def linear(
     Args:
         x: [..., K], bfloat16 or float16. An NVFP4Tensor goes through `gemm`'s kernels, and gives
             bfloat16.
-        weight: [N, K], with one global scale or one for each row.
+        weight: [N, K], in either scale layout, with one global scale or one for each row.
         bias: [N]. It and the global scale are applied in float32, before rounding.
         static_weight: A promise that no work still in flight writes the weight, which lets the
             kernel load it while the one before finishes.
@@ -74,6 +59,8 @@ def linear(
     if bias is not None:
         require_tensor("bias", bias)
     if isinstance(x, NVFP4Tensor):
+        if x.data.dim() != 2:  # blocked scales pad each matrix, so its rows cannot be joined
+            x = x.to_layout("linear")
         product: torch.Tensor = quantized_linear_op(*_parts(x), *_parts(weight), bias, kernel)
         return _gate_afterwards(product) if gated else product
     require_tensor("x", x)
@@ -82,15 +69,21 @@ def linear(
     needs_grad = needs_grad and torch.is_grad_enabled()
     if gated and needs_grad:
         return _gate_afterwards(linear(x, weight, bias, static_weight=static_weight, kernel=kernel))
+    codes, scales = weight.data, raw_scales(weight)
+    if weight.scale_layout == "blocked" and not weight.scales.is_contiguous():
+        static_weight = False  # that may have been a copy
+    run: Any = _run
     if needs_grad or torch.compiler.is_compiling():
-        codes, scales = as_bytes(weight.data), as_bytes(weight.scales)
-        result: torch.Tensor = _linear_op(
-            x, codes, scales, weight.global_scale, bias, static_weight, gated, kernel
-        )
-        return result
-    return _run(
-        x, weight.data, weight.scales, weight.global_scale, bias, static_weight, gated, kernel
+        run, codes, scales = _linear_op, as_bytes(codes), as_bytes(scales)
+    result: torch.Tensor = run(
+        x, codes, scales, weight.global_scale, bias, static_weight, gated, kernel
     )
+    return result
+
+
+def raw_scales(tensor: NVFP4Tensor) -> torch.Tensor:
+    """As operators take them: blocked ones flat, so that their rank tells their layout."""
+    return tensor.scales if tensor.scale_layout == "linear" else tensor.scales.reshape(-1)
 
 
 def _gate_afterwards(product: torch.Tensor) -> torch.Tensor:
@@ -99,7 +92,7 @@ def _gate_afterwards(product: torch.Tensor) -> torch.Tensor:
 
 
 def _parts(tensor: NVFP4Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    return as_bytes(tensor.data), as_bytes(tensor.scales), tensor.scale_or_one()
+    return as_bytes(tensor.data), as_bytes(raw_scales(tensor)), tensor.scale_or_one()
 
 
 def follow_autocast(x: torch.Tensor) -> torch.Tensor:
@@ -118,7 +111,7 @@ def _run(
     gated: bool,
     kernel: str,
 ) -> torch.Tensor:
-    plan = plan_linear(
+    weight, tokens, shape, plan = plan_linear(
         (x.shape, x.dtype, x.device),
         signature("weight", codes),
         signature("weight.scales", scales),
@@ -126,33 +119,15 @@ def _run(
         gated,
         kernel,
     )
-    weight = plan.weight
-    out = x.new_empty(plan.shape)
-    if weight.k == 0 or plan.tokens == 0 or weight.rows == 0:
+    out = x.new_empty(shape)
+    if weight.k == 0 or tokens == 0 or weight.rows == 0:
         return out.zero_() if bias is None else out.copy_(silu_mul(bias) if gated else bias)
-    if tuning.in_use and kernel == "auto":
-        run = functools.partial(_run, x, codes, scales, global_scale, bias, static_weight, gated)
-        case = tuning.Case("linear", x.device, (plan.tokens, weight))
-        if winner := tuning.overruling(case, plan.choice.name, run):
-            return run(winner)
-    codes, scales = readable(weight, codes, scales)
-    # A copy that was just made is work in flight.
+    # A copy that is made here is work in flight.
     static_weight = bool(static_weight) and not (weight.copy_codes or weight.copy_scales)
-    rows = out if len(plan.shape) == 2 else out.view(plan.tokens, -1)
-    x = aligned_rows(x, plan.tokens)
-    plan.run(
-        x,
-        codes,
-        scales,
-        rows,
-        global_scale,
-        None,
-        bias,
-        1.0,
-        0.0,
-        static_weight,
-        bool(gated),
-        *plan.choice.config,
+    rows = out if len(shape) == 2 else out.view(tokens, -1)
+    epilogue = Epilogue(rows, 1.0, global_scale, None, bias, 0.0, bool(gated))
+    plan.launch(
+        Layer(aligned_rows(x, tokens), weight.matrix(codes, scales), epilogue, static_weight)
     )
     return out
 
@@ -175,17 +150,17 @@ def plan_linear(
     bias: Signature | None,
     gated: bool,
     kernel: str,
-) -> Plan:
+) -> tuple[Operand, int, tuple[int, ...], dispatch.Plan]:
+    """The weight, the number of tokens, the result's shape, and the launch."""
     meta = Metadata(*codes)
     weight = check_weight(meta, Metadata(*scales))
     check_activations(x, meta, weight.k)
     if bias is not None:
         check_bias(bias, weight.rows, meta.device)
     tokens = math.prod(x[0][:-1])
-    problem = LinearProblem(tokens, weight.rows, weight.k)
-    choice = choose_linear(problem, target_of(meta.device), kernel)
-    shape = (*x[0][:-1], output_columns(weight.rows, gated))
-    return Plan(weight, tokens, shape, choice, linear_runner(choice.name, weight))
+    problem = Linear(tokens, weight.rows, weight.k, blocked=weight.blocked)
+    plan = dispatch.plan(problem, meta.device, kernel)
+    return weight, tokens, (*x[0][:-1], output_columns(weight.rows, gated)), plan
 
 
 _linear_op = torch.library.custom_op("nvfp4_gemv::linear", _run, mutates_args=())
@@ -207,7 +182,8 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
         n, k = codes.shape[0], 2 * codes.shape[1]
-        weight = NVFP4Tensor(codes, scales, global_scale)
+        layout: ScaleLayout = "linear" if scales.dim() == 2 else "blocked"
+        weight = NVFP4Tensor(codes, scales, global_scale, scale_layout=layout).to_layout("linear")
         step = max(1, _BACKWARD_VALUES // max(1, n * 16)) * 16
         parts = [
             rows @ weight.columns(i, i + step).dequantize(grad.dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from .._native import has_kernels, ops
+from ..core.formats import HALF_DTYPES
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
@@ -15,7 +16,7 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     """`torch.rms_norm` over the weight's dimensions, with no gradient where the kernel runs."""
     suits_kernel = (
         has_kernels(x)
-        and x.dtype in (torch.float16, torch.bfloat16)
+        and x.dtype in HALF_DTYPES
         and (weight.dtype, weight.device, weight.shape) == (x.dtype, x.device, x.shape[-1:])
         and x.numel() > 0
         and weight.numel() % 8 == 0

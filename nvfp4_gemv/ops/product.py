@@ -4,32 +4,17 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from .. import tuning
-from .._native import ops
+from .. import dispatch
 from ..core.arguments import require_tensor
-from ..dispatch import Choice, target_of
-from ..dispatch.gemm import as_linear, choose_gemm
-from ..dispatch.gemv import GemvProblem, choose_gemv
-from . import cpu, cutlass, decoded
-from .operands import (
-    Matrix,
-    Metadata,
-    Operand,
-    Product,
-    Signature,
-    check_output,
-    check_pair,
-    readable,
-    signature,
-    split_alpha,
-    traceable,
-)
-from .overlap import byte_span, require_apart
+from ..core.epilogue import Epilogue
+from ..core.operands import Operand, Product
+from ..core.overlap import byte_span, require_apart
+from ..core.problems import PADDED_N, Gemm, Gemv
+from .checks import Metadata, Signature, check_output, check_pair, signature, split_alpha, traceable
 
 INPUTS = ("a", "b", "sfa", "sfb")
 
@@ -106,12 +91,9 @@ class Shapes(NamedTuple):
     def new_result(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
-    def product(self, *arguments: Any) -> Product:
-        """Takes a, b, sfa, sfb, out and the two forms of alpha."""
-        a, b, sfa, sfb, out, *factor = arguments
-        left = Matrix(self.left, *readable(self.left, a, sfa))
-        right = Matrix(self.right, *readable(self.right, b, sfb))
-        return Product(left, right, out.unsqueeze(1) if out.dim() == 1 else out, *factor)
+    def gemm(self) -> Gemm:
+        left, right = self.left, self.right
+        return Gemm(left.rows, right.rows, left.k, left.batches, left.blocked and right.blocked)
 
 
 def _result_layout(
@@ -136,7 +118,7 @@ def check_product(op: str, *arguments: Any) -> Shapes:
     *signatures, out_dtype = arguments
     tensors = [Metadata(*fields) for fields in signatures if fields is not None]
     left, right = check_pair(*tensors[:4])
-    if op == "gemv" and right.rows not in (1, cutlass.PADDED_N):
+    if op == "gemv" and right.rows not in (1, PADDED_N):
         raise ValueError(
             f"b has N = {right.rows}; expected 1, or 128 with the vector in row 0. "
             "Use gemm for a matrix."
@@ -149,34 +131,20 @@ def check_product(op: str, *arguments: Any) -> Shapes:
     return Shapes(left, right, shape, strides, dtype, device, empty, spans)
 
 
-class Plan(NamedTuple):
-    shapes: Shapes
-    choice: Choice
-    # A streaming GEMV takes microseconds, so its operator is called with nothing in between.
-    streaming: Callable[..., None] | None = None
-    copies: bool = True
-
-
 @functools.lru_cache(maxsize=4096)
-def plan_product(op: str, kernel: str, *arguments: Signature | torch.dtype | None) -> Plan:
+def plan_product(
+    op: str, kernel: str, *arguments: Signature | torch.dtype | None
+) -> tuple[Shapes, dispatch.Plan]:
     shapes = check_product(op, *arguments)
-    left, right, target = shapes.left, shapes.right, target_of(shapes.device)
-    if op == "gemm":
-        product = as_linear(left.rows, right.rows, left.k, left.batches)
-        return Plan(shapes, choose_gemm(product, target, kernel))
-    problem = GemvProblem(left.rows, left.k, left.batches, left.blocked and right.blocked)
-    choice = choose_gemv(problem, target, kernel)
-    if choice.name == "cpu" or choice.name.startswith("cutlass"):
-        return Plan(shapes, choice)
-    operator = ops.gemv_ring if choice.name == "ring" else ops.gemv_portable
-    copies = any(x.copy_codes or x.copy_scales for x in (left, right))
-    return Plan(shapes, choice, operator.default, copies)
+    whole = shapes.gemm()
+    problem = Gemv(whole.m, whole.k, whole.batches, whole.blocked) if op == "gemv" else whole
+    return shapes, dispatch.plan(problem, shapes.device, kernel)
 
 
 def kernel_for(a: torch.Tensor, b: torch.Tensor, sfa: torch.Tensor, sfb: torch.Tensor) -> str:
     """The kernel that `gemv` picks for these operands."""
     signatures = map(signature, INPUTS, (a, b, sfa, sfb))
-    return plan_product("gemv", "auto", *signatures, None, None).choice.name
+    return plan_product("gemv", "auto", *signatures, None, None)[1].choice.kernel.name
 
 
 def _run(
@@ -191,7 +159,7 @@ def _run(
     out_dtype: torch.dtype | None,
     kernel: str,
 ) -> torch.Tensor:
-    shapes, choice, streaming, copies = plan_product(
+    shapes, plan = plan_product(
         op,
         kernel,
         signature("a", a),
@@ -201,52 +169,22 @@ def _run(
         None if out is None else signature("out", out),
         out_dtype,
     )
-    factor = split_alpha(alpha, shapes.device)
-    if tuning.in_use and kernel == "auto" and not shapes.empty:
-        inputs = (op, a, b, sfa, sfb)
-        if winner := _overruling(inputs, out, alpha, beta, shapes, choice.name):
-            return _run(*inputs, out, alpha, beta, out_dtype, winner)
+    scale, number = split_alpha(alpha, shapes.device)
     if out is None:
         out = shapes.new_result()
     else:
         for label, tensor, span in zip(INPUTS, (a, b, sfa, sfb), shapes.spans, strict=False):
             require_apart(out, shapes.spans[-1], label, tensor, span)
-        if factor[0] is not None:
-            require_apart(out, shapes.spans[-1], "alpha", factor[0], 4)
+        if scale is not None:
+            require_apart(out, shapes.spans[-1], "alpha", scale, 4)
         torch.autograd.graph.increment_version(out)
 
     if shapes.empty:
         out.detach()[...] = beta * out.detach().float() if beta != 0 else 0.0
-    elif streaming is not None:
-        if copies:
-            (a, sfa), (b, sfb) = readable(shapes.left, a, sfa), readable(shapes.right, b, sfb)
-        streaming(a, b, sfa, sfb, out, *factor, *choice.config)
     else:
-        _multiply(op, choice, shapes.product(a, b, sfa, sfb, out, *factor), beta)
+        epilogue = Epilogue(out, number, scale, None, None, beta)
+        plan.launch(Product(shapes.left.matrix(a, sfa), shapes.right.matrix(b, sfb), epilogue))
     return out
-
-
-def _overruling(
-    inputs: Any, out: Any, alpha: float | torch.Tensor, beta: float, shapes: Shapes, default: str
-) -> str | None:
-    def trial(kernel: str) -> torch.Tensor:
-        op, a, b, sfa, sfb = inputs
-        old = out.detach().clone() if beta != 0 else None
-        return _run(op, a, b, sfa, sfb, old, alpha, beta, shapes.dtype, kernel)
-
-    case = tuning.Case(inputs[0], shapes.device, (shapes.left, shapes.right))
-    return tuning.overruling(case, default, trial)
-
-
-def _multiply(op: str, choice: Choice, product: Product, beta: float) -> None:
-    if op == "gemv" and choice.name == "cpu":
-        cpu.gemv(product)
-    elif op == "gemv":
-        cutlass.gemv(product, choice.config[0])
-    elif choice.name.startswith("cutlass"):
-        cutlass.gemm(product, beta, choice.config[0])
-    else:
-        decoded.gemm(choice.name, product, beta, choice.config)
 
 
 # Dynamo cannot trace a path that looks at addresses, so compiled code calls it as one operator.

@@ -8,34 +8,13 @@ from typing import Any
 
 import torch
 
-from .. import tuning
-from ..dispatch import Choice, Target, target_of
-from ..dispatch.gemm import choose_gemm
-from ..dispatch.linear import choose_linear
-from ..dispatch.target import LinearProblem
-from . import cutlass, decoded
-from .operands import (
-    Matrix,
-    Metadata,
-    Product,
-    check_activations,
-    check_bias,
-    check_operand,
-    check_weight,
-    readable,
-    signature,
-)
+from .. import dispatch
+from ..core.epilogue import Epilogue
+from ..core.operands import Product
+from ..core.problems import Gemm
+from .checks import Metadata, check_activations, check_bias, check_operand, check_weight, signature
 
-
-@functools.lru_cache(maxsize=4096)
-def _choose(problem: LinearProblem, target: Target, plain: bool, kernel: str) -> Choice:
-    """`plain` is whether CUTLASS's epilogue can apply the scales and the bias."""
-    if not plain and kernel.startswith("cutlass"):
-        raise ValueError(f"kernel {kernel!r} expects single global scales, and a bfloat16 bias")
-    choice = choose_gemm(problem, target, kernel)
-    if plain and choice.name.startswith("cutlass"):
-        return choice
-    return choose_linear(problem, target, kernel)
+plan_quantized = functools.lru_cache(maxsize=4096)(dispatch.plan)
 
 
 def _run(
@@ -55,39 +34,26 @@ def _run(
     if bias is not None:
         check_bias((bias.shape, bias.dtype, bias.device), right.rows, meta.device)
     tokens = math.prod(leading)
-    given = (x_codes, x_scales)
-    x_codes, x_scales = (x.reshape(tokens, x.shape[-1]) for x in given)
+    if x_codes.dim() != 2:
+        x_codes, x_scales = (x.reshape(tokens, x.shape[-1]) for x in (x_codes, x_scales))
     left = check_operand("x", *(Metadata(*signature("x", x)) for x in (x_codes, x_scales)))
 
-    # CUTLASS's epilogue has one alpha, and takes the bias as the old value of the output.
-    plain = token_scales.numel() == row_scales.numel() == 1 and (
+    one_scale = token_scales.numel() == row_scales.numel() == 1 and (
         bias is None or bias.dtype == torch.bfloat16
     )
-    problem = LinearProblem(tokens, right.rows, right.k)
-    choice = _choose(problem, target_of(meta.device), plain, kernel)
+    blocked = left.blocked and right.blocked
+    problem = Gemm(tokens, right.rows, right.k, 1, blocked, layer=True, one_scale=one_scale)
+    plan = plan_quantized(problem, meta.device, kernel)
 
     result = codes.new_empty((*leading, right.rows), dtype=torch.bfloat16)
-    out = result.view(tokens, right.rows)
-    if 0 in problem:
+    if 0 in (tokens, right.rows, right.k):
         return result.zero_() if bias is None else result.copy_(bias)
-    if tuning.in_use and kernel == "auto":
-        run = functools.partial(_run, *given, token_scales, codes, scales, row_scales, bias)
-        case = tuning.Case("gemm", meta.device, (left, right, plain))
-        if winner := tuning.overruling(case, choice.name, run):
-            return run(winner)
-    x, weight = (
-        Matrix(left, *readable(left, x_codes, x_scales)),
-        Matrix(right, *readable(right, codes, scales)),
-    )
-    if choice.name.startswith("cutlass"):
-        if bias is not None:
-            out.copy_(bias)
-        product = Product(x, weight, out, token_scales.view(()) * row_scales.view(()), 1.0)
-        cutlass.gemm(product, float(bias is not None), choice.config[0])
+    if token_scales.numel() > 1:
+        token_scales = token_scales.expand(*leading, 1).reshape(tokens, 1)
     else:
-        each = token_scales.expand(*leading, 1).reshape(tokens, 1)
-        tensors = (decoded.decode(x), weight.codes, weight.scales, out, row_scales, each, bias)
-        decoded.linear_runner(choice.name, right)(*tensors, 1.0, 0.0, False, False, *choice.config)
+        token_scales = token_scales.view(())
+    epilogue = Epilogue(result.view(tokens, right.rows), 1.0, row_scales, token_scales, bias)
+    plan.launch(Product(left.matrix(x_codes, x_scales), right.matrix(codes, scales), epilogue))
     return result
 
 

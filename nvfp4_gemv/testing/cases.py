@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 
-from ..core.formats import HALF_DTYPES
-from ..dispatch import takes
+from ..backends.target import Target
+from ..core.formats import FLOAT_DTYPES, HALF_DTYPES
+from ..core.layouts import from_blocked, to_blocked
+from ..core.problems import OPERATIONS, Experts, Gemm, Gemv, GroupedGemm, Linear, Problem
+from ..core.tensor import NVFP4Tensor
+from ..dispatch.choice import kernels, takes
 from ..ops.grouped_gemm import grouped_gemm
 from ..ops.grouped_linear import grouped_linear
 from ..ops.linear import linear
+from ..ops.norm import rms_norm
 from ..ops.product import gemm, gemv
+from ..ops.quantize import quantize
 from .reference import (
     Expected,
     Operands,
     exact_experts,
     exact_linear,
+    exact_norm,
+    exact_values,
     random_values,
     random_weight,
     safe_alpha,
@@ -29,6 +38,18 @@ class Case(NamedTuple):
     label: str
     run: Callable[..., torch.Tensor]
     expected: Expected
+
+
+class Scope(NamedTuple):
+    """Which cases to make."""
+
+    kernel: str
+    device: torch.device  # of their tensors
+    target: Target  # where they are to run
+    quick: bool
+
+    def takes(self, problem: Problem) -> bool:
+        return takes(self.kernel, problem, self.target)
 
 
 _SMALL_GEMV = [
@@ -44,9 +65,10 @@ _SMALL_GEMV = [
 _LARGE_GEMV = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4), (151936, 1024, 1)]
 
 
-def _gemv_cases(kernel: str, device: torch.device, quick: bool) -> Iterator[Case]:
+def _gemv_cases(scope: Scope) -> Iterator[Case]:
+    kernel, device, _, quick = scope
     for m, k, batches in _SMALL_GEMV + ([] if quick else _LARGE_GEMV):
-        if not takes("gemv", kernel, k):
+        if not scope.takes(Gemv(m, k, batches)):
             continue
         plain = Operands.random(m, k, batches, device)
         alpha = safe_alpha(k)
@@ -85,9 +107,10 @@ def _plain_and_gated(case: Case) -> Iterator[Case]:
         yield Case(f"{case.label} gated", run, case.expected.gated())
 
 
-def _linear_cases(kernel: str, device: torch.device, quick: bool) -> Iterator[Case]:
+def _linear_cases(scope: Scope) -> Iterator[Case]:
+    kernel, device, _, quick = scope
     for tokens, n, k in _SMALL_LINEAR + ([] if quick else _LARGE_LINEAR):
-        if not takes("linear", kernel, k, tokens):
+        if not scope.takes(Linear(tokens, n, k)):
             continue
         weight = random_weight((n, k), device, per_row=True)
         for dtype in HALF_DTYPES:
@@ -109,20 +132,20 @@ _SMALL_GEMM = [
 _LARGE_GEMM = [(128, 7168, 2048, 1), (1024, 1024, 4096, 2)]
 
 
-def _gemm_problems(op: str, kernel: str, device: torch.device, quick: bool) -> list[Operands]:
+def _gemm_operands(scope: Scope, problem_of: Callable[[Gemm], Problem]) -> list[Operands]:
     return [
-        Operands.random(m, k, batches, device, n=n)
-        for m, n, k, batches in _SMALL_GEMM + ([] if quick else _LARGE_GEMM)
-        if takes(op, kernel, k, min(m, n))
+        Operands.random(m, k, batches, scope.device, n=n)
+        for m, n, k, batches in _SMALL_GEMM + ([] if scope.quick else _LARGE_GEMM)
+        if scope.takes(problem_of(Gemm(m, n, k, batches)))
     ]
 
 
-def _gemm_cases(kernel: str, device: torch.device, quick: bool) -> Iterator[Case]:
-    for plain in _gemm_problems("gemm", kernel, device, quick):
+def _gemm_cases(scope: Scope) -> Iterator[Case]:
+    for plain in _gemm_operands(scope, lambda problem: problem):
         expected = plain.expected(_GEMM_ALPHA)
         for operands, dtype in ((plain, torch.float16), (plain.blocked(), torch.bfloat16)):
             run = functools.partial(
-                gemm, *operands, alpha=_GEMM_ALPHA, out_dtype=dtype, kernel=kernel
+                gemm, *operands, alpha=_GEMM_ALPHA, out_dtype=dtype, kernel=scope.kernel
             )
             yield Case(f"a={list(plain.a.shape)} b={list(plain.b.shape)} {dtype}", run, expected)
 
@@ -131,14 +154,14 @@ def _joined(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
-def _grouped_gemm_cases(kernel: str, device: torch.device, quick: bool) -> Iterator[Case]:
-    plain = _gemm_problems("grouped_gemm", kernel, device, quick)
+def _grouped_gemm_cases(scope: Scope) -> Iterator[Case]:
+    plain = _gemm_operands(scope, lambda problem: GroupedGemm((problem,)))
     expected = Expected(*map(_joined, zip(*(x.expected(_GEMM_ALPHA) for x in plain), strict=True)))
 
     def run(groups: list[Operands], dtype: torch.dtype) -> torch.Tensor:
         a, b, sfa, sfb = zip(*groups, strict=True)
         return _joined(
-            grouped_gemm(a, b, sfa, sfb, alpha=_GEMM_ALPHA, out_dtype=dtype, kernel=kernel)
+            grouped_gemm(a, b, sfa, sfb, alpha=_GEMM_ALPHA, out_dtype=dtype, kernel=scope.kernel)
         )
 
     for groups, dtype in ((plain, torch.float16), ([x.blocked() for x in plain], torch.bfloat16)):
@@ -155,9 +178,10 @@ _SMALL_EXPERTS = [
 _LARGE_EXPERTS = [((1, 0, 0, 0) * 8, 1536, 2048), ((300, 17, 0, 129), 2048, 4096)]
 
 
-def _expert_cases(kernel: str, device: torch.device, quick: bool) -> Iterator[Case]:
+def _expert_cases(scope: Scope) -> Iterator[Case]:
+    kernel, device, _, quick = scope
     for counts, n, k in _SMALL_EXPERTS + ([] if quick else _LARGE_EXPERTS):
-        if not takes("grouped_linear", kernel, k):
+        if not scope.takes(Experts(sum(counts), n, k, len(counts))):
             continue
         weight = random_weight((len(counts), n, k), device, per_row=True)
         offsets = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
@@ -168,11 +192,39 @@ def _expert_cases(kernel: str, device: torch.device, quick: bool) -> Iterator[Ca
             yield from _plain_and_gated(Case(label, run, exact_experts(x, weight, offsets)))
 
 
-# For each operation: (kernel, device, quick) -> cases.
-CASES = {
-    "gemv": _gemv_cases,
-    "gemm": _gemm_cases,
-    "grouped_gemm": _grouped_gemm_cases,
-    "linear": _linear_cases,
-    "grouped_linear": _expert_cases,
+def _round_trip(x: torch.Tensor) -> torch.Tensor:
+    packed = quantize(x, 2.0**-7)
+    scales = from_blocked(to_blocked(packed.scales), *packed.scales.shape)
+    return NVFP4Tensor(packed.data, scales).dequantize(x.dtype)
+
+
+def _conversion_cases(scope: Scope) -> Iterator[Case]:
+    for dtype in FLOAT_DTYPES:
+        x = random_values((131, 80), dtype, scope.device)
+        packed = quantize(x.cpu(), 2.0**-7)
+        values = exact_values(packed.data, packed.scales).to(x.device)
+        expected = Expected(values, torch.zeros_like(values))
+        yield Case(f"{dtype}", functools.partial(_round_trip, x), expected)
+
+
+def _norm_cases(scope: Scope) -> Iterator[Case]:
+    for width, dtype in itertools.product((72, 4104), HALF_DTYPES):
+        x, weight = (random_values(x, dtype, scope.device, len(x)) for x in ((3, width), (width,)))
+        run = functools.partial(rms_norm, x, weight, 1e-5)
+        yield Case(f"width={width} {dtype}", run, exact_norm(x, weight, 1e-5))
+
+
+CASES: dict[str, Callable[[Scope], Iterator[Case]]] = {
+    Gemv.op: _gemv_cases,
+    Gemm.op: _gemm_cases,
+    GroupedGemm.op: _grouped_gemm_cases,
+    Linear.op: _linear_cases,
+    Experts.op: _expert_cases,
+    "conversions": _conversion_cases,
+    "rms_norm": _norm_cases,
 }
+
+
+def kernels_to_check(op: str, device: torch.device) -> list[str]:
+    """The conversions and the norm offer no choice."""
+    return kernels(op, device) if op in OPERATIONS else ["auto"]

@@ -160,3 +160,9 @@ def exact_experts(x: torch.Tensor, weight: NVFP4Tensor, offsets: torch.Tensor) -
                 x[begin:end], own
             )
     return expected
+
+
+def exact_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> Expected:
+    wide = x.double()
+    values = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.double()
+    return Expected(values, torch.zeros_like(values))

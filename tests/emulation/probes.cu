@@ -8,7 +8,7 @@
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
 
-namespace {
+namespace probes {
 
 using namespace cute;
 using Operand = cutlass::nv_float4_t<cutlass::float_e2m1_t>;
@@ -38,7 +38,9 @@ __global__ void round_kernel(const float2* values, uint8_t* codes) {
 
 __global__ void idle_kernel() {}
 
-}  // namespace
+}  // namespace probes
+
+using namespace probes;
 
 // Each returns 0 on success.
 extern "C" {

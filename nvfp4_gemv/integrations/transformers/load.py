@@ -13,12 +13,12 @@ import torch
 import transformers
 from tqdm.auto import tqdm
 
+from ...backends.target import target_of
 from ...checkpoint.dialects import Checkpoint, Weight
 from ...checkpoint.files import GENERATION_CONFIG, read_json
 from ...core.arguments import require_dtype
 from ...core.formats import HALF_DTYPES
 from ...core.tensor import NVFP4Tensor
-from ...dispatch import target_of
 from ...nn import NVFP4Linear
 from . import parallel
 from .experts import NVFP4Experts, expert_parts

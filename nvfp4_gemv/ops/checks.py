@@ -13,8 +13,9 @@ import torch
 
 from ..core.arguments import require_device, require_dtype, require_tensor, require_whole_blocks
 from ..core.formats import BLOCK, CODE_DTYPES, FLOAT_DTYPES, HALF_DTYPES, SCALE_DTYPES, as_bytes
-from ..core.layouts import blocked_strides, blocked_tiles, check_blocked
-from .overlap import overlaps_itself
+from ..core.layouts import blocked_strides, check_blocked
+from ..core.operands import Operand
+from ..core.overlap import overlaps_itself
 
 MAX_K = 2**30
 
@@ -39,33 +40,6 @@ def signature(name: str, tensor: torch.Tensor) -> Signature:
         raise
 
 
-class Operand(NamedTuple):
-    """A batch of NVFP4 matrices, and which of its tensors the kernels cannot read in place."""
-
-    rows: int
-    k: int
-    batches: int
-    blocked: bool
-    copy_codes: bool
-    copy_scales: bool
-
-
-class Matrix(NamedTuple):
-    """An operand, in tensors that the kernels can read."""
-
-    info: Operand
-    codes: torch.Tensor
-    scales: torch.Tensor
-
-
-class Product(NamedTuple):
-    a: Matrix
-    b: Matrix
-    out: torch.Tensor  # [M, N] or [M, N, L]
-    alpha_tensor: torch.Tensor | None
-    alpha: float
-
-
 def traceable(tensor: torch.Tensor) -> torch.Tensor:
     """Compilers know little of the FP4 dtype."""
     return as_bytes(tensor) if tensor.dtype == torch.float4_e2m1fn_x2 else tensor
@@ -76,11 +50,6 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
     if len(shape) == 1:
         return 1, shape[0], 1
     return shape[0], shape[1], shape[2] if len(shape) == 3 else 1
-
-
-def batch_first(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of a tensor of rank 1, 2 or 3 as [batches, rows, columns]."""
-    return tensor.permute(2, 0, 1) if tensor.dim() == 3 else tensor[(None,) * (3 - tensor.dim())]
 
 
 def _columns_are_contiguous(meta: Metadata) -> bool:
@@ -239,27 +208,3 @@ def split_alpha(
     if isinstance(alpha, numbers.Real):
         return None, float(alpha)
     raise TypeError(f"{name} must be a number or a float32 tensor, got {type(alpha).__name__}")
-
-
-def _compact_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return as_bytes(tensor).clone(memory_format=torch.contiguous_format)
-
-
-def copy_with_k_contiguous(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.dim() < 3:
-        return _compact_copy(tensor)
-    return _compact_copy(batch_first(tensor)).permute(1, 2, 0)
-
-
-def readable(
-    operand: Operand, codes: torch.Tensor, scales: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The operand's tensors, with a compact copy in place of any that kernels cannot read."""
-    if operand.copy_codes:
-        codes = copy_with_k_contiguous(codes)
-    if operand.copy_scales and operand.blocked:
-        tiles = blocked_tiles(scales, operand.rows, operand.k // BLOCK, operand.batches)
-        scales = _compact_copy(tiles).view(-1)
-    elif operand.copy_scales:
-        scales = copy_with_k_contiguous(scales)
-    return codes, scales

@@ -1,20 +1,28 @@
-"""Chooses the wgmma kernel's tile and cluster (csrc/sm90a/kernel.cuh) by estimating their time."""
+"""Estimates the wgmma kernel's time (csrc/sm90a/kernel.cuh) for each tile and cluster."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ..core.formats import ceil_div
-from .target import LinearProblem, Target
+from ..core.problems import Linear
+from .target import Target
 
+_COSTS = {
+    name: (float(fixed), float(per_token))
+    for name, fixed, per_token in re.findall(
+        r"Cost k(\w+)\{(.+)f, (.+)f\}", Path(__file__).with_suffix(".h").read_text()
+    )
+}
 TILE_ROWS = 128
 STAGE_K = 256
 TILE_TOKENS = (32, 64, 96, 128, 160, 192, 256)
 MAX_SPLITS = 8
-SPREAD_FLAG_BYTES = 5120  # kSpreadFlagBytes in csrc/sm90a/linear_wgmma.h
 # Microseconds: to send a tile's sums, and to clear the flags.
 SPREAD_COST = 1.5
 FLAGS_COST = 0.9
@@ -23,6 +31,11 @@ SPREAD_SLOWDOWN = 1.04  # CTAs at different k share no loads of the tokens
 MAX_SPREAD_ROUNDS = 8
 # Shared memory for the slots of x and for the sums that other CTAs of a split send.
 SPARE_BYTES = 176_128
+
+
+def _cost(step: str, tile_tokens: int) -> float:
+    fixed, per_token = _COSTS[step]
+    return fixed + per_token * tile_tokens
 
 
 class WgmmaConfig(NamedTuple):
@@ -39,16 +52,17 @@ class WgmmaConfig(NamedTuple):
         slot = self.tile_tokens * (256 if self.tile_tokens <= 128 else 128)
         return inbox + 3 * slot <= SPARE_BYTES
 
-    def works(self, problem: LinearProblem) -> int:
+    def works(self, problem: Linear) -> int:
         token_tiles = ceil_div(problem.tokens, self.tile_tokens)
         return problem.batches * token_tiles * ceil_div(problem.n, TILE_ROWS)
 
     def work_time(self, k: int) -> float:
         """Microseconds for one tile, fitted to an H100. Only the ratios matter."""
         tokens = self.tile_tokens
-        stage = max(0.78 + 0.0058 * tokens, 0.45 + 0.0081 * tokens)
-        exchange = math.pow(self.splits - 1, 0.8) * (0.6 + 0.004 * tokens)
-        return ceil_div(ceil_div(k, STAGE_K), self.splits) * stage + 0.5 + 0.004 * tokens + exchange
+        stage = max(_cost("DecodingStage", tokens), _cost("MultiplyingStage", tokens))
+        exchange = math.pow(self.splits - 1, 0.8) * _cost("Exchange", tokens)
+        stages = ceil_div(ceil_div(k, STAGE_K), self.splits)
+        return stages * stage + _cost("Store", tokens) + exchange
 
 
 def candidates(k: int) -> list[WgmmaConfig]:
@@ -57,14 +71,14 @@ def candidates(k: int) -> list[WgmmaConfig]:
     return [config for config in configs if config.fits()]
 
 
-def _dense_time(config: WgmmaConfig, problem: LinearProblem, target: Target) -> float:
+def _dense_time(config: WgmmaConfig, problem: Linear, target: Target) -> float:
     capacity = target.cluster_capacity[config.splits - 1]
     rounds = ceil_div(config.works(problem), capacity) if capacity else math.inf
     return rounds * config.work_time(problem.k)
 
 
-def wgmma_config(problem: LinearProblem, target: Target) -> WgmmaConfig:
-    return min(candidates(problem.k), key=lambda config: _dense_time(config, problem, target))
+def ranked_configs(problem: Linear, target: Target) -> list[WgmmaConfig]:
+    return sorted(candidates(problem.k), key=lambda config: _dense_time(config, problem, target))
 
 
 class Estimate(NamedTuple):
@@ -72,9 +86,7 @@ class Estimate(NamedTuple):
     tile_tokens: int  # the largest that a group takes
 
 
-def _grouped_estimate(
-    largest: int, problems: Sequence[LinearProblem], sms: int, spread: bool
-) -> Estimate:
+def _grouped_estimate(largest: int, problems: Sequence[Linear], sms: int, spread: bool) -> Estimate:
     tiles = [(WgmmaConfig(largest, 1).evened(problem.tokens), problem) for problem in problems]
     works = sum(tile.works(problem) for tile, problem in tiles)
     if works == 0:
@@ -90,24 +102,20 @@ def _grouped_estimate(
         return Estimate(max(time, *(tile.work_time(p.k) for tile, p in tiles)), largest)
     if works > MAX_SPREAD_ROUNDS * sms:
         return Estimate(math.inf, largest)
-    collect = 0.2 + 0.006 * largest
+    collect = _cost("Collect", largest)
     ways = min(sms / works, math.sqrt(mean / collect))
     return Estimate(SPREAD_SLOWDOWN * mean / ways + max(ways, 1) * collect + SPREAD_COST, largest)
 
 
-def grouped_estimate(problems: Sequence[LinearProblem], target: Target, spread: bool) -> Estimate:
-    """The best of the grouped kernel's tiles, with whole works or spread (csrc/sm90a/spread.h)."""
-    estimates = (_grouped_estimate(x, problems, target.sm_count, spread) for x in TILE_TOKENS)
-    return min(estimates, key=lambda estimate: (estimate.time, -estimate.tile_tokens))
+def grouped_estimates(problems: Sequence[Linear], target: Target, spread: bool) -> list[Estimate]:
+    """The grouped kernel's tiles, best first, with whole works or spread (csrc/sm90a/spread.h)."""
+    estimates = {_grouped_estimate(x, problems, target.sm_count, spread) for x in TILE_TOKENS}
+    return sorted(estimates, key=lambda estimate: (estimate.time, -estimate.tile_tokens))
 
 
-def spreading_pays(problem: LinearProblem, target: Target) -> bool:
-    whole = _dense_time(wgmma_config(problem, target), problem, target)
-    spread = grouped_estimate([problem], target, True)
+def spreading_pays(problem: Linear, target: Target) -> bool:
+    whole = _dense_time(ranked_configs(problem, target)[0], problem, target)
+    spread = grouped_estimates([problem], target, True)[0]
     # More tensor cores at work lower the clock, and more so with larger tiles.
     slowdown = 1 + min(0.09, spread.tile_tokens / 1600)
     return slowdown * spread.time + FLAGS_COST < whole
-
-
-def workspace_bytes(tile_tokens: int, target: Target) -> int:
-    return SPREAD_FLAG_BYTES + target.sm_count * tile_tokens * TILE_ROWS * 4

@@ -1,0 +1,69 @@
+"""NVFP4 times NVFP4 on `linear`'s kernels: one operand decodes exactly to bfloat16."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from .._native import ops
+from ..core.operands import Layer, Matrix, Product
+from ..core.problems import Gemm, Linear
+from .kernel import Config, Kernel
+from .target import Target
+
+
+def tokens_first(product: Product) -> Product:
+    """With the operand to decode as `a`, as in `Gemm.as_linear`."""
+    a, b, epilogue = product = product.with_2d_out()
+    if a.info.rows <= b.info.rows or epilogue.token_scales is not None:
+        return product
+    return Product(b, a, epilogue._replace(out=epilogue.out.transpose(0, 1)))
+
+
+def scratch_for(matrices: Sequence[Matrix]) -> list[torch.Tensor]:
+    """Room for each matrix's values, as [L, rows, K], in one allocation."""
+    shapes = [(matrix.info.batches, matrix.info.rows, matrix.info.k) for matrix in matrices]
+    sizes = [batches * rows * k for batches, rows, k in shapes]
+    memory = matrices[0].codes.new_empty(sum(sizes), dtype=torch.bfloat16)
+    return [part.view(shape) for part, shape in zip(memory.split(sizes), shapes, strict=True)]
+
+
+def decode_groups(products: Sequence[Product], flags: torch.Tensor | None = None) -> list[Layer]:
+    """In one launch, which also zeroes `flags`."""
+    tokens, weights, epilogues = zip(*map(tokens_first, products), strict=True)
+    values = scratch_for(tokens)
+    ops.dequantize_groups.default(
+        [x.codes for x in tokens], [x.scales for x in tokens], values, flags
+    )
+    return list(map(Layer, (part.permute(1, 2, 0) for part in values), weights, epilogues))
+
+
+class DecodingGemm(Kernel[Gemm, Product, Config]):
+    """A kernel of `linear`, as one of `gemm`."""
+
+    op = Gemm.op
+
+    def __init__(self, linear: Kernel[Linear, Layer, Config]) -> None:
+        self.linear, self.name, self.is_reference = linear, linear.name, linear.is_reference
+
+    def runs_on(self, target: Target) -> bool:
+        return self.linear.runs_on(target)
+
+    def refusal(self, problem: Gemm, target: Target) -> str | None:
+        return self.linear.refusal(problem.as_linear(), target)
+
+    def suits(self, problem: Gemm, target: Target) -> bool:
+        return self.linear.suits(problem.as_linear(), target)
+
+    def configs(self, problem: Gemm, target: Target) -> list[Config]:
+        return self.linear.configs(problem.as_linear(), target)
+
+    def decode(self, matrix: Matrix, values: torch.Tensor) -> None:
+        ops.dequantize_rows.default(matrix.codes, matrix.scales, None, values)
+
+    def launch(self, operands: Product, config: Config) -> None:
+        tokens, weight, epilogue = tokens_first(operands)
+        (values,) = scratch_for([tokens])
+        self.decode(tokens, values)
+        self.linear.launch(Layer(values.permute(1, 2, 0), weight, epilogue), config)

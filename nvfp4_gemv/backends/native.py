@@ -1,0 +1,83 @@
+"""Launches the kernels that csrc registers by name (csrc/common/registry.h)."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from .._native import ops
+from ..core.epilogue import Epilogue
+from ..core.operands import Layer, Product
+from ..core.problems import Experts, Gemv, Linear
+from .kernel import Config, Kernel
+
+_bound = functools.cache(lambda *arguments: ops.bind_kernel(*arguments))
+
+
+class GemvKernel(Kernel[Gemv, Product, Config]):
+    op = Gemv.op
+
+    def launch(self, operands: Product, config: Config) -> None:
+        (_, a, sfa), (_, b, sfb), epilogue = operands
+        kernel = _bound("gemv", self.name, config)
+        ops.launch_gemv.default(
+            kernel, a, b, sfa, sfb, epilogue.out, epilogue.row_scales, epilogue.alpha
+        )
+
+
+def launch_layer(
+    name: str, layer: Layer, config: tuple[int, ...], workspace: torch.Tensor | None = None
+) -> None:
+    x, (_, codes, scales), epilogue, static_weight, offsets = layer
+    kernel = _bound("linear" if offsets is None else "experts", name, config)
+    ops.launch_linear.default(
+        kernel, x, codes, scales, static_weight, offsets, workspace, *epilogue
+    )
+
+
+class LinearKernel(Kernel[Linear, Layer, Config]):
+    op = Linear.op
+
+    def launch(self, operands: Layer, config: Config) -> None:
+        launch_layer(self.name, operands, config)
+
+
+class ExpertsKernel(Kernel[Experts, Layer, Config]):
+    op = Experts.op
+
+    def launch(self, operands: Layer, config: Config) -> None:
+        launch_layer(self.name, operands, config)
+
+
+def alpha_lists(
+    factors: Sequence[tuple[torch.Tensor | None, float]],
+) -> tuple[list[torch.Tensor], list[int], list[float]]:
+    """Groups' factors as operators take them: tensors, each group's index or -1, and numbers."""
+    tensors: list[torch.Tensor] = []
+    slots = []
+    for tensor, _ in factors:
+        slots.append(-1 if tensor is None else len(tensors))
+        tensors += [] if tensor is None else [tensor]
+    return tensors, slots, [number for _, number in factors]
+
+
+def factors_of(epilogues: Sequence[Epilogue]) -> tuple[list[torch.Tensor], list[int], list[float]]:
+    return alpha_lists([(epilogue.row_scales, epilogue.alpha) for epilogue in epilogues])
+
+
+def launch_groups(
+    name: str, layers: Sequence[Layer], config: tuple[int, ...], workspace: torch.Tensor | None
+) -> None:
+    """Each epilogue has only its one scale, and they share their beta."""
+    ops.launch_groups.default(
+        _bound("groups", name, config),
+        [layer.x for layer in layers],
+        [layer.weight.codes for layer in layers],
+        [layer.weight.scales for layer in layers],
+        [layer.epilogue.out for layer in layers],
+        *factors_of([layer.epilogue for layer in layers]),
+        layers[0].epilogue.beta,
+        workspace,
+    )

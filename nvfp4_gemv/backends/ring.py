@@ -1,0 +1,198 @@
+"""The kernels on the TMA ring (csrc/common/ring.cuh), which stream a weight past few tokens."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from ..core.formats import ceil_div
+from ..core.problems import Experts, Gemv, Linear
+from .decoding import DecodingGemm
+from .kernel import Kernel
+from .native import ExpertsKernel, GemvKernel, LinearKernel
+from .target import Target
+
+MAX_TOKENS = 16
+WARP_K = 128
+MAX_WARPS = 16
+PANEL_OCTETS = 8
+SPLIT_COST = 2.5
+SHORT_LAUNCH = 1 << 26  # values of the active experts
+
+
+class RingConfig(NamedTuple):
+    warps: int
+    stages: int
+    splits: int
+    workers: int
+
+
+class TokenRingConfig(NamedTuple):
+    warps: int
+    stages: int
+    splits: int
+    workers: int
+    token_slots: int = 1
+    share_tokens: bool = False
+
+
+class ExpertRingConfig(NamedTuple):
+    warps: int
+    stages: int
+    workers: int
+    tile_tokens: int
+
+
+def _is_roomy(target: Target) -> bool:
+    """Whether an SM holds the widest slabs, or two CTAs of half that."""
+    return target.shared_bytes >= 200_000
+
+
+def max_warps(target: Target) -> int:
+    return MAX_WARPS if _is_roomy(target) else MAX_WARPS // 2
+
+
+def ring_config(k: int, workers: int, splits: int = 1, max_warps: int = MAX_WARPS) -> RingConfig:
+    """Equal slabs, as wide as allowed, and about 60 KB of codes in flight."""
+    k = max(k, 1)
+    slabs = splits * ceil_div(k, splits * max_warps * WARP_K)
+    warps = ceil_div(k, slabs * WARP_K)
+    if k % (2 * WARP_K) == 0:
+        warps += warps % 2  # so that scales can be copied 16 at a time
+    # Wider slabs may leave the last splits with nothing.
+    slabs = ceil_div(k, warps * WARP_K)
+    splits = ceil_div(slabs, ceil_div(slabs, splits))
+    return RingConfig(warps, min(8, round(60 / warps)), splits, workers)
+
+
+def split_ring_config(
+    rows: int, k: int, batches: int, target: Target, slab_cost: float, max_splits: int = 8
+) -> RingConfig:
+    """The ring that finishes first, splitting K where rows are too few to fill the SMs.
+
+    Costs count the time of one octet of a full slab. `slab_cost` is that of the other operand.
+    """
+    whole = ring_config(k, target.sm_count, 1, max_warps(target))
+    if rows * batches == 0:
+        return whole
+
+    def cost(config: RingConfig) -> float:
+        octets = ceil_div(ceil_div(rows, 8), max(1, config.workers // batches))
+        if config.splits > 1 and (octets > PANEL_OCTETS or batches > config.workers):
+            return math.inf
+        slabs = ceil_div(k, config.splits * config.warps * WARP_K)
+        work = slabs * config.warps / MAX_WARPS * (max(octets, 2) + slab_cost)
+        return work * ceil_div(batches, config.workers) + SPLIT_COST * (config.splits > 1)
+
+    capacities = enumerate(target.cluster_capacity[1:max_splits], start=2)
+    split = (
+        ring_config(k, capacity, splits, max_warps(target))
+        for splits, capacity in capacities
+        if capacity
+    )
+    return min((whole, *(config for config in split if config.splits > 1)), key=cost)
+
+
+def _plain_rings(k: int, target: Target) -> list[RingConfig]:
+    """Rivals for `autotune`: K whole, and split in two and in four."""
+    splits = (1, 2, 4) if target.clusters else (1,)
+    return [ring_config(k, max(1, target.sm_count // x), x, max_warps(target)) for x in splits]
+
+
+class Ring(Kernel[Any, Any, Any]):
+    name = "ring"
+    k_multiple = 64
+
+    def runs_on(self, target: Target) -> bool:
+        return target.tma
+
+
+class RingGemv(Ring, GemvKernel[RingConfig]):
+    def suits(self, problem: Gemv, target: Target) -> bool:
+        # A panel never mixes batches, and the ring's set-up needs some work to pay for it. Up to
+        # two rows an SM, the portable kernel reaches every SM, which clusters cannot. Where e2m1
+        # converts in hardware, public records have plain loads ahead of TMA.
+        enough_rows = problem.m >= 16 and problem.m * problem.batches > 2 * target.sm_count
+        return problem.k >= 768 and enough_rows and not target.fp4_tensor_cores
+
+    def configs(self, problem: Gemv, target: Target) -> list[RingConfig]:
+        if problem.k <= 9 * WARP_K and _is_roomy(target):
+            # Short rows make few warps, and a second CTA hides their latency.
+            best = ring_config(problem.k, 2 * target.sm_count)._replace(stages=4)
+        else:
+            best = split_ring_config(problem.m, problem.k, problem.batches, target, slab_cost=2)
+        return [best, *_plain_rings(problem.k, target)]
+
+
+def _for_tokens(ring: RingConfig, problem: Linear, target: Target) -> RingConfig:
+    """With the warps that add up the tokens' sums, which may leave a split with no work."""
+    ring = ring._replace(warps=max(ring.warps, 4 * ceil_div(max(problem.tokens, 1), 8)))
+    slabs = ceil_div(problem.k, ring.warps * WARP_K)
+    if slabs == 0 or (ring.splits - 1) * ceil_div(slabs, ring.splits) >= slabs:
+        return ring._replace(splits=1, workers=target.sm_count)
+    return ring
+
+
+def _best_token_ring(problem: Linear, target: Target) -> TokenRingConfig:
+    tokens, n, k, batches = problem.tokens, problem.n, problem.k, problem.batches
+    octets = ceil_div(n, 8)
+    # Of a panel, if a single round of panels covers the weight.
+    panel_octets = (
+        ceil_div(octets, target.sm_count // batches) if 0 < batches <= target.sm_count else math.inf
+    )
+    # Splitting K and sharing loads both cut the tokens' traffic, and sharing costs less. Splitting
+    # pays where it fills the stages of a short weight, or deals the rows more evenly.
+    slab_cost, max_splits = (1.5 + tokens / 8, 4) if panel_octets <= 2 else (0.5, 2)
+    ring = split_ring_config(n, k, batches, target, slab_cost, max_splits)
+    ring = _for_tokens(ring, problem, target)
+    slabs = ceil_div(k, ring.warps * WARP_K)
+
+    token_slots = 1
+    if slabs <= 2 and ring.splits == 1 and 0 < panel_octets <= 6:
+        # A launch this short gains more from an early first stage, and from equal panels.
+        panels = ceil_div(octets, 2 * int(panel_octets)) * 2 * batches
+        ring = ring._replace(
+            stages=min(ring.stages, 48 // ring.warps), workers=min(panels, ring.workers)
+        )
+    elif slabs > 2 * ring.splits and _is_roomy(target):
+        # Tokens queue behind the weight's loads, so a short or wide slab asks for them early.
+        token_slots += panel_octets <= (PANEL_OCTETS if tokens > 8 else 4)
+    # Pairs are clusters, so they are a guess only where it is known how many fit.
+    return TokenRingConfig(*ring, token_slots, tokens > 1 and bool(target.cluster_capacity))
+
+
+class RingLinear(Ring, LinearKernel[TokenRingConfig]):
+    def refusal(self, problem: Linear, target: Target) -> str | None:
+        too_many = f"there are {problem.tokens} tokens; kernel 'ring' expects at most {MAX_TOKENS}"
+        return super().refusal(problem, target) or (
+            too_many if problem.tokens > MAX_TOKENS else None
+        )
+
+    def configs(self, problem: Linear, target: Target) -> list[TokenRingConfig]:
+        best = _best_token_ring(problem, target)
+        plain = (_for_tokens(ring, problem, target) for ring in _plain_rings(problem.k, target))
+        toggled = best._replace(share_tokens=not best.share_tokens)
+        return [best, toggled, *(TokenRingConfig(*ring) for ring in plain)]
+
+
+def _expert_ring(problem: Experts, target: Target, tile_tokens: int) -> ExpertRingConfig:
+    ring = ring_config(problem.k, target.sm_count, max_warps=max_warps(target))
+    values = min(problem.tokens, problem.experts) * problem.n * problem.k
+    if tile_tokens <= 8 and _is_roomy(target) and (values <= SHORT_LAUNCH or ring.warps <= 8):
+        # Two small CTAs an SM take half the rounds, and prefetch twice the panels.
+        ring = ring_config(problem.k, 2 * target.sm_count, max_warps=8)._replace(stages=3)
+    warps = max(ring.warps, 4 if tile_tokens <= 8 else 8)
+    return ExpertRingConfig(warps, ring.stages, ring.workers, tile_tokens)
+
+
+class RingExperts(Ring, ExpertsKernel[ExpertRingConfig]):
+    def suits(self, problem: Experts, target: Target) -> bool:
+        return problem.likely_tokens() <= MAX_TOKENS
+
+    def configs(self, problem: Experts, target: Target) -> list[ExpertRingConfig]:
+        few = max(1, min(problem.tokens, 8))
+        tiles = (MAX_TOKENS, few) if problem.likely_tokens() > 8 else (few, MAX_TOKENS)
+        return [_expert_ring(problem, target, tile) for tile in tiles]
+
+
+KERNELS = (RingGemv(), RingLinear(), DecodingGemm(RingLinear()), RingExperts())

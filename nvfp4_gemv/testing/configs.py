@@ -1,0 +1,31 @@
+"""Runs a call in every configuration that `autotune` could give its kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+from unittest import mock
+
+from ..backends.target import target_of
+from ..dispatch import Plan
+from ..dispatch.choice import Choice, candidates
+
+Result = TypeVar("Result")
+
+
+def in_each_config(call: Callable[[], Result]) -> Iterator[tuple[Choice, Result]]:
+    """`call` makes one product. No other thread may make any meanwhile."""
+    choices: list[Choice] = []
+
+    def launch(plan: Plan, operands: Any) -> None:
+        if not choices:
+            rivals = candidates(plan.case.problem, target_of(plan.case.device))
+            choices.extend(rival for rival in rivals if rival.kernel is plan.choice.kernel)
+        choices[0].kernel.launch(operands, choices[0].config)
+
+    while True:
+        with mock.patch.object(Plan, "launch", launch):
+            result = call()
+        yield choices.pop(0), result
+        if not choices:
+            return

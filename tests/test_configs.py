@@ -1,0 +1,33 @@
+"""Every configuration that `autotune` may pick, of every kernel."""
+
+import pytest
+import torch
+from support import backend_params
+
+from nvfp4_gemv.backends.target import target_of
+from nvfp4_gemv.core.problems import OPERATIONS
+from nvfp4_gemv.dispatch import kernels
+from nvfp4_gemv.testing.cases import CASES, Scope
+from nvfp4_gemv.testing.configs import in_each_config
+
+NAMED = [
+    (op, param.values[0][1])
+    for op in OPERATIONS
+    for param in backend_params(op, gpu_only=True)
+    if param.id != "cuda-auto"
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("op", "kernel"), NAMED)
+def test_matches_float64(op, kernel):
+    device = torch.device("cuda")
+    if kernel not in kernels(op, device):
+        pytest.skip(f"this GPU cannot run {kernel}")
+    errors = {
+        (case.label, str(choice)): case.expected.error(result)
+        for case in CASES[op](Scope(kernel, device, target_of(device), quick=False))
+        for choice, result in in_each_config(case.run)
+    }
+    assert errors
+    assert {key: error for key, error in errors.items() if not error <= 1} == {}
