@@ -2,6 +2,9 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+
+import nvfp4_gemv as nv
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -14,10 +17,17 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs(code):
+def test_an_example_gives_what_it_says(code):
+    """Its tensors are finite and not all zero, and have the shapes in its comments."""
     names = {}
     exec(code, names)
-    assert names["nv"].__name__ == "nvfp4_gemv"
+    results = [x for x in names.values() if isinstance(x, torch.Tensor | nv.NVFP4Tensor)]
+    assert results
+    for result in results:
+        values = result.dequantize() if isinstance(result, nv.NVFP4Tensor) else result.float()
+        assert values.isfinite().all() and values.any()
+    for name, shape in re.findall(r"^(\w+) = .*# (\[[\d, ]*\])", code, re.M):
+        assert str(list(names[name].shape)) == shape
 
 
 def test_the_readmes_two_products_agree():
