@@ -51,19 +51,19 @@ def sizes(largest):
 
 def draw_k(data, backend, largest=4608):
     step = next(step for step in (16, 32, 64) if backend.takes(step))
-    return step * data.draw(st.integers(0, 20) | st.integers(1, largest // step), "K / step")
+    return step * data.draw(st.integers(0, 20) | st.integers(1, largest // step), label="K / step")
 
 
 def scattered(data, tensor):
     """The same values, usually in the same order of dimensions, with gaps around and between."""
     usual = sorted(range(tensor.dim()), key=tensor.stride)
-    order = data.draw(st.sampled_from([usual, usual, usual, usual[::-1]]), "order")
+    order = data.draw(st.sampled_from([usual, usual, usual, usual[::-1]]), label="order")
     gaps = st.sampled_from([0, 0, 16, 16, 48, 4, 1])
     strides, span = [0] * tensor.dim(), 1
     for axis in order:
         strides[axis] = span
-        span = span * max(1, tensor.shape[axis]) + data.draw(gaps, "gap")
-    offset = GUARD + data.draw(gaps, "offset")
+        span = span * max(1, tensor.shape[axis]) + data.draw(gaps, label="gap")
+    offset = GUARD + data.draw(gaps, label="offset")
     size = (offset + span + GUARD) * tensor.element_size()
     buffer = torch.full((size,), 0xFF, dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
     return buffer.as_strided(tensor.shape, strides, offset).copy_(tensor)
@@ -81,7 +81,7 @@ def in_any_form(data, plain):
         dtype = data.draw(st.sampled_from([torch.uint8, torch.float4_e2m1fn_x2]))
         tensors.append(scattered(data, codes).view(dtype))
     for linear, flat in zip(plain[2:], blocked[2:], strict=True):
-        layout = data.draw(st.sampled_from(["linear", "flat", "6-D"]), "layout")
+        layout = data.draw(st.sampled_from(["linear", "flat", "6-D"]), label="layout")
         scales = scattered(data, linear if layout == "linear" else flat)
         if layout == "6-D":
             rows, cols, batches = linear.shape
@@ -93,8 +93,8 @@ def in_any_form(data, plain):
 
 def draw_product(data, backend, n, dtype, largest_k=4608):
     """The operands, an `out` that is full of noise, and the product."""
-    k, batches = draw_k(data, backend, largest_k), data.draw(st.integers(1, 3), "L")
-    m = data.draw(sizes(300 if backend.takes(k, n) else 16), "M")
+    k, batches = draw_k(data, backend, largest_k), data.draw(st.integers(1, 3), label="L")
+    m = data.draw(sizes(300 if backend.takes(k, n) else 16), label="M")
     plain = Operands.random(m, k, batches, backend.device, n=n, seed=data.draw(seeds))
     out = scattered(data, random_values((batches, m, n), dtype, backend.device).permute(1, 2, 0))
     return in_any_form(data, plain), out, plain.expected(ALPHA)
@@ -111,13 +111,15 @@ def test_gemv(gemv_backend, data):
 
 @for_examples
 def test_gemm(gemm_backend, data):
-    n, dtype = data.draw(sizes(270), "N"), data.draw(st.sampled_from(HALF_DTYPES))
+    n, dtype = data.draw(sizes(270), label="N"), data.draw(st.sampled_from(HALF_DTYPES))
     operands, out, product = draw_product(data, gemm_backend, n, dtype, 1536)
-    beta = data.draw(st.sampled_from([0.0, -0.75]), "beta")
+    beta = data.draw(st.sampled_from([0.0, -0.75]), label="beta")
     old = beta * out.double()
     if beta == 0:
         out.fill_(torch.nan)
-    alpha = data.draw(st.sampled_from([ALPHA, torch.tensor(ALPHA, device=out.device)]), "alpha")
+    alpha = data.draw(
+        st.sampled_from([ALPHA, torch.tensor(ALPHA, device=out.device)]), label="alpha"
+    )
     gemm_backend(*operands, out, alpha=alpha, beta=beta)
     assert_accurate(out, Expected(product.values + old, product.magnitudes + old.abs()))
     assert_guards_intact(out)
@@ -126,7 +128,7 @@ def test_gemm(gemm_backend, data):
 @for_examples
 def test_grouped_gemm(grouped_backend, data):
     dtype = data.draw(st.sampled_from(HALF_DTYPES))
-    columns = data.draw(st.lists(sizes(270), min_size=1, max_size=3), "each N")
+    columns = data.draw(st.lists(sizes(270), min_size=1, max_size=3), label="each N")
     groups = [draw_product(data, grouped_backend, n, dtype, 1024) for n in columns]
     operands, outs, _ = zip(*groups, strict=True)
     grouped_backend(*zip(*operands, strict=True), outs, alpha=ALPHA)
@@ -136,10 +138,10 @@ def test_grouped_gemm(grouped_backend, data):
 
 
 def draw_layer(data, backend, tokens, *experts):
-    k, gated = draw_k(data, backend), data.draw(st.booleans(), "gated")
-    n = data.draw(sizes(300), "N") * (1 + gated)
+    k, gated = draw_k(data, backend), data.draw(st.booleans(), label="gated")
+    n = data.draw(sizes(300), label="N") * (1 + gated)
     x = random_values((tokens, k), data.draw(st.sampled_from(HALF_DTYPES)), backend.device)
-    per_row = data.draw(st.booleans(), "a scale for each row")
+    per_row = data.draw(st.booleans(), label="a scale for each row")
     weight = random_weight((*experts, n, k), backend.device, data.draw(seeds), per_row=per_row)
     parts = (scattered(data, part) for part in (weight.data, weight.scales, weight.global_scale))
     return scattered(data, x), nv.NVFP4Tensor(*parts), gated
@@ -147,9 +149,9 @@ def draw_layer(data, backend, tokens, *experts):
 
 @for_examples
 def test_linear(linear_backend, data):
-    tokens = data.draw(sizes(300 if linear_backend.takes(64, 300) else 16), "tokens")
+    tokens = data.draw(sizes(300 if linear_backend.takes(64, 300) else 16), label="tokens")
     x, weight, gated = draw_layer(data, linear_backend, tokens)
-    dtype = data.draw(st.sampled_from([None, *FLOAT_DTYPES]), "bias")
+    dtype = data.draw(st.sampled_from([None, *FLOAT_DTYPES]), label="bias")
     bias = dtype and scattered(data, random_values(weight.shape[:1], dtype, x.device))
     expected = exact_linear(x, weight, bias)
     assert_accurate(
@@ -159,7 +161,9 @@ def test_linear(linear_backend, data):
 
 @for_examples
 def test_grouped_linear(experts_backend, data):
-    counts = data.draw(st.lists(st.integers(0, 3) | sizes(140), min_size=1, max_size=5), "counts")
+    counts = data.draw(
+        st.lists(st.integers(0, 3) | sizes(140), min_size=1, max_size=5), label="counts"
+    )
     x, weight, gated = draw_layer(data, experts_backend, sum(counts) + 2, len(counts))
     offsets = torch.tensor(counts, device=x.device).cumsum(0, dtype=torch.int32)
     expected = exact_experts(x, weight, offsets)
