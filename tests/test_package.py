@@ -2,8 +2,11 @@
 
 import ast
 import importlib.util
+import re
+import runpy
 import subprocess
 import sys
+from importlib.metadata import EntryPoint
 from pathlib import Path
 
 import pytest
@@ -73,3 +76,34 @@ def test_a_missing_package_is_named(monkeypatch, load, package):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ModuleNotFoundError, match=rf"need {package}; .*\[models\]"):
         load(FIXTURES / "llama-modelopt")
+
+
+def run_script():
+    """As the file that pip writes does."""
+    project = (PACKAGE.parent / "pyproject.toml").read_text()
+    target = re.search(r'^\[project\.scripts\]\nnvfp4-gemv = "(.*)"', project, re.M)[1]
+    sys.exit(EntryPoint("nvfp4-gemv", target, "console_scripts").load()())
+
+
+def run_module():
+    runpy.run_module("nvfp4_gemv", run_name="__main__")
+
+
+@pytest.mark.parametrize(
+    ("run", "name"), [(run_script, "nvfp4-gemv"), (run_module, "python -m nvfp4_gemv")]
+)
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        ("generate --help", 0, "usage: {} generate "),
+        ("nonsense", 2, "{}: error: argument command"),
+        ("generate a --prompt a --top-p 2", 2, "{} generate: error: --top-p is 2.0"),
+    ],
+)
+def test_help_and_errors_name_the_command(monkeypatch, capsys, run, name, arguments, status, text):
+    monkeypatch.setattr(sys, "argv", ["/usr/bin/nvfp4-gemv", *arguments.split()])
+    monkeypatch.setattr(sys.modules["__main__"], "__spec__", None)  # argparse 3.14 looks for -m
+    with pytest.raises(SystemExit) as ending:
+        run()
+    assert ending.value.code == status
+    assert text.format(name) in "".join(capsys.readouterr())

@@ -1,4 +1,4 @@
-"""`python -m nvfp4_gemv`. Each command is a module with `configure(parser)` and `run(args)`."""
+"""`nvfp4-gemv`. Each command is a module with `configure(parser)` and `run(args)`."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ _COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m nvfp4_gemv", description="NVFP4 products.")
+def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
+    """`prog` is the name in help and errors: by default, that of the script."""
+    parser = argparse.ArgumentParser(prog=prog, description="NVFP4 products.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, ModuleNotFoundError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"{parser.prog} {args.command}: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
