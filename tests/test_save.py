@@ -151,7 +151,9 @@ def test_a_failure_at_any_step_leaves_the_old_checkpoint(tmp_path, monkeypatch):
 def test_a_float32_model_becomes_bfloat16():
     model = nv.quantize_model(tiny_model(dtype=torch.float32))
     assert model.model.rotary_emb.inv_freq.dtype == torch.float32
-    assert distance(logits_of(model), logits_of(nv.quantize_model(tiny_model()))) < 0.3
+    # Cast, since in torch 2.11 one seed draws other weights in bfloat16.
+    narrow = nv.quantize_model(tiny_model(dtype=torch.float32).bfloat16())
+    assert distance(logits_of(model), logits_of(narrow)) < 0.3
     assert model.dtype == torch.bfloat16
 
 
