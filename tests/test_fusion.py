@@ -74,7 +74,6 @@ def test_weights_are_freed_without_the_garbage_collector():
     assert weight() is None
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("checkpoint", ["llama-modelopt", "qwen3moe-modelopt"])
 def test_a_model_compiles_whole(checkpoint):
     model = nv.load_model(FIXTURES / checkpoint, device="cpu")
