@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.models.tokenizer import load_tokenizer
+from nvfp4_gemv.integrations.transformers.tokenizer import load_tokenizer
 
 WINDOW = 1024  # tokens; windows do not overlap
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoints import quantize_model
+from ..integrations.transformers import quantize_model
 from .suite import Row, Suite
 
 LLAMA_8B = {
@@ -52,7 +52,7 @@ def _breakdown(step: Any) -> dict[str, float]:
 
 
 def _measure(model: Any, weights: str) -> Row:
-    from ..models.decode import Decoder
+    from ..integrations.transformers.decode import Decoder
 
     prompt = torch.randint(model.config.vocab_size, (PROMPT_TOKENS,)).tolist()
     count = NEW_TOKENS + PROFILED_STEPS

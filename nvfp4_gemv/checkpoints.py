@@ -1,3 +1,0 @@
-from .integrations.transformers import quantize_model
-
-__all__ = ["quantize_model"]

@@ -1,3 +1,0 @@
-from ..integrations.transformers.decode import Decoder
-
-__all__ = ["Decoder"]

@@ -1,3 +1,0 @@
-from ..integrations.transformers.tokenizer import load_tokenizer
-
-__all__ = ["load_tokenizer"]
