@@ -96,13 +96,13 @@ struct LinearParams : Epilogue {
   int64_t n;
   int64_t k;
   int64_t batches;
-  bool static_weight;  // no work in flight writes the weight, so it may be loaded early
+  bool static_weight = false;  // no work in flight writes the weight, so it may be loaded early
 
-  NVFP4_ANYWHERE LinearParams(DenseMatrix x = {}, Fp4Matrix weight = {}, OutputMatrix out = {},
-                              int64_t tokens = 0, int64_t n = 0, int64_t k = 0, int64_t batches = 0,
-                              RowValues row_scales = {}, RowValues token_scales = {},
-                              RowValues bias = {}, float alpha = 1.0f, float beta = 0.0f,
-                              bool static_weight = false, bool gated = false)
+  LinearParams() = default;
+  LinearParams(DenseMatrix x, Fp4Matrix weight = {}, OutputMatrix out = {}, int64_t tokens = 0,
+               int64_t n = 0, int64_t k = 0, int64_t batches = 0, RowValues row_scales = {},
+               RowValues token_scales = {}, RowValues bias = {}, float alpha = 1.0f,
+               float beta = 0.0f, bool static_weight = false, bool gated = false)
       : Epilogue{out, row_scales, token_scales, bias, alpha, beta, gated},
         x(x),
         weight(weight),

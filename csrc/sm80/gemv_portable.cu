@@ -232,9 +232,10 @@ void gemv_portable(const ProductParams& p, const PortableGemvConfig& config, cud
   (wide ? launcher_for<2>(config) : launcher_for<1>(config))(p, config, stream);
 }
 
-const Registered<ProductParams> kRegistered("portable", [](const auto& p, const Call& call) {
+static void launch_call(const ProductParams& p, const Call& call) {
   const auto [threads, lanes, rows, tiles, staged] = call.config<5>();
   gemv_portable(p, {threads, lanes, rows, tiles, bool(staged)}, call.stream);
-});
+}
+const Registered<ProductParams> kRegistered("portable", launch_call);
 
 }  // namespace nvfp4

@@ -74,13 +74,14 @@ void experts_portable(const ExpertParams& params, int tile_tokens, cudaStream_t 
   });
 }
 
-const Registered<std::vector<LinearParams>> kGroups("portable", [](const auto& p,
-                                                                   const Call& call) {
+static void launch_groups(const std::vector<LinearParams>& p, const Call& call) {
   grouped_portable(p, call.config<1>()[0], call.stream);
-});
+}
+const Registered<std::vector<LinearParams>> kGroups("portable", launch_groups);
 
-const Registered<ExpertParams> kExperts("portable", [](const auto& p, const Call& call) {
+static void launch_experts(const ExpertParams& p, const Call& call) {
   experts_portable(p, call.config<1>()[0], call.stream);
-});
+}
+const Registered<ExpertParams> kExperts("portable", launch_experts);
 
 }  // namespace nvfp4

@@ -35,8 +35,9 @@ void linear_portable(const LinearParams& p, int tile_tokens, cudaStream_t stream
   });
 }
 
-const Registered<LinearParams> kRegistered("portable", [](const auto& p, const Call& call) {
+static void launch_call(const LinearParams& p, const Call& call) {
   linear_portable(p, call.config<1>()[0], call.stream);
-});
+}
+const Registered<LinearParams> kRegistered("portable", launch_call);
 
 }  // namespace nvfp4

@@ -97,9 +97,10 @@ void experts_ring(const ExpertParams& params, const ExpertRingConfig& config, cu
   launcher(launch.shape, stream, launch.source, params, layout);
 }
 
-const Registered<ExpertParams> kRegistered("ring", [](const auto& p, const Call& call) {
+static void launch_call(const ExpertParams& p, const Call& call) {
   const auto [warps, stages, workers, tile_tokens] = call.config<4>();
   experts_ring(p, {warps, stages, workers, tile_tokens}, call.stream);
-});
+}
+const Registered<ExpertParams> kRegistered("ring", launch_call);
 
 }  // namespace nvfp4

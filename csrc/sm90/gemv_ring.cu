@@ -170,9 +170,10 @@ void gemv_ring(const ProductParams& p, const RingConfig& config, cudaStream_t st
   }
 }
 
-const Registered<ProductParams> kRegistered("ring", [](const auto& p, const Call& call) {
+static void launch_call(const ProductParams& p, const Call& call) {
   const auto [warps, stages, splits, workers] = call.config<4>();
   gemv_ring(p, {warps, stages, splits, workers}, call.stream);
-});
+}
+const Registered<ProductParams> kRegistered("ring", launch_call);
 
 }  // namespace nvfp4

@@ -67,9 +67,10 @@ void linear_ring(const LinearParams& p, const LinearRingConfig& config, cudaStre
   launcher(launch, p, layout, stream);
 }
 
-const Registered<LinearParams> kRegistered("ring", [](const auto& p, const Call& call) {
+static void launch_call(const LinearParams& p, const Call& call) {
   const auto [warps, stages, splits, workers, token_slots, share_tokens] = call.config<6>();
   linear_ring(p, {{warps, stages, splits, workers}, token_slots, share_tokens}, call.stream);
-});
+}
+const Registered<LinearParams> kRegistered("ring", launch_call);
 
 }  // namespace nvfp4

@@ -42,8 +42,9 @@ void experts_wgmma(const ExpertParams& params, int tile_tokens, cudaStream_t str
   launch_schedule(schedule, works, config, stream);
 }
 
-const Registered<ExpertParams> kRegistered("wgmma", [](const auto& p, const Call& call) {
+static void launch_call(const ExpertParams& p, const Call& call) {
   experts_wgmma(p, call.config<1>()[0], call.stream);
-});
+}
+const Registered<ExpertParams> kRegistered("wgmma", launch_call);
 
 }  // namespace nvfp4

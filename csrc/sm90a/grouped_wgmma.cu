@@ -65,9 +65,9 @@ void grouped_wgmma(const std::vector<LinearParams>& groups, const GroupedWgmmaCo
 }
 
 // A workspace makes it spread.
-const Registered<std::vector<LinearParams>> kRegistered("wgmma", [](const auto& p,
-                                                                    const Call& call) {
+static void launch_call(const std::vector<LinearParams>& p, const Call& call) {
   grouped_wgmma(p, {call.config<1>()[0], call.workspace, call.workspace_bytes}, call.stream);
-});
+}
+const Registered<std::vector<LinearParams>> kRegistered("wgmma", launch_call);
 
 }  // namespace nvfp4

@@ -32,9 +32,10 @@ int wgmma_cluster_capacity(int size) {
   return capacity;
 }
 
-const Registered<LinearParams> kRegistered("wgmma", [](const auto& p, const Call& call) {
+static void launch_call(const LinearParams& p, const Call& call) {
   const auto [tile_tokens, splits] = call.config<2>();
   linear_wgmma(p, {tile_tokens, splits}, call.stream);
-});
+}
+const Registered<LinearParams> kRegistered("wgmma", launch_call);
 
 }  // namespace nvfp4

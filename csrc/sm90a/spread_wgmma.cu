@@ -34,8 +34,9 @@ void linear_wgmma_spread(const LinearParams& p, const GroupedWgmmaConfig& config
   launch_schedule(schedule, schedule.spread.ctas, tile, stream);
 }
 
-const Registered<LinearParams> kRegistered("wgmma_spread", [](const auto& p, const Call& call) {
+static void launch_call(const LinearParams& p, const Call& call) {
   linear_wgmma_spread(p, {call.config<1>()[0], call.workspace, call.workspace_bytes}, call.stream);
-});
+}
+const Registered<LinearParams> kRegistered("wgmma_spread", launch_call);
 
 }  // namespace nvfp4
