@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nvfp4_gemv as nv
-from nvfp4_gemv._native import Gpu
+from nvfp4_gemv._native import EMULATED, Gpu
 from nvfp4_gemv.backends import KERNELS
 from nvfp4_gemv.backends.target import Target, target_of
 from nvfp4_gemv.core.problems import Experts, Gemm, Gemv, GroupedGemm, Linear
@@ -16,6 +16,7 @@ from nvfp4_gemv.ops import grouped_gemm, grouped_linear, linear, product, quanti
 
 NAN_SCALE = 0x7F
 ONE_SCALE = 0x38
+EMULATED_VALUES = 5e9
 B200 = Gpu(10, 0, 148, 232_448)
 
 
@@ -35,6 +36,14 @@ class Backend(NamedTuple):
         problems = (Gemv(1, k), gemm, GroupedGemm((gemm,)), Linear(tokens, 1, k))
         problem = next((x for x in problems if x.op == self.op), Experts(tokens, 1, k, 1))
         return takes(self.kernel, problem, target_of(torch.device(self.device)))
+
+    def skip_if_too_large_to_emulate(self, values):
+        """`values` counts the weights of all the test's launches."""
+        on_cutlass = "cutlass" in self.kernel or (
+            self.kernel == "auto" and "cutlass_1sm" in nv.kernels(self.op, self.device)
+        )
+        if EMULATED and on_cutlass and values > EMULATED_VALUES:
+            pytest.skip(f"too large to emulate: {values:.1e} values on the tensor cores")
 
     def __call__(self, *args, **kwargs):
         return getattr(nv, self.op)(*args, kernel=self.kernel, **kwargs)

@@ -133,11 +133,16 @@ def test_linear_with_nvfp4_activations(gemm_backend, per_row):
         assert_accurate(result, exact_linear(values, weight, bias))
 
 
-def test_same_bits_over_1000_runs(gemm_gpu):
-    for plain in problems(gemm_gpu, [(128, 4096, 2048, 1), (2000, 12, 1024, 3)]):
-        operands = plain.blocked()
-        assert_accurate(gemm_gpu(*operands, alpha=1e-5), plain.expected(1e-5))
-        assert_same_bits_over_runs(lambda operands=operands: gemm_gpu(*operands, alpha=1e-5))
+@pytest.mark.parametrize("shape", [(128, 4096, 2048, 1), (2000, 12, 1024, 3), (300, 12, 512, 2)])
+def test_same_bits_over_1000_runs(gemm_gpu, shape):
+    m, n, k, batches = shape
+    if not gemm_gpu.takes(k, min(m, n)):
+        pytest.skip("too many tokens for this kernel")
+    plain = Operands.random(m, k, batches, "cuda", n=n)
+    operands = plain.blocked()
+    assert_accurate(gemm_gpu(*operands, alpha=1e-5), plain.expected(1e-5))
+    gemm_gpu.skip_if_too_large_to_emulate(1000 * max(m, n) * k * batches)
+    assert_same_bits_over_runs(lambda: gemm_gpu(*operands, alpha=1e-5))
 
 
 @pytest.mark.parametrize("late", range(4), ids=["a", "b", "sfa", "sfb"])

@@ -1,5 +1,7 @@
 """What only a GPU can show: streams, graphs, races, memory and large problems."""
 
+import math
+
 import pytest
 import torch
 from support import assert_accurate, assert_same_bits_over_runs, capture, copy_late
@@ -12,7 +14,15 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize(
-    "shape", [(7168, 2048, 4), (4096, 7168, 2), (1000, 2880, 11), (300, 65536, 1), (20000, 256, 2)]
+    "shape",
+    [
+        (7168, 2048, 4),
+        (4096, 7168, 2),
+        (1000, 2880, 11),
+        (300, 65536, 1),
+        (20000, 256, 2),
+        (500, 768, 2),
+    ],
 )
 @pytest.mark.parametrize("layout", ["linear", "blocked"])
 def test_accurate_and_same_bits_over_1000_runs(gemv_gpu, shape, layout):
@@ -20,6 +30,7 @@ def test_accurate_and_same_bits_over_1000_runs(gemv_gpu, shape, layout):
     operands = linear if layout == "linear" else linear.blocked()
     alpha = safe_alpha(shape[1])
     assert_accurate(gemv_gpu(*operands, alpha=alpha), linear.expected(alpha))
+    gemv_gpu.skip_if_too_large_to_emulate(1000 * math.prod(shape))
     assert_same_bits_over_runs(lambda: gemv_gpu(*operands, alpha=alpha))
 
 
