@@ -107,7 +107,9 @@ def from_blocked(
 
 def _uses_kernels(tensor: torch.Tensor) -> bool:
     # A compiler traces the torch path, and may fuse it with its neighbours.
-    return not torch.compiler.is_compiling() and has_kernels(tensor)
+    # A backward pass is traced with stand-in tensors, while is_compiling() is false.
+    is_real = not torch.compiler.is_compiling() and type(tensor) is torch.Tensor
+    return is_real and has_kernels(tensor)
 
 
 def _block(linear: torch.Tensor) -> torch.Tensor:
