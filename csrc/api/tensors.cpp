@@ -35,8 +35,11 @@ bool is_compact_blocked(const Tensor& scales, int64_t bands, int64_t quads, int6
 
 }  // namespace
 
-LaunchScope::LaunchScope(const Tensor& tensor)
-    : guard_(tensor.get_device_index()), stream_(current_stream(tensor.get_device_index())) {}
+LaunchScope::LaunchScope(const Tensor& tensor) {
+  const int device = tensor.get_device_index();
+  if (device != torch::stable::accelerator::getCurrentDeviceIndex()) guard_.emplace(device);
+  stream_ = current_stream(device);
+}
 
 // A dimension of size 1 may have any stride. It gets a compact tensor's, which TMA accepts.
 MatrixView matrix_view(const Tensor& tensor) {
@@ -74,9 +77,8 @@ void require_same_device(const Tensor& tensor, const Tensor& other) {
   require(tensor.get_device_index() == other.get_device_index(), "expected a single device");
 }
 
-Fp4Matrix fp4_matrix(const Tensor& codes, const Tensor& scales) {
+Fp4Matrix fp4_matrix(const Tensor& codes, const MatrixView& view, const Tensor& scales) {
   require_same_device(codes, scales);
-  const MatrixView view = matrix_view(codes);
   require(codes.element_size() == 1 && scales.element_size() == 1 && view.column_stride == 1 &&
               view.columns % 8 == 0,
           "expected bytes, with K contiguous and a multiple of 16");
@@ -146,8 +148,8 @@ ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa
             "alpha must hold one float32");
     factor.pointer = static_cast<const float*>(alpha_tensor->const_data_ptr());
   }
-  return {fp4_matrix(a, sfa),
-          fp4_matrix(b, sfb),
+  return {fp4_matrix(a, left, sfa),
+          fp4_matrix(b, right, sfb),
           {out.mutable_data_ptr(), float_type(out), result.row_stride, result.column_stride,
            result.batch_stride},
           left.rows,
@@ -175,7 +177,7 @@ LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& s
               aligned_to(16, x.const_data_ptr(), 2 * tokens.row_stride, 2 * tokens.batch_stride),
           "x must be 16-bit, with K contiguous and rows aligned to 16 bytes");
   LinearParams params{{x.const_data_ptr(), float_type(x), tokens.row_stride, tokens.batch_stride},
-                      fp4_matrix(codes, scales),
+                      fp4_matrix(codes, weight, scales),
                       {out.mutable_data_ptr(), float_type(out), result.row_stride,
                        result.column_stride, result.batch_stride},
                       tokens.rows,
@@ -192,7 +194,7 @@ DequantizeParams dequantize_params(const Tensor& codes, const Tensor& scales,
   require(out.is_contiguous() && out.numel() == 2 * codes.numel(),
           "expected a compact out of the codes' size");
   const MatrixView view = matrix_view(codes);
-  return {fp4_matrix(codes, scales),
+  return {fp4_matrix(codes, view, scales),
           row_scales(global_scales, view.rows, view.batches, codes),
           out.mutable_data_ptr(),
           float_type(out),

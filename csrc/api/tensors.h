@@ -31,7 +31,7 @@ class LaunchScope {
   cudaStream_t stream() const { return stream_; }
 
  private:
-  torch::stable::accelerator::DeviceGuard guard_;
+  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   cudaStream_t stream_;
 };
 
@@ -47,7 +47,7 @@ int64_t compact_bytes(const Tensor& tensor);
 void require_same_device(const Tensor& tensor, const Tensor& other);
 
 // `codes` and `scales` in gemv's forms: batch last, and the scales linear or blocked.
-Fp4Matrix fp4_matrix(const Tensor& codes, const Tensor& scales);
+Fp4Matrix fp4_matrix(const Tensor& codes, const MatrixView& view, const Tensor& scales);
 
 // One float, or one for each row: [rows], [rows, 1] or [rows, 1, batches], where any size may be 1.
 RowValues row_values(const std::optional<Tensor>& values, int64_t rows, int64_t batches,

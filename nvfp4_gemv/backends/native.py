@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -13,17 +13,21 @@ from ..core.operands import Layer, Product
 from ..core.problems import Experts, Gemv, Linear
 from .kernel import Config, Kernel
 
-_bound = functools.cache(lambda *arguments: ops.bind_kernel(*arguments))
+
+@functools.cache
+def _bound(problem: str, name: str, config: tuple[int, ...]) -> Callable[..., None]:
+    """The operator, with the kernel and its configuration filled in."""
+    operator = getattr(ops, "launch_linear" if problem == "experts" else f"launch_{problem}")
+    return functools.partial(operator.default.op, ops.bind_kernel(problem, name, config))
 
 
 class GemvKernel(Kernel[Gemv, Product, Config]):
     op = Gemv.op
 
     def launch(self, operands: Product, config: Config) -> None:
-        (_, a, sfa), (_, b, sfb), epilogue = operands
-        kernel = _bound("gemv", self.name, config)
-        ops.launch_gemv.default(
-            kernel, a, b, sfa, sfb, epilogue.out, epilogue.row_scales, epilogue.alpha
+        a, b, epilogue = operands.a, operands.b, operands.epilogue
+        _bound("gemv", self.name, config)(
+            a.codes, b.codes, a.scales, b.scales, epilogue.out, epilogue.row_scales, epilogue.alpha
         )
 
 
@@ -31,9 +35,8 @@ def launch_layer(
     name: str, layer: Layer, config: tuple[int, ...], workspace: torch.Tensor | None = None
 ) -> None:
     x, (_, codes, scales), epilogue, static_weight, offsets = layer
-    kernel = _bound("linear" if offsets is None else "experts", name, config)
-    ops.launch_linear.default(
-        kernel, x, codes, scales, static_weight, offsets, workspace, *epilogue
+    _bound("linear" if offsets is None else "experts", name, config)(
+        x, codes, scales, static_weight, offsets, workspace, *epilogue
     )
 
 
@@ -71,8 +74,7 @@ def launch_groups(
     name: str, layers: Sequence[Layer], config: tuple[int, ...], workspace: torch.Tensor | None
 ) -> None:
     """Each epilogue has only its one scale, and they share their beta."""
-    ops.launch_groups.default(
-        _bound("groups", name, config),
+    _bound("groups", name, config)(
         [layer.x for layer in layers],
         [layer.weight.codes for layer in layers],
         [layer.weight.scales for layer in layers],

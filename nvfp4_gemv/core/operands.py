@@ -10,6 +10,9 @@ from .epilogue import Epilogue
 from .formats import BLOCK, as_bytes
 from .layouts import batch_first, blocked_tiles
 
+# A named tuple from all its fields, in a third of the time. An eager GEMV notices.
+make_tuple = tuple.__new__
+
 
 def _compact_copy(tensor: torch.Tensor) -> torch.Tensor:
     return as_bytes(tensor).clone(memory_format=torch.contiguous_format)
@@ -40,7 +43,7 @@ class Operand(NamedTuple):
             scales = _compact_copy(tiles).view(-1)
         elif self.copy_scales:
             scales = copy_with_k_contiguous(scales)
-        return Matrix(self, codes, scales)
+        return make_tuple(Matrix, (self, codes, scales))
 
 
 class Matrix(NamedTuple):

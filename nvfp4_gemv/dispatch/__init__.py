@@ -24,10 +24,10 @@ class Plan:
     is_automatic: bool
 
     def launch(self, operands: Any) -> None:
-        kernel, config = self.choice
+        choice = self.choice
         if tuning.in_use and self.is_automatic:
-            kernel, config = tuning.winner(self.case, operands) or self.choice
-        kernel.launch(operands, config)
+            choice = tuning.winner(self.case, operands) or choice
+        choice.kernel.launch(operands, choice.config)
 
 
 def plan(problem: Problem, device: torch.device, kernel: str) -> Plan:

@@ -11,10 +11,10 @@ import torch
 from .. import dispatch
 from ..core.arguments import require_tensor
 from ..core.epilogue import Epilogue
-from ..core.operands import Operand, Product
+from ..core.operands import Operand, Product, make_tuple
 from ..core.overlap import byte_span, require_apart
 from ..core.problems import PADDED_N, Gemm, Gemv
-from .checks import Metadata, Signature, check_output, check_pair, signature, split_alpha, traceable
+from .checks import Metadata, check_output, check_pair, signature, split_alpha, traceable
 
 INPUTS = ("a", "b", "sfa", "sfb")
 
@@ -131,11 +131,29 @@ def check_product(op: str, *arguments: Any) -> Shapes:
     return Shapes(left, right, shape, strides, dtype, device, empty, spans)
 
 
+def _signatures(a: Any, b: Any, sfa: Any, sfb: Any, out: Any) -> tuple[Any, ...]:
+    """`signature` of each, end to end. As one flat tuple it is a microsecond quicker to look up."""
+    try:
+        return (
+            a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15,
+            b.shape, b.stride(), b.dtype, b.device, b.data_ptr() & 15,
+            sfa.shape, sfa.stride(), sfa.dtype, sfa.device, sfa.data_ptr() & 15,
+            sfb.shape, sfb.stride(), sfb.dtype, sfb.device, sfb.data_ptr() & 15,
+            None if out is None else signature("out", out),
+        )  # fmt: skip
+    except (AttributeError, RuntimeError, TypeError):
+        for name, tensor in zip(INPUTS, (a, b, sfa, sfb), strict=True):
+            require_tensor(name, tensor)
+        raise
+
+
 @functools.lru_cache(maxsize=4096)
 def plan_product(
-    op: str, kernel: str, *arguments: Signature | torch.dtype | None
+    op: str, kernel: str, signatures: tuple[Any, ...], out_dtype: torch.dtype | None
 ) -> tuple[Shapes, dispatch.Plan]:
-    shapes = check_product(op, *arguments)
+    size = len(Metadata._fields)
+    each = (signatures[i * size : (i + 1) * size] for i in range(len(INPUTS)))
+    shapes = check_product(op, *each, signatures[-1], out_dtype)
     whole = shapes.gemm()
     problem = Gemv(whole.m, whole.k, whole.batches, whole.blocked) if op == "gemv" else whole
     return shapes, dispatch.plan(problem, shapes.device, kernel)
@@ -143,8 +161,8 @@ def plan_product(
 
 def kernel_for(a: torch.Tensor, b: torch.Tensor, sfa: torch.Tensor, sfb: torch.Tensor) -> str:
     """The kernel that `gemv` picks for these operands."""
-    signatures = map(signature, INPUTS, (a, b, sfa, sfb))
-    return plan_product("gemv", "auto", *signatures, None, None)[1].choice.kernel.name
+    _, plan = plan_product("gemv", "auto", _signatures(a, b, sfa, sfb, None), None)
+    return plan.choice.kernel.name
 
 
 def _run(
@@ -159,17 +177,8 @@ def _run(
     out_dtype: torch.dtype | None,
     kernel: str,
 ) -> torch.Tensor:
-    shapes, plan = plan_product(
-        op,
-        kernel,
-        signature("a", a),
-        signature("b", b),
-        signature("sfa", sfa),
-        signature("sfb", sfb),
-        None if out is None else signature("out", out),
-        out_dtype,
-    )
-    scale, number = split_alpha(alpha, shapes.device)
+    shapes, plan = plan_product(op, kernel, _signatures(a, b, sfa, sfb, out), out_dtype)
+    scale, number = (None, alpha) if isinstance(alpha, float) else split_alpha(alpha, shapes.device)
     if out is None:
         out = shapes.new_result()
     else:
@@ -183,7 +192,8 @@ def _run(
         out.detach()[...] = beta * out.detach().float() if beta != 0 else 0.0
     else:
         epilogue = Epilogue(out, number, scale, None, None, beta)
-        plan.launch(Product(shapes.left.matrix(a, sfa), shapes.right.matrix(b, sfb), epilogue))
+        left, right = shapes.left.matrix(a, sfa), shapes.right.matrix(b, sfb)
+        plan.launch(make_tuple(Product, (left, right, epilogue)))
     return out
 
 
