@@ -8,6 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from nvfp4_gemv.cli import main
+
 FIXTURES = Path(__file__).parent / "fixtures"
 CHECKPOINTS = sorted(path.parent.name for path in FIXTURES.glob("*/config.json"))
 TOKENS = torch.arange(3, 27).view(2, 12)
@@ -85,3 +87,19 @@ def word_tokenizer():
     core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     template = "{% for message in messages %}w5 {{ message.content }} {% endfor %}w6"
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
+
+
+def saved_model(folder, kind="llama", **settings):
+    """In 16 bits, with a tokenizer."""
+    tiny_model(kind, **settings).save_pretrained(folder)
+    word_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def contents(folder):
+    files = {str(path.relative_to(folder)): path for path in folder.rglob("*")}
+    return {name: path.is_file() and path.read_bytes() for name, path in files.items()}
+
+
+def command(*arguments):
+    return main(list(map(str, arguments)))

@@ -7,7 +7,7 @@ import os
 import pytest
 import torch
 import transformers
-from model_support import CHECKPOINTS, FIXTURES, copy_of, distance, logits_of, tiny_model
+from model_support import CHECKPOINTS, FIXTURES, contents, copy_of, distance, logits_of, tiny_model
 from safetensors.torch import load_file
 
 import nvfp4_gemv as nv
@@ -112,10 +112,6 @@ def test_names_and_scales_are_what_other_runtimes_expect(tmp_path):
         assert torch.equal(
             *(tensors[f"model.layers.0.{module}.{x}.weight_global_scale"] for x in parts)
         )
-
-
-def contents(folder):
-    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
 
 
 def test_a_failure_at_any_step_leaves_the_old_checkpoint(tmp_path, monkeypatch):

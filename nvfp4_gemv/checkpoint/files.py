@@ -19,6 +19,7 @@ GENERATION_CONFIG = "generation_config.json"
 PROCESSOR_CONFIGS = [
     f"{kind}_config.json" for kind in ("processor", "preprocessor", "video_preprocessor")
 ]
+VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"]
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SHARD = re.compile(r"model-\d+-of-(\d+)\.safetensors")
@@ -54,14 +55,14 @@ def locate(path_or_hub_id: str | os.PathLike[str]) -> Path:
             INDEX,
         ]
         folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
-        if shards := sorted(set(_weight_map(folder).values())):
+        if shards := sorted(set(read_weight_map(folder).values())):
             huggingface_hub.snapshot_download(name, allow_patterns=shards, revision=folder.name)
     except OSError as error:
         raise FileNotFoundError(f"{name} is not a folder, and the hub answered: {error}") from error
     return folder
 
 
-def _weight_map(folder: Path) -> dict[str, str]:
+def read_weight_map(folder: Path) -> dict[str, str]:
     """The index's file for each tensor. As in transformers, a single file comes first."""
     if (folder / SINGLE_FILE).exists() or not (folder / INDEX).exists():
         return {}
@@ -99,7 +100,7 @@ class TensorFiles:
         self.metadata: dict[str, str] = {}
         self.paths: dict[str, Path] = {}
         self._readers: dict[Path, Any] = {}
-        weight_map = _weight_map(path) if path.is_dir() else {}
+        weight_map = read_weight_map(path) if path.is_dir() else {}
         with ExitStack() as opened:
             for file in _shards(path, weight_map) if path.is_dir() else [path]:
                 self._add(file, opened)

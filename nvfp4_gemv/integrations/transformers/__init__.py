@@ -56,14 +56,19 @@ def quantize_model(model: Model, *, skip: Iterable[str] = ("lm_head",)) -> Model
 
 
 def save_model(
-    model: Any, path: str | os.PathLike[str], *, tokenizer: Any = None, progress: bool = False
+    model: Any,
+    path: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    progress: bool = False,
+    force: bool = False,
 ) -> None:
     """Writes a folder in compressed-tensors' NVFP4A16 format.
 
-    A checkpoint that is there already is replaced only once the new one is complete. Other files
-    in the folder stay.
+    An NVFP4 checkpoint that is there already is replaced, once the new one is complete. Any other
+    model is replaced only with `force`. Files that belong to no model stay.
     """
     require_models_extra()
     from .save import save
 
-    save(model, path, tokenizer, progress)
+    save(model, path, tokenizer, progress, force)

@@ -15,6 +15,7 @@ import transformers
 
 from ...checkpoint.dialects import Weight
 from ...checkpoint.files import GENERATION_CONFIG
+from ...checkpoint.replacing import real_folder, require_replaceable
 from ...checkpoint.staging import staged_checkpoint
 from ...checkpoint.writing import quantization_config, stored_tensors, write_shards
 from ...core.tensor import NVFP4Tensor
@@ -64,6 +65,7 @@ def save(
     path: str | os.PathLike[str],
     tokenizer: Any,
     progress: bool,
+    force: bool,
     extras: Iterable[Path] = (),
 ) -> None:
     if not isinstance(model, transformers.PreTrainedModel):
@@ -73,6 +75,8 @@ def save(
     names, weights = Names(model), dict(_weights(model))
     if not any(isinstance(weight, NVFP4Tensor) for weight in weights.values()):
         raise ValueError("model has no NVFP4 layer; call quantize_model first")
+    target = real_folder(path)
+    require_replaceable(target, force)
     if any(isinstance(module, NVFP4Experts) for module in model.modules()):
         warnings.warn(
             "transformers' own loader drops the global scales of experts (seen in 5.27), in any "
@@ -93,7 +97,7 @@ def save(
     config: Any = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     config.quantization_config = quantization_config(list(dict.fromkeys(ignored)))
-    with staged_checkpoint(Path(path).expanduser()) as folder:
+    with staged_checkpoint(target) as folder:
         config.save_pretrained(folder)
         if model.can_generate():
             model.generation_config.to_json_file(folder / GENERATION_CONFIG)
