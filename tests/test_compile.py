@@ -78,6 +78,7 @@ def test_linear_and_conversions_opcheck(device):
     x, bias = (random_values(s, torch.float16, device).requires_grad_() for s in ((3, 64), (24,)))
     torch.library.opcheck(torch.ops.nvfp4_gemv.linear, (x, *packed, bias, False, False, "auto"))
     torch.library.opcheck(torch.ops.nvfp4_gemv.quantize, (x.detach(), weight.global_scale))
+    torch.library.opcheck(torch.ops.nvfp4_gemv.quantize, (x.detach(), weight.global_scale, True))
     torch.library.opcheck(torch.ops.nvfp4_gemv.dequantize, (*packed, torch.bfloat16))
 
 

@@ -11,11 +11,14 @@ pytestmark = pytest.mark.gpu
 
 
 def assert_same_as_cpu(x, global_scale=None):
-    expected = nv.quantize(x, global_scale)
-    actual = nv.quantize(x.cuda(), None if global_scale is None else global_scale.cuda()).to("cpu")
-    assert torch.equal(actual.scales.view(torch.uint8), expected.scales.view(torch.uint8))
-    assert torch.equal(actual.data, expected.data)
-    assert torch.equal(actual.global_scale, expected.global_scale)
+    on_gpu = None if global_scale is None else global_scale.cuda()
+    for search in (False, True):
+        expected = nv.quantize(x, global_scale, search=search)
+        actual = nv.quantize(x.cuda(), on_gpu, search=search).to("cpu")
+        scales = (tensor.scales.view(torch.uint8) for tensor in (actual, expected))
+        assert torch.equal(*scales), f"{search=}"
+        assert torch.equal(actual.data, expected.data), f"{search=}"
+        assert torch.equal(actual.global_scale, expected.global_scale), f"{search=}"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -36,6 +39,24 @@ def test_values_at_and_beside_every_tie():
     ties = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
     x = torch.cat([ties, -ties]) * 13 * scales
     assert_same_as_cpu(torch.cat([x, x.nextafter(x * 2), x.nextafter(x * 0)], dim=1), scales)
+
+
+def test_searches_that_rounding_decides():
+    """Few distinct values give many candidates with equal, or nearly equal, errors."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randint(-12, 13, (4096, 1024), generator=generator).float()
+    assert_same_as_cpu(x, torch.tensor(1.0))
+    assert_same_as_cpu(x, torch.rand(4096, 1, generator=generator) + 0.01)
+    assert_same_as_cpu(x[:, ::16].repeat_interleave(16, 1) * 0.37)
+
+
+def test_special_values_under_special_global_scales():
+    special = torch.tensor([0, -0.0, 1e-45, 1e-38, 1, -1, 3e38, torch.inf, -torch.inf, torch.nan])
+    x = random_values((len(special), 2, len(special), 16), torch.float32, "cpu").clone()
+    x[:, 0] = special.view(-1, 1)
+    x[:, 1, :, 3] = special
+    scales = special[:-1].view(-1, 1)  # without the NaN, which is not equal to itself
+    assert_same_as_cpu(x.flatten(1)[:-1], scales)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -64,19 +85,20 @@ def test_more_than_2_to_the_31_values():
     torch.cuda.empty_cache()
 
 
-def round_trip(x):
-    packed = nv.quantize(x)
+def round_trip(x, search):
+    packed = nv.quantize(x, search=search)
     scales = nv.from_blocked(nv.to_blocked(packed.scales), *packed.scales.shape)
     return nv.NVFP4Tensor(packed.data, scales, packed.global_scale).dequantize(x.dtype)
 
 
-def test_captures_and_gives_the_same_bits_over_1000_runs():
+@pytest.mark.parametrize("search", [False, True])
+def test_captures_and_gives_the_same_bits_over_1000_runs(search):
     x = torch.zeros(500, 1040, dtype=torch.bfloat16, device="cuda")
-    graph, result = capture(lambda: round_trip(x))
+    graph, result = capture(lambda: round_trip(x, search))
     x.copy_(random_values(x.shape, x.dtype, "cuda"))
     graph.replay()
-    assert torch.equal(result.cpu(), round_trip(x.cpu()))
-    assert_same_bits_over_runs(lambda: round_trip(x))
+    assert torch.equal(result.cpu(), round_trip(x.cpu(), search))
+    assert_same_bits_over_runs(lambda: round_trip(x, search))
 
 
 @pytest.mark.parametrize("name", ["quantize", "dequantize", "to_blocked", "from_blocked"])

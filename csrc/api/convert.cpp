@@ -13,7 +13,7 @@ bool holds_bytes(const Tensor& tensor, int64_t count) {
 
 uint8_t* bytes_of(const Tensor& tensor) { return static_cast<uint8_t*>(tensor.data_ptr()); }
 
-void quantize_rows(Tensor x, Tensor global_scales, Tensor codes, Tensor scales) {
+void quantize_rows(Tensor x, Tensor global_scales, Tensor codes, Tensor scales, bool search) {
   require_same_device(x, codes);
   require_same_device(x, scales);
   require(x.dim() == 2 && x.is_contiguous() && holds_bytes(codes, x.numel() / 2) &&
@@ -22,7 +22,7 @@ void quantize_rows(Tensor x, Tensor global_scales, Tensor codes, Tensor scales) 
   const LaunchScope scope(x);
   quantize(x.const_data_ptr(), float_type(x), x.size(0), x.size(1),
            row_scales(global_scales, x.size(0), 1, x), bytes_of(codes), bytes_of(scales),
-           scope.stream());
+           scope.stream(), search);
 }
 
 void dequantize_rows(Tensor codes, Tensor scales, std::optional<Tensor> global_scales, Tensor out) {
@@ -65,7 +65,9 @@ void unblock_scales(Tensor blocked, Tensor linear) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
-  m.def("quantize_rows(Tensor x, Tensor global_scales, Tensor(a!) codes, Tensor(b!) scales) -> ()");
+  m.def(
+      "quantize_rows(Tensor x, Tensor global_scales, Tensor(a!) codes, Tensor(b!) scales, "
+      "bool search=False) -> ()");
   m.def(
       "dequantize_rows(Tensor codes, Tensor scales, Tensor? global_scales, Tensor(a!) out) -> ()");
   m.def(

@@ -10,9 +10,10 @@
 namespace nvfp4 {
 
 // Quantises compact, 16-byte aligned x[rows, k] to compact codes and linear scales, with the
-// arithmetic of docs/formats.md.
+// arithmetic of docs/formats.md. With `search`, a block takes the best of nine scales.
 void quantize(const void* x, FloatType type, int64_t rows, int64_t k,
-              const RowValues& global_scales, uint8_t* codes, uint8_t* scales, cudaStream_t stream);
+              const RowValues& global_scales, uint8_t* codes, uint8_t* scales, cudaStream_t stream,
+              bool search = false);
 
 struct DequantizeParams {
   Fp4Matrix matrix;  // codes aligned to 4 bytes

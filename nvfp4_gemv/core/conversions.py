@@ -1,6 +1,7 @@
 """Quantising and dequantising compact tensors: CUDA kernels where they are built, else torch.
 
-The arithmetic is NVIDIA ModelOpt's, and docs/formats.md states it. Both paths give the same bytes.
+docs/formats.md states the arithmetic, which is NVIDIA ModelOpt's but for the search. Both paths
+give the same bytes.
 """
 
 from __future__ import annotations
@@ -20,10 +21,11 @@ from .formats import (
     E4M3_MIN,
     decode,
 )
+from .scale_search import SEARCH_CHUNK_VALUES, best_scales
 
 
-def _row_chunks(rows: int, k: int) -> Iterator[slice]:
-    step = max(1, CHUNK_VALUES // k)
+def _row_chunks(rows: int, k: int, values: int = CHUNK_VALUES) -> Iterator[slice]:
+    step = max(1, values // k)
     return (slice(first, first + step) for first in range(0, rows, step))
 
 
@@ -38,7 +40,9 @@ def _compact(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _empty_packed(x: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _empty_packed(
+    x: torch.Tensor, global_scale: torch.Tensor, search: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
     *rows, k = x.shape
     return (
         x.new_empty((*rows, k // 2), dtype=torch.uint8),
@@ -46,29 +50,33 @@ def _empty_packed(x: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.Te
     )
 
 
-def _quantize(x: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _quantize(
+    x: torch.Tensor, global_scale: torch.Tensor, search: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
     codes, scales = _empty_packed(x, global_scale)
     if x.numel() == 0:
         return codes, scales
     k = x.shape[-1]
     rows, factors = x.reshape(-1, k), _scale_per_row(global_scale, x)
     if has_kernels(x):
-        ops.quantize_rows.default(_compact(rows), factors, codes, scales)
+        ops.quantize_rows.default(_compact(rows), factors, codes, scales, search)
         return codes, scales
-    for chunk in _row_chunks(len(rows), k):
-        packed = _quantize_in_torch(rows[chunk], factors[chunk])
+    for chunk in _row_chunks(len(rows), k, SEARCH_CHUNK_VALUES if search else CHUNK_VALUES):
+        packed = _quantize_in_torch(rows[chunk], factors[chunk], search)
         codes.view(-1, k // 2)[chunk], scales.view(-1, k // BLOCK)[chunk] = packed
     return codes, scales
 
 
 def _quantize_in_torch(
-    rows: torch.Tensor, factors: torch.Tensor
+    rows: torch.Tensor, factors: torch.Tensor, search: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     blocks = rows.float().unflatten(-1, (-1, BLOCK))
     amax = blocks.abs().amax(-1)
     ideal = amax / (E2M1_MAX * factors)
     ideal = torch.where((ideal == 0) | (amax == 0), 1.0, ideal).clamp(E4M3_MIN, E4M3_MAX)
     scale_bytes = ideal.to(torch.float8_e4m3fn).view(torch.uint8) & 0x7F  # a NaN may be negative
+    if search:
+        scale_bytes = best_scales(blocks, factors, scale_bytes)
 
     steps = scale_bytes.view(torch.float8_e4m3fn).float() * factors
     scaled = (blocks / steps.unsqueeze(-1)).flatten(-2)

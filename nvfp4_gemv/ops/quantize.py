@@ -7,14 +7,20 @@ import torch
 from ..core.arguments import require_dtype, require_tensor, require_whole_blocks
 from ..core.conversions import quantize_op
 from ..core.formats import E2M1_MAX, E4M3_MAX, FLOAT_DTYPES
+from ..core.scale_search import SEARCH_TOP_SCALE
 from ..core.tensor import NVFP4Tensor, checked_global_scale
 
 
-def quantize(x: torch.Tensor, global_scale: torch.Tensor | float | None = None) -> NVFP4Tensor:
+def quantize(
+    x: torch.Tensor, global_scale: torch.Tensor | float | None = None, *, search: bool = False
+) -> NVFP4Tensor:
     """Quantises `x` [..., K] along its last dimension.
 
     `global_scale` defaults to the one that puts the largest magnitude at the top of the range.
     Values beyond a given one's range saturate.
+
+    With `search`, each block takes the best of nine scales, by squared error, and not the nearest.
+    The default global scale then leaves room for the larger ones.
     """
     require_tensor("x", x)
     require_dtype("x", x.dtype, FLOAT_DTYPES)
@@ -23,17 +29,17 @@ def quantize(x: torch.Tensor, global_scale: torch.Tensor | float | None = None) 
     require_whole_blocks("x", x.shape[-1])
     x = x.detach()
     if global_scale is None:
-        global_scale = fitted_global_scale(x)
+        global_scale = fitted_global_scale(x, search)
     global_scale = checked_global_scale(global_scale, "x", x).detach()
-    data, scales = quantize_op(x, global_scale)
+    data, scales = quantize_op(x, global_scale, bool(search))
     return NVFP4Tensor(data, scales.view(torch.float8_e4m3fn), global_scale)
 
 
-def fitted_global_scale(x: torch.Tensor) -> torch.Tensor:
+def fitted_global_scale(x: torch.Tensor, search: bool = False) -> torch.Tensor:
     if x.numel() == 0:
         return x.new_ones((), dtype=torch.float32)
     lowest, highest = torch.aminmax(x)
     amax = torch.maximum(-lowest, highest).float()
     # A tensor as the divisor: on a GPU, torch multiplies by a number's reciprocal instead.
-    scale = amax / torch.full_like(amax, E2M1_MAX * E4M3_MAX)
+    scale = amax / torch.full_like(amax, E2M1_MAX * (SEARCH_TOP_SCALE if search else E4M3_MAX))
     return torch.where(scale == 0, 1.0, scale)
