@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from .core.arguments import require_tensor
-from .core.formats import CODE_DTYPES, SCALE_DTYPES, as_bytes
+from .core.arguments import require_dtype, require_tensor
+from .core.formats import CODE_DTYPES, FLOAT_DTYPES, HALF_DTYPES, SCALE_DTYPES, as_bytes
 from .core.tensor import NVFP4Tensor, checked_global_scale, require_nvfp4
+from .core.weight_readers import is_read
 from .ops.checks import check_bias
 from .ops.linear import linear
 from .ops.quantize import quantize
@@ -32,13 +33,17 @@ class PackedModule(torch.nn.Module):
         self.register_buffer("weight_scale", weight.scales.view(torch.float8_e4m3fn))
         self.register_buffer("weight_scale_2", weight.scale_or_one())
 
+    def _stored(self, name: str) -> Any:
+        """The buffer itself, even where the attribute is decoded."""
+        return self.__getattr__(name)
+
     @property
     def packed(self) -> NVFP4Tensor:
         """The weight. It shares the module's memory."""
-        return NVFP4Tensor.unchecked(self.weight, self.weight_scale, self.weight_scale_2)
+        return NVFP4Tensor.unchecked(self._stored("weight"), self.weight_scale, self.weight_scale_2)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        packed = [getattr(self, name) for name in _PACKED]
+        packed = [self._stored(name) for name in _PACKED]
 
         def keeping_dtypes(tensor: torch.Tensor) -> torch.Tensor:
             if not any(tensor is own for own in packed):
@@ -60,15 +65,16 @@ class PackedModule(torch.nn.Module):
             return
         for name in _PACKED:
             if isinstance(tensor := state_dict.get(prefix + name), torch.Tensor):
-                state_dict[prefix + name] = tensor.view(getattr(self, name).dtype)
+                state_dict[prefix + name] = tensor.view(self._stored(name).dtype)
         scale = state_dict.get(prefix + "weight_scale_2")
         if isinstance(scale, torch.Tensor) and scale.shape != self.weight_scale_2.shape:
             # One for the tensor and one for each row are both valid, whichever the module had.
+            codes = self._stored("weight")
             try:
                 checked_global_scale(
                     scale,
                     "weight",
-                    self.weight.new_empty((*self.weight.shape[:-1], 0), device=scale.device),
+                    codes.new_empty((*codes.shape[:-1], 0), device=scale.device),
                 )
             except ValueError as error:
                 errors.append(f"{prefix}weight_scale_2: {error}")
@@ -92,6 +98,8 @@ class NVFP4Linear(PackedModule):
     The state dict has ModelOpt's keys: `weight`, `weight_scale`, `weight_scale_2` and `bias`.
     Changing the module's dtype changes only the bias. Set `static_weight` once nothing writes the
     weight any more: see `linear`.
+
+    The attribute `weight` is the packed bytes, until `decode_weight_as` is called.
     """
 
     bias: torch.nn.Parameter | None
@@ -120,6 +128,17 @@ class NVFP4Linear(PackedModule):
             module.training
         )
 
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        like = self._buffers.get("_decoded_like")
+        return self._stored("weight") if like is None else self.packed.dequantize(like.dtype)
+
+    def decode_weight_as(self, dtype: torch.dtype) -> None:
+        """Makes each read of `weight` a decoded copy, for code that computes with it."""
+        require_dtype("dtype", dtype, FLOAT_DTYPES)
+        # A buffer, so that it follows the module's casts.
+        self.register_buffer("_decoded_like", self.weight_scale_2.new_empty(0, dtype=dtype), False)
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return linear(x, self.packed, self.bias, static_weight=self.static_weight)
 
@@ -128,3 +147,22 @@ class NVFP4Linear(PackedModule):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}"
         )
+
+
+def decode_weights_that_are_read(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Some models compute with a layer's `weight` themselves, or cast their input to its dtype."""
+    for path, layer in model.named_modules():
+        if isinstance(layer, NVFP4Linear) and is_read(model, path):
+            layer.decode_weight_as(dtype)
+
+
+def _on_placing(parent: torch.nn.Module, name: str, layer: torch.nn.Module | None) -> None:
+    """Covers layers that are placed by hand. A user's own module may well want the bytes."""
+    if not isinstance(layer, NVFP4Linear):
+        return
+    if type(parent).__module__.startswith(("torch.", "transformers.")) and is_read(parent, name):
+        dtypes = (x.dtype for x in parent.parameters() if x.dtype in HALF_DTYPES)
+        layer.decode_weight_as(next(dtypes, torch.float32))
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_on_placing)

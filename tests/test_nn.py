@@ -120,3 +120,10 @@ def test_bad_arguments():
         nv.NVFP4Linear.from_linear(torch.nn.ReLU())
     with pytest.raises(ValueError, match="K = 232"):
         nv.NVFP4Linear.from_linear(torch.nn.Linear(232, 4))
+
+
+def test_another_librarys_tensor_is_named_with_its_module():
+    foreign = type("NVFP4Tensor", (), {"__module__": "torchao.formats"})()
+    for call in (nv.NVFP4Linear, lambda weight: nv.linear(torch.zeros(1, 16).half(), weight)):
+        with pytest.raises(TypeError, match=r"got torchao\.formats\.NVFP4Tensor, .*formats\.md"):
+            call(foreign)

@@ -188,7 +188,10 @@ class NVFP4Tensor:
 
 def require_nvfp4(name: str, value: object) -> None:
     if not isinstance(value, NVFP4Tensor):
-        raise TypeError(f"{name} must be an NVFP4Tensor, got {type(value).__name__}")
+        kind, module = type(value).__name__, type(value).__module__
+        if module.partition(".")[0] not in ("builtins", "torch"):  # other libraries use our name
+            kind = f"{module}.{kind}, which is not nvfp4_gemv's; docs/formats.md shows conversions"
+        raise TypeError(f"{name} must be an NVFP4Tensor, got {kind}")
 
 
 def _flatten_with_keys(tensor: NVFP4Tensor) -> tuple[list[tuple[Any, Any]], list[str]]:
