@@ -103,3 +103,24 @@ def contents(folder):
 
 def command(*arguments):
     return main(list(map(str, arguments)))
+
+
+FAMILIES = {
+    "llama": {},
+    "deepseek_v3": {
+        **{"q_lora_rank": 32, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8},
+        **{"v_head_dim": 16, "num_key_value_heads": 4, "first_k_dense_replace": 1},
+        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+        **{"n_group": 1, "topk_group": 1},
+    },
+    "qwen3_5_text": {
+        **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 16},
+        **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+GEMMA4 = {
+    **{"head_dim": 16, "global_head_dim": 16, "hidden_size_per_layer_input": 0},
+    **{"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+}

@@ -7,13 +7,25 @@ import os
 import pytest
 import torch
 import transformers
-from model_support import CHECKPOINTS, FIXTURES, contents, copy_of, distance, logits_of, tiny_model
+from model_support import (
+    CHECKPOINTS,
+    FIXTURES,
+    command,
+    contents,
+    copy_of,
+    distance,
+    logits_of,
+    saved_model,
+    tiny_model,
+)
 from safetensors.torch import load_file
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.checkpoint import writing
 
-pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:transformers' own loader", "ignore:vLLM fuses.*only v_proj"
+)
 FEW_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 DENSE = [
     ("llama", {"attention_bias": True, "mlp_bias": True}, ("lm_head",)),
@@ -142,6 +154,29 @@ def test_a_failure_at_any_step_leaves_the_old_checkpoint(tmp_path, monkeypatch):
     assert torch.equal(logits_of(nv.load_model(folder, device="cpu")), logits_of(model))
     assert contents(folder)["expected.safetensors"] == before["expected.safetensors"]
     assert not {"model.safetensors", "hf_quant_config.json"} & contents(folder).keys()
+
+
+@pytest.mark.parametrize("search", [True, False])
+def test_models_are_searched_unless_told_not_to(tmp_path, search):
+    source, weights = (
+        saved_model(tmp_path / "source", "mixtral"),
+        tiny_model("mixtral").state_dict(),
+    )
+    assert command("quantize", source, tmp_path / "a", *([] if search else ["--no-search"])) == 0
+    options = {} if search else {"search": False}
+    nv.save_model(nv.quantize_model(tiny_model("mixtral"), **options), tmp_path / "b")
+    layer = "model.layers.0"
+    for name, dense in (
+        ("self_attn.o_proj", weights[f"{layer}.self_attn.o_proj.weight"]),
+        ("block_sparse_moe.experts.3.w2", weights[f"{layer}.mlp.experts.down_proj"][3]),
+    ):
+        for folder in "ab":
+            saved = nv.load_weights(tmp_path / folder)[f"{layer}.{name}.weight"]
+            assert saved.global_scale.item() == pytest.approx(
+                nv.quantize(dense, search=search).global_scale.item()
+            )
+            expected = nv.quantize(dense, saved.global_scale, search=search)
+            assert torch.equal(saved.dequantize(), expected.dequantize())
 
 
 def test_a_float32_model_becomes_bfloat16():

@@ -23,4 +23,5 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, NVFP4Tensor | torch.
     from .dialects import Checkpoint
 
     with Checkpoint(path) as checkpoint:
+        checkpoint.require_supported()
         return {name: checkpoint.read(name) for name in checkpoint.names}

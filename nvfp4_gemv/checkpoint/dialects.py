@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import math
 import os
+import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,17 +16,19 @@ import torch
 from ..core.formats import BLOCK, CHUNK_VALUES, HALF_DTYPES, as_bytes, ceil_div
 from ..core.tensor import NVFP4Tensor
 from .files import CONFIG, MODELOPT_CONFIG, TensorFiles, locate, read_json
-from .labels import quantization_settings
+from .gaps import GapWatch
+from .labels import foreign_variant, quantization_settings
 
 Weight = NVFP4Tensor | torch.Tensor
 
 _LARGEST_SCALE = 0x7E
+_USUAL_FP8_BLOCK = [128, 128]
 _FLOATS = ("F32", "BF16", "F16", "F64")
 # Activations and the KV cache stay in 16 bits, so their scales have no use.
-_UNUSED = {
-    *("input_scale", "input_global_scale", "output_scale", "prob_scale"),
-    *("q_scale", "k_scale", "v_scale", "kv_scale"),
-}
+_UNUSED = re.compile(
+    r"(^|\.)((input|input_global|output|prob|q|k|v|kv)_scale|(input|output|q|k|v)_zero_point"
+    r"|k_proj\.k_bias|v_proj\.v_bias|\w+_quantizer\._amax)$"
+)
 _SCALES = {"weight_scale", "weight_scale_2", "weight_global_scale", "weight_scale_inv"}
 
 
@@ -39,6 +43,7 @@ class Stored(NamedTuple):
 class Checkpoint:
     def __init__(self, path_or_hub_id: str | os.PathLike[str]) -> None:
         self.files = TensorFiles(locate(path_or_hub_id))
+        self.refused: dict[str, ValueError] = {}
         try:
             self.config = read_json(self.files.folder / CONFIG)
             self._settings = quantization_settings(self.files, self.config)
@@ -46,6 +51,7 @@ class Checkpoint:
         except BaseException:
             self.files.close()
             raise
+        self._gaps = GapWatch(self.files)
         stated = self.config.get("dtype") or self.config.get("torch_dtype")
         self.dtype = next((x for x in HALF_DTYPES if str(x) == f"torch.{stated}"), torch.bfloat16)
 
@@ -55,30 +61,46 @@ class Checkpoint:
     def __exit__(self, *unused: object) -> None:
         self.files.close()
 
+    def require_supported(self, is_needed: Callable[[str], bool] = lambda name: True) -> None:
+        """A tensor that cannot be decoded matters only if it is needed."""
+        for name in filter(is_needed, self.refused):
+            raise self.refused[name]
+
     def _find_weights(self) -> dict[str, Stored]:
-        weights, scales = {}, []
+        weights = {}
         for name in self.files.paths:
-            module, _, last = name.rpartition(".")
-            dtype = self.files.describe(name)[0]
-            if last in _SCALES:
-                scales.append(name)
-            elif last == "weight_packed":
-                if f"{module}.weight" in self.files:
-                    raise self.files.error(name, f"is there beside {module}.weight; expected one")
-                weights[f"{module}.weight"] = self._nvfp4(name, f"{module}.weight_global_scale")
-            elif last == "weight" and dtype in ("U8", "F4"):
-                weights[name] = self._nvfp4(name, f"{module}.weight_scale_2")
-            elif last == "weight" and dtype.startswith("F8"):
-                weights[name] = self._fp8(name)
-            elif last not in _UNUSED:
-                if dtype.startswith("F8") or (last == "weight" and dtype not in _FLOATS):
-                    raise self.files.error(name, f"is {dtype}, in a format that is not supported")
-                weights[name] = Stored(name)
+            if variant := foreign_variant(name):
+                problem = f"belongs to {variant}, which is not supported"
+                self.refused[name] = self.files.error(name, problem)
+        for name in self.files.paths:
+            if name.rpartition(".")[2] not in _SCALES and not _UNUSED.search(name):
+                try:
+                    weights[re.sub(r"\.weight_packed$", ".weight", name)] = self._stored(name)
+                except ValueError as error:
+                    self.refused.setdefault(name, error)
         used = {name for stored in weights.values() for name in stored}
-        for name in scales:
-            if name not in used:
-                raise self.files.error(name, "scales a packed weight that is missing")
-        return weights
+        for name in self.files.paths:
+            if name.rpartition(".")[2] in _SCALES and name not in used:
+                self.refused[name] = self.files.error(
+                    name, "scales a packed weight that is missing"
+                )
+        modules = {name.rpartition(".")[0] for name in self.refused}
+        return {name: x for name, x in weights.items() if name.rpartition(".")[0] not in modules}
+
+    def _stored(self, name: str) -> Stored:
+        module, _, last = name.rpartition(".")
+        dtype = self.files.describe(name)[0]
+        if last == "weight_packed":
+            if f"{module}.weight" in self.files:
+                raise self.files.error(name, f"is there beside {module}.weight; expected one")
+            return self._nvfp4(name, f"{module}.weight_global_scale")
+        if last == "weight" and dtype in ("U8", "F4"):
+            return self._nvfp4(name, f"{module}.weight_scale_2")
+        if last == "weight" and dtype.startswith("F8"):
+            return self._fp8(name)
+        if dtype.startswith("F8") or (last == "weight" and dtype not in _FLOATS):
+            raise self.files.error(name, f"is {dtype}, in a format that is not supported")
+        return Stored(name)
 
     def _nvfp4(self, values: str, global_scale: str) -> Stored:
         files, scales = self.files, f"{values.rpartition('.')[0]}.weight_scale"
@@ -102,7 +124,7 @@ class Checkpoint:
         dtype, shape = files.describe(global_scale)
         if dtype not in _FLOATS or math.prod(shape) != 1:
             raise files.error(global_scale, f"is {dtype} {shape}; expected one float")
-        method = str(self._settings.get("quant_method"))
+        method = str(self._settings.get("quant_method")).lower()
         if global_scale.endswith("_2") and not method.startswith("modelopt"):
             raise files.error(
                 values,
@@ -125,15 +147,17 @@ class Checkpoint:
     def read(self, name: str, fp8_dtype: torch.dtype | None = None) -> Weight:
         stored = self.names[name]
         values = self.files.read(stored.values)
+        self._gaps.see_dense(stored.values, values)
         if stored.scales is None:
             return values
         if stored.global_scale is None:
             if any(part.bfloat16().isnan().any() for part in values.flatten().split(CHUNK_VALUES)):
                 raise self.files.error(stored.values, "has a NaN")
             return self._decode_fp8(values, stored.scales, fp8_dtype or self.dtype)
-        return NVFP4Tensor(
-            values, self._block_scales(stored.scales), self._multiplier(stored.global_scale)
-        )
+        scales = self._block_scales(stored.scales)
+        weight = NVFP4Tensor(values, scales, self._multiplier(stored.global_scale))
+        self._gaps.see_nvfp4(stored.values, stored.scales, weight)
+        return weight
 
     def _block_scales(self, name: str) -> torch.Tensor:
         scales = self.files.read(name)
@@ -156,8 +180,14 @@ class Checkpoint:
         if not bool((scales.isfinite() & (scales >= 0)).all()):
             raise self.files.error(name, "has a NaN, infinite or negative scale")
         scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
+        blocks = self._settings.get("weight_block_size") or _USUAL_FP8_BLOCK
+        if scales.dim() == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt's, for whole blocks
+            scales = scales[:, 0, :, 0]
+            pairs = list(zip(values.shape, scales.shape, blocks, strict=True))
+            if any(ceil_div(size, block) != count for size, count, block in pairs):
+                blocks = [max(1, size // max(1, count)) for size, count, _ in pairs]
         places = []
-        for size, count, block in zip(values.shape, scales.shape, self._fp8_block(), strict=False):
+        for size, count, block in zip(values.shape, scales.shape, blocks, strict=False):
             step = size if count == 1 else 1 if count == size else block
             if scales.dim() != 2 or ceil_div(size, step) != count:
                 problem = f"has shape {list(scales.shape)}, which does not fit {list(values.shape)}"
@@ -170,8 +200,3 @@ class Checkpoint:
         ):
             out.copy_(part.float().mul_(scales[own][:, places[1]]))
         return decoded
-
-    def _fp8_block(self) -> list[int]:
-        groups = (self._settings.get("config_groups") or {}).values()
-        stated = [(group.get("weights") or {}).get("block_structure") for group in groups]
-        return next(filter(None, [*stated, self._settings.get("weight_block_size")]), [128, 128])

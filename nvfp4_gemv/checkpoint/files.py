@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,16 @@ import torch
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 GENERATION_CONFIG = "generation_config.json"
-PROCESSOR_CONFIGS = [
-    f"{kind}_config.json" for kind in ("processor", "preprocessor", "video_preprocessor")
+PROCESSOR_FILES = [
+    *(f"{kind}_config.json" for kind in ("processor", "preprocessor", "video_preprocessor")),
+    "chat_template.json",
 ]
-VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"]
+VOCABULARIES = [
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("spiece.model", "sentencepiece.bpe.model", "tekken.json"),
+]
+TOKENIZER_CONFIGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+CHAT_TEMPLATES = ["chat_template.jinja", "additional_chat_templates"]
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SHARD = re.compile(r"model-\d+-of-(\d+)\.safetensors")
@@ -46,25 +53,34 @@ def locate(path_or_hub_id: str | os.PathLike[str]) -> Path:
     if not isinstance(path_or_hub_id, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise FileNotFoundError(f"{name} does not exist")
     try:
-        wanted = [
-            CONFIG,
-            MODELOPT_CONFIG,
-            GENERATION_CONFIG,
-            *PROCESSOR_CONFIGS,
-            SINGLE_FILE,
-            INDEX,
-        ]
+        wanted = [CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG, *PROCESSOR_FILES, INDEX]
         folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
-        if shards := sorted(set(read_weight_map(folder).values())):
-            huggingface_hub.snapshot_download(name, allow_patterns=shards, revision=folder.name)
+        for files in (sorted(set(read_weight_map(folder).values())), [SINGLE_FILE]):
+            if files:
+                huggingface_hub.snapshot_download(name, allow_patterns=files, revision=folder.name)
+            if any((folder / file).exists() for file in files):
+                break
     except OSError as error:
         raise FileNotFoundError(f"{name} is not a folder, and the hub answered: {error}") from error
     return folder
 
 
+def folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def whole_checkpoint(path: Path) -> Path:
+    """`path`, or its folder if it is one of the files that the index there names."""
+    return (
+        path.parent
+        if path.is_file() and path.name in read_weight_map(path.parent).values()
+        else path
+    )
+
+
 def read_weight_map(folder: Path) -> dict[str, str]:
-    """The index's file for each tensor. As in transformers, a single file comes first."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX).exists():
+    """The index's file for each tensor. Empty where there is no index."""
+    if not (folder / INDEX).exists():
         return {}
     files = read_json(folder / INDEX).get("weight_map")
     if not isinstance(files, dict) or not files:
@@ -73,6 +89,17 @@ def read_weight_map(folder: Path) -> dict[str, str]:
         if not isinstance(file, str) or Path(file).name != file:
             raise ValueError(f"{folder / INDEX} names {file!r}; expected a file in its folder")
     return files
+
+
+def _current_weight_map(folder: Path) -> dict[str, str]:
+    """Tools that merge shards into one file often leave their index behind."""
+    weight_map = read_weight_map(folder)
+    shards = [folder / name for name in set(weight_map.values())]
+    if shards and (folder / SINGLE_FILE).exists() and not any(map(os.path.lexists, shards)):
+        message = f"{folder / INDEX} names only missing files, so {SINGLE_FILE} is read instead"
+        warnings.warn(message, stacklevel=2)
+        return {}
+    return weight_map
 
 
 def _shards(folder: Path, weight_map: dict[str, str]) -> list[Path]:
@@ -96,20 +123,20 @@ class TensorFiles:
     """The tensors of all a checkpoint's files, as they are stored."""
 
     def __init__(self, path: Path) -> None:
-        self.folder = path if path.is_dir() else path.parent
+        self.folder = folder_of(path)
         self.metadata: dict[str, str] = {}
         self.paths: dict[str, Path] = {}
         self._readers: dict[Path, Any] = {}
-        weight_map = read_weight_map(path) if path.is_dir() else {}
+        weight_map = _current_weight_map(path) if path.is_dir() else {}
         with ExitStack() as opened:
             for file in _shards(path, weight_map) if path.is_dir() else [path]:
-                self._add(file, opened)
+                self._add(file, weight_map, opened)
             for name, shard in weight_map.items():
                 if name not in self.paths:
                     raise ValueError(f"{path / shard} lacks {name}, which {INDEX} lists")
             self.close = opened.pop_all().close
 
-    def _add(self, file: Path, opened: ExitStack) -> None:
+    def _add(self, file: Path, weight_map: dict[str, str], opened: ExitStack) -> None:
         try:
             # A mapped file's pages would count as a second copy of the model.
             reader: Any = safetensors.safe_open(file, "pt", backend="pread")
@@ -118,6 +145,8 @@ class TensorFiles:
         self._readers[file] = opened.enter_context(reader)
         self.metadata |= reader.metadata() or {}
         for name in reader.offset_keys():
+            if weight_map.get(name, file.name) != file.name:
+                continue  # a stale copy
             if name in self.paths:
                 raise ValueError(f"{name} is in both {self.paths[name]} and {file}")
             self.paths[name] = file

@@ -1,7 +1,12 @@
-"""Refuses the formats that look like NVFP4, and would be misread as it."""
+"""Refuses the formats that look like NVFP4, and would be misread as it.
+
+A label that only names a number format refuses nothing, since the tensors show theirs.
+"""
 
 from __future__ import annotations
 
+import re
+from pathlib import Path
 from typing import Any
 
 from .files import CONFIG, MODELOPT_CONFIG, TensorFiles, read_json
@@ -16,17 +21,25 @@ _FOREIGN_TENSORS = {
     ".qweight": "AWQ or GPTQ integer quantisation",
     ".weight_zero_point": "asymmetric quantisation",
     ".weight_g_idx": "reordered columns",
+    ".bitmask": "a sparse format",
     "_proj_blocks": "MXFP4",
     "_proj_weight_scale": "experts stored as one transposed tensor (Llama 4, gpt-oss)",
 }
-_MODELOPT_ALGORITHMS = {
-    "NVFP4",
-    "W4A16_NVFP4",
-    "MIXED_PRECISION",
-    "FP8",
-    "FP8_PER_CHANNEL_PER_TOKEN",
-}
-_COMPRESSED_FORMATS = {"nvfp4-pack-quantized", "mixed-precision", "float-quantized", "dense"}
+# Other producers may mean something else by the same names.
+_KNOWN_PRODUCERS = re.compile(r"modelopt\w*|compressed[-_]tensors|fp8", re.IGNORECASE)
+# Said of a whole checkpoint, these give its 4-bit codes another meaning.
+_OTHER_MEANINGS = re.compile(r"awq|svd|mxfp4|int4", re.IGNORECASE)
+
+
+def foreign_variant(name: str) -> str | None:
+    """The unsupported format that a tensor of this name belongs to, if any."""
+    return next((x for ending, x in _FOREIGN_TENSORS.items() if name.endswith(ending)), None)
+
+
+def _object(parent: dict[str, Any], key: str, file: Path) -> dict[str, Any]:
+    if not isinstance(value := parent.get(key) or {}, dict):
+        raise ValueError(f"{file} has {value!r} for {key}; expected an object")
+    return value
 
 
 def quantization_settings(files: TensorFiles, config: dict[str, Any]) -> dict[str, Any]:
@@ -34,44 +47,45 @@ def quantization_settings(files: TensorFiles, config: dict[str, Any]) -> dict[st
     folder = files.folder
     if "_quantization_metadata" in files.metadata:
         raise ValueError(f"{folder} is in {_COMFY}, which is not supported")
-    for ending, variant in _FOREIGN_TENSORS.items():
-        for name in files.paths:
-            if name.endswith(ending):
-                raise files.error(name, f"belongs to {variant}, which is not supported")
-
-    own = (config.get("text_config") or {}) | config
     settings: dict[str, Any] = {}
-    for file, part in (
-        (MODELOPT_CONFIG, read_json(folder / MODELOPT_CONFIG).get("quantization")),
-        (CONFIG, own.get("quantization_config")),
+    for file, content, key in (
+        (folder / MODELOPT_CONFIG, read_json(folder / MODELOPT_CONFIG), "quantization"),
+        (
+            folder / CONFIG,
+            _object(config, "text_config", folder / CONFIG) | config,
+            "quantization_config",
+        ),
     ):
-        if part is None:
+        if not (part := _object(content, key, file)):
             continue
-        if not isinstance(part, dict):
-            raise ValueError(
-                f"{folder / file} has {part!r} for its quantisation; expected an object"
-            )
         if "quant_algo" in part:
             part = {"quant_method": "modelopt"} | part
         if unsupported := _unsupported(part):
-            raise ValueError(f"{folder / file} has {unsupported}, which is not supported")
-        settings |= part
+            raise ValueError(f"{file} has {unsupported}, which is not supported")
+        settings |= part | _fp8_block(part, file)
     return settings
 
 
 def _unsupported(settings: dict[str, Any]) -> str | None:
-    method = settings.get("quant_method")
-    if method in ("modelopt", "modelopt_fp4"):
-        layers = (settings.get("quantized_layers") or {}).values()
-        for algorithm in (part.get("quant_algo") for part in (settings, *layers)):
-            if algorithm is not None and str(algorithm).upper() not in _MODELOPT_ALGORITHMS:
-                return f"quant_algo {algorithm}"
-    elif method == "compressed-tensors":
-        for part in (settings, *(settings.get("config_groups") or {}).values()):
-            if isinstance(part, dict) and part.get("format") not in (None, *_COMPRESSED_FORMATS):
-                return f"format {part['format']}"
-        if settings.get("transform_config"):
-            return "a transform_config (rotated weights)"
-    elif method != "fp8":
+    if not _KNOWN_PRODUCERS.fullmatch(str(method := settings.get("quant_method"))):
         return f"quant_method {method}"
+    for key in ("quant_algo", "format"):
+        if _OTHER_MEANINGS.search(str(settings.get(key))):
+            return f"{key} {settings[key]}"
+    if settings.get("transform_config") not in (None, {}, {"config_groups": {}}):
+        return "a transform_config (rotated weights)"
     return None
+
+
+def _fp8_block(settings: dict[str, Any], file: Path) -> dict[str, list[int]]:
+    """The size of FP8 blocks under one key, wherever it is stated."""
+    groups = _object(settings, "config_groups", file).values()
+    weights = [_object(group, "weights", file) for group in groups if isinstance(group, dict)]
+    stated = [*(x.get("block_structure") for x in weights), settings.get("weight_block_size")]
+    match next(filter(None, stated), None):
+        case None:
+            return {}
+        case [int(rows), int(columns)] if rows > 0 and columns > 0:
+            return {"weight_block_size": [rows, columns]}
+        case other:
+            raise ValueError(f"{file} has {other!r} for an FP8 block; expected [rows, columns]")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from tqdm.auto import tqdm
 
@@ -38,12 +40,14 @@ def stored_tensors(name: str, weight: Weight) -> dict[str, torch.Tensor]:
     }
 
 
-def quantization_config(ignored: list[str]) -> dict[str, Any]:
-    """config.json's label. `ignored` names the linear layers that are not quantised."""
+def quantization_config(ignored: list[str], head: str | None = None) -> dict[str, Any]:
+    """config.json's label. `ignored` names the layers in 16 bits, and `head` a packed head."""
+    # vLLM's head is not a Linear, and in a multimodal model it has a prefix of vLLM's own.
+    heads = [head, rf"re:.*\.{re.escape(head.rpartition('.')[2])}$"] if head else []
     weights = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False}
     weights |= {"strategy": "tensor_group", "group_size": BLOCK}
     weights |= {"scale_dtype": str(torch.float8_e4m3fn)}
-    group = {"format": _FORMAT, "targets": ["Linear"], "weights": weights}
+    group = {"format": _FORMAT, "targets": ["Linear", *heads], "weights": weights}
     return {
         "quant_method": "compressed-tensors",
         "format": _FORMAT,
@@ -64,7 +68,10 @@ def write_shards(tensors: dict[str, torch.Tensor], folder: Path, progress: bool 
     )
     shards = split.filename_to_tensors.items()
     for file, names in tqdm(shards, "Saving", unit="file", disable=not progress):
-        save_file({x: _own_copy(tensors[x]) for x in names}, folder / file, {"format": "pt"})
+        try:
+            save_file({x: _own_copy(tensors[x]) for x in names}, folder / file, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
         shutil.copymode(folder / CONFIG, folder / file)  # it writes for the owner alone
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from . import bench, check, demo, generate, info, quantize
@@ -26,6 +27,9 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
     for name, module in _COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     args = parser.parse_args(argv)
+    prefix, usual_format = f"{parser.prog} {args.command}", warnings.formatwarning
+    # A line of this package's source tells the command's user nothing.
+    warnings.formatwarning = lambda message, *_, **__: f"{prefix}: warning: {message}\n"
     try:
         status = int(_COMMANDS[args.command].run(args))
         sys.stdout.flush()
@@ -35,7 +39,9 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, ModuleNotFoundError) as error:
-        print(f"{parser.prog} {args.command}: error: {error}", file=sys.stderr)
+        print(f"{prefix}: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+    finally:
+        warnings.formatwarning = usual_format

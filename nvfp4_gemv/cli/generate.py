@@ -59,10 +59,15 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _encode(tokenizer: Any, args: argparse.Namespace) -> list[int]:
+    from jinja2 import TemplateError
+
     if tokenizer.chat_template and not args.raw:
         messages = [{"role": "system", "content": args.system}] if args.system else []
         messages.append({"role": "user", "content": args.prompt})
-        encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        try:
+            encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        except TemplateError as error:
+            raise ValueError(f"the chat template of {args.model} failed: {error}") from error
     elif args.system:
         raise ValueError("--system needs a chat template, and none is in use")
     else:
@@ -105,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
     if not model.can_generate():
         raise ValueError(f"{args.model} is a {type(model).__name__}, which does not generate text")
     if (tokenizer := load_tokenizer(args.model)) is None:
-        raise ValueError(f"{args.model} has no tokenizer files")
+        raise ValueError(f"{args.model} has no tokenizer files, such as tokenizer.json")
     prompt, count = _encode(tokenizer, args), args.max_new_tokens
     if limit := getattr(model.config.get_text_config(), "max_position_embeddings", None):
         if len(prompt) >= limit:

@@ -19,14 +19,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="modules to leave unquantised",
     )
     parser.add_argument("--head", action="store_true", help="quantise lm_head too")
+    parser.add_argument(
+        "--no-search",
+        dest="search",
+        action="store_false",
+        help="give each block the nearest scale, and not the best of nine",
+    )
     parser.add_argument("--force", action="store_true", help="replace any model that is in `out`")
     parser.add_argument("--device", default="cpu", help="where to hold the model (default: cpu)")
 
 
 def run(args: argparse.Namespace) -> int:
     require_models_extra()
-    from ..checkpoint.files import PROCESSOR_CONFIGS, VOCABULARIES, locate
-    from ..checkpoint.replacing import real_folder, require_other_folder, require_replaceable
+    from ..checkpoint.files import VOCABULARIES, folder_of, locate
+    from ..checkpoint.replacing import (
+        real_folder,
+        require_other_folder,
+        require_replaceable,
+        weight_sets,
+    )
     from ..integrations.transformers.quantize import load_quantized
     from ..integrations.transformers.save import save
     from ..integrations.transformers.tokenizer import load_tokenizer
@@ -36,9 +47,11 @@ def run(args: argparse.Namespace) -> int:
     if not args.force:
         require_other_folder(source, out)
     require_replaceable(out, args.force, VOCABULARIES)
-    model = load_quantized(args.model, args.device, args.skip + ([] if args.head else ["lm_head"]))
-    extras = [source / name for name in PROCESSOR_CONFIGS if (source / name).is_file()]
-    save(model, out, load_tokenizer(args.model), True, args.force, extras)
-    size = sum(file.stat().st_size for file in out.glob("model*.safetensors"))
-    print(f"Wrote {args.out}: {size / 1e6:,.1f} MB of weights")
+    tokenizer = load_tokenizer(args.model)
+    skip = args.skip + ([] if args.head else ["lm_head"])
+    model = load_quantized(args.model, args.device, skip, args.search)
+    save(model, out, tokenizer, True, args.force, folder_of(source))
+    size = sum((out / name).stat().st_size for names in weight_sets(out) for name in names)
+    missing = ", and no tokenizer, since the model has none" if tokenizer is None else ""
+    print(f"Wrote {args.out}: {size / 1e6:,.1f} MB of weights{missing}")
     return 0

@@ -41,17 +41,19 @@ def load_model(
     return load(path_or_hub_id, device, dtype, tensor_parallel, progress)
 
 
-def quantize_model(model: Model, *, skip: Iterable[str] = ("lm_head",)) -> Model:
+def quantize_model(
+    model: Model, *, skip: Iterable[str] = ("lm_head",), search: bool = True
+) -> Model:
     """Quantises a model's linear layers and experts in place, and returns it.
 
     `skip` holds globs for modules to leave, with all that is in them. Each matches a whole name or
-    its last parts. Routers, and vision and audio towers, are always left. A float32 model
-    becomes bfloat16.
+    its last parts. Routers, indexers, and vision and audio towers are always left. A float32
+    model becomes bfloat16. `search` is that of `quantize`.
     """
     require_models_extra()
     from .quantize import quantize_in_place
 
-    quantize_in_place(model, skip)
+    quantize_in_place(model, skip, search)
     return model
 
 

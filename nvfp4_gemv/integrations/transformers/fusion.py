@@ -56,7 +56,7 @@ class Joined(NVFP4Linear):
     """Several layers' rows. While `sharing`, it keeps its last input and result for the parts."""
 
     def __init__(self, layers: Sequence[NVFP4Linear], rows: Sequence[slice]) -> None:
-        n, device = sum(layer.out_features for layer in layers), layers[0].weight.device
+        n, device = sum(layer.out_features for layer in layers), layers[0].packed.device
         weight = empty_weight((n, layers[0].in_features), device)
         bias = None if layers[0].bias is None else layers[0].bias.new_empty(n)
         for layer, own in zip(layers, rows, strict=True):
@@ -151,7 +151,7 @@ def _joinable(module: torch.nn.Module, names: Sequence[str]) -> list[Any]:
     layers: list[Any] = [getattr(module, name, None) for name in names]
     if any(type(x) is not NVFP4Linear or _has_hooks(x) for x in layers):
         return []
-    kinds = {(layer.in_features, layer.bias is None, layer.weight.device) for layer in layers}
+    kinds = {(layer.in_features, layer.bias is None, layer.packed.device) for layer in layers}
     return layers if len(kinds) == 1 else []
 
 

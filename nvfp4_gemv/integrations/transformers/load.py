@@ -10,22 +10,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
 from tqdm.auto import tqdm
 
 from ...backends.target import target_of
 from ...checkpoint.dialects import Checkpoint, Weight
-from ...checkpoint.files import GENERATION_CONFIG, read_json
+from ...checkpoint.files import CONFIG, locate, whole_checkpoint
 from ...core.arguments import require_dtype
 from ...core.formats import HALF_DTYPES
 from ...core.tensor import NVFP4Tensor
-from ...nn import NVFP4Linear
+from ...core.weight_readers import is_written
+from ...nn import NVFP4Linear, decode_weights_that_are_read
 from . import parallel
 from .experts import NVFP4Experts, expert_parts
 from .fusion import fuse
-from .names import Names
+from .names import Names, lookalikes
 from .save import guard_save_pretrained
-from .skeleton import blocks, empty_model, is_plain_linear, untie_head
+from .settings import empty_model, generation_settings
+from .skeleton import blocks, is_plain_linear, untie_head
 
 
 def chosen_device(device: torch.device | str | int | None) -> torch.device:
@@ -63,9 +64,12 @@ def load(
     ranks = 1 if tensor_parallel is False else parallel.world_size()
     if ranks > 1:
         parallel.join_ranks(device)
-    with Checkpoint(source) as checkpoint, torch.no_grad():
+    path = whole_checkpoint(locate(source))
+    with Checkpoint(path) as checkpoint, torch.no_grad():
         dtype = dtype or checkpoint.dtype
         model = empty_model(checkpoint.config, os.fspath(source), dtype)
+        if settings := generation_settings(checkpoint.files.folder):
+            model.generation_config = settings
         sharding = parallel.Sharding(model, torch.distributed.get_rank() if ranks > 1 else 0, ranks)
         loader = Loader(checkpoint, model, sharding, device, dtype)
         layers = blocks(model)
@@ -85,8 +89,13 @@ def load(
                 fuse(model.get_submodule(layer))
             _return_freed_memory()
         loader.require_all_read()
-        if settings := read_json(checkpoint.files.folder / GENERATION_CONFIG):
-            model.generation_config = transformers.GenerationConfig.from_dict(settings)
+        unused = [
+            name for name in (*checkpoint.names, *checkpoint.refused) if name not in loader.read
+        ]
+        spare = list(filter(loader.names.is_spare, unused))
+    # Plain types, since a pickled model holds them.
+    model.nvfp4_spare = (str(path.absolute()), spare)
+    decode_weights_that_are_read(model, dtype)
     model.nvfp4_ranks = ranks
     guard_save_pretrained(model)
     return model.eval().requires_grad_(False)
@@ -104,12 +113,13 @@ class Loader:
         self.checkpoint, self.model, self.cuts = checkpoint, model, sharding.cuts
         self.device, self.dtype = device, dtype
         self.names = Names(model)
-        self.stored = {self.names.in_model(name): name for name in checkpoint.names}
-        for name in filter(self.names.needs_converting, checkpoint.names):
+        self.stored, self.strays = self.names.match(checkpoint.names)
+        checkpoint.require_supported(lambda name: not self.names.may_be_left_over(name))
+        for name in filter(self.names.needs_converting, (*self.stored.values(), *self.strays)):
             raise checkpoint.files.error(
                 name, "needs rearranging for this architecture, which is not supported"
             )
-        self.unread = set(checkpoint.names)
+        self.read: set[str] = set()
         self.in_float32 = list(model._get_dtype_plan(dtype))
         self.filled: set[str] = set()
         names: dict[int, list[str]] = {}
@@ -119,16 +129,23 @@ class Loader:
 
     def _missing(self, name: str) -> ValueError:
         stored = self.names.in_checkpoint(name)
-        return self.checkpoint.files.error(stored, "is missing, and the model needs it")
+        module = stored.rpartition(".")[0]
+        for other, error in self.checkpoint.refused.items():
+            if other.rpartition(".")[0] == module:
+                return error
+        problem = "is missing, and the model needs it"
+        if others := lookalikes(stored, self.strays):
+            problem += f". The checkpoint has {' and '.join(others)}, with no clear place"
+        return self.checkpoint.files.error(stored, problem)
 
     def _read(self, name: str, shape: torch.Size, cut: parallel.Cut | None) -> Weight:
         if name not in self.stored:
             raise self._missing(name)
         stored = self.stored[name]
-        self.unread.discard(stored)
+        self.read.add(stored)
         weight = self.checkpoint.read(stored, self.dtype)
         if weight.shape != shape:
-            problem = f"has shape {list(weight.shape)}; config.json implies {list(shape)}"
+            problem = f"has shape {list(weight.shape)}; {CONFIG} implies {list(shape)}"
             raise self.checkpoint.files.error(stored, problem)
         return weight if cut is None else cut.of(weight)
 
@@ -151,7 +168,11 @@ class Loader:
         prefix, cut = f"{path}." if path else "", self.cuts.get(path)
         if expert_parts(module) and f"{prefix}down_proj" not in self.stored:
             self._fill_experts(path, module)
-        elif is_plain_linear(module) and self._is_nvfp4(f"{prefix}weight"):
+        elif (
+            is_plain_linear(module)
+            and self._is_nvfp4(f"{prefix}weight")
+            and not is_written(self.model, path)
+        ):
             weight: Any = self._read(f"{prefix}weight", module.weight.shape, cut)
             bias = None if module.bias is None else self._dense(f"{prefix}bias", module.bias, cut)
             self.model.set_submodule(path, NVFP4Linear(weight.to(self.device), bias))
@@ -191,7 +212,7 @@ class Loader:
             setattr(module, name, torch.nn.Parameter(stack, requires_grad=False))
 
     def require_all_read(self) -> None:
-        for name in sorted(self.unread):
+        for name in sorted(self.checkpoint.names.keys() - self.read):
             if not self.names.may_be_left_over(name):
                 kind = type(self.model).__name__
                 raise self.checkpoint.files.error(name, f"has no place in {kind}")

@@ -1,4 +1,4 @@
-"""Quantises a model's layers to the nearest NVFP4 values, with no calibration."""
+"""Quantises a model's layers to NVFP4, with no calibration."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ import transformers
 
 from ...core.formats import BLOCK, HALF_DTYPES
 from ...core.tensor import NVFP4Tensor
-from ...nn import NVFP4Linear
+from ...core.weight_readers import is_written
+from ...nn import NVFP4Linear, decode_weights_that_are_read
 from ...ops.quantize import fitted_global_scale, quantize
 from .experts import NVFP4Experts, expert_parts
-from .fusion import GATE_UP, QKV, fuse
+from .fused_groups import sharing_an_input
+from .fusion import GATE_UP, fuse
 from .load import load
 from .names import Names
 from .save import guard_save_pretrained, has_packed_layers
@@ -32,13 +34,13 @@ _OTHER_MODALITIES = (
 )
 
 
-def _shared_scale(weights: Iterable[torch.Tensor]) -> torch.Tensor:
+def _shared_scale(weights: Iterable[torch.Tensor], search: bool) -> torch.Tensor:
     """One scale for the parts of a fused layer, as other runtimes require.
 
     compressed-tensors stores its reciprocal, so this is a number that survives that round trip.
     """
     peaks = [peak for weight in weights for peak in torch.aminmax(weight.detach())]
-    return fitted_global_scale(torch.stack(peaks)).reciprocal().reciprocal()
+    return fitted_global_scale(torch.stack(peaks), search).reciprocal().reciprocal()
 
 
 def _weights(module: torch.nn.Module) -> list[torch.Tensor]:
@@ -64,11 +66,15 @@ def skipped_modules(model: Any, skip: Iterable[str]) -> set[str]:
         elif not found:
             raise ValueError(f"skip has {pattern!r}, which matches no module of the model")
         skipped |= found
-    fixed = (*_OTHER_MODALITIES, *(getattr(model, "_keep_in_fp32_modules", None) or ()))
+    in_float32 = getattr(model, "_keep_in_fp32_modules", None) or ()
+    # Like routers, sparse attention's indexers make choices, which a small error can tip.
+    indexers = {name for name, x in modules.items() if type(x).__name__.endswith("Indexer")}
+    fixed = (*_OTHER_MODALITIES, *in_float32, "indexer", *{x.rpartition(".")[2] for x in indexers})
     for name, module in modules.items():
         parent = modules[name.rpartition(".")[0]]
         routes = hasattr(parent, "experts") or type(parent).__name__.endswith("Router")
-        if (routes and is_plain_linear(module)) or any(_matches(name, x) for x in fixed):
+        stays = is_plain_linear(module) and (routes or is_written(model, name))
+        if stays or any(_matches(name, x) for x in fixed):
             skipped.add(name)
     return skipped
 
@@ -85,7 +91,7 @@ def _chosen(model: Any, names: Iterable[str]) -> list[str]:
             _leave(f"{name} stays unquantised: K = {ragged[0]} is not a multiple of {BLOCK}")
         elif weights[0].is_meta:
             raise ValueError(f"{name} is on the meta device; expected its weights in memory")
-        elif not 0 < _shared_scale(weights) < torch.inf:
+        elif not 0 < _shared_scale(weights, search=False) < torch.inf:
             raise ValueError(f"{name} has a NaN or infinite weight")
         else:
             chosen.append(name)
@@ -96,34 +102,33 @@ def _leave(message: str) -> None:
     warnings.warn(message, stacklevel=6)
 
 
-def _quantize_experts(module: torch.nn.Module) -> NVFP4Experts:
+def _quantize_experts(module: torch.nn.Module, search: bool) -> NVFP4Experts:
     parts = expert_parts(module)
 
     def weight_of(expert: int, part: str) -> NVFP4Tensor:
         together = [x for x in parts if (x in GATE_UP) == (part in GATE_UP)]
-        return quantize(parts[part][expert], _shared_scale(parts[x][expert] for x in together))
+        scale = _shared_scale((parts[x][expert] for x in together), search)
+        return quantize(parts[part][expert], scale, search=search)
 
     return NVFP4Experts(module, weight_of, parts["down_proj"].device)
 
 
-def quantize_layers(model: Any, names: Iterable[str]) -> list[str]:
+def quantize_layers(model: Any, names: Iterable[str], search: bool) -> list[str]:
     """Returns the names of those that it quantised."""
     chosen = _chosen(model, names)
     scales: dict[str, torch.Tensor] = {}
     for name in chosen:
         module = model.get_submodule(name)
         if not is_plain_linear(module):
-            model.set_submodule(name, _quantize_experts(module).train(module.training))
+            model.set_submodule(name, _quantize_experts(module, search).train(module.training))
             continue
         if name not in scales:
-            last = name.rpartition(".")[2]
-            group = next((group for group in (QKV, GATE_UP) if last in group), (last,))
-            together = [x for own in group if (x := name.removesuffix(last) + own) in chosen]
-            scale = _shared_scale(model.get_submodule(x).weight for x in together)
+            together = [x for x in sharing_an_input(model, name) if x in chosen]
+            scale = _shared_scale((model.get_submodule(x).weight for x in together), search)
             scales |= {x: scale.clone() for x in together}
         if module is getattr(model, "get_output_embeddings", lambda: None)():
             untie_head(model)
-        layer = NVFP4Linear(quantize(module.weight, scales[name]), module.bias)
+        layer = NVFP4Linear(quantize(module.weight, scales[name], search=search), module.bias)
         model.set_submodule(name, layer.train(module.training))
     return chosen
 
@@ -132,12 +137,12 @@ def _nothing_to_do(model: torch.nn.Module) -> ValueError:
     return ValueError(f"{type(model).__name__} has no linear layer or expert left to quantise")
 
 
-def load_quantized(source: str, device: str, skip: Sequence[str]) -> Any:
+def load_quantized(source: str, device: str, skip: Sequence[str], search: bool) -> Any:
     """Quantises each layer as it is read, so that the whole is never held in 16 bits."""
     skipped_in = functools.cache(lambda model: skipped_modules(model, skip))
 
     def convert(model: Any, names: list[str]) -> None:
-        quantize_layers(model, [name for name in names if name not in skipped_in(model)])
+        quantize_layers(model, [name for name in names if name not in skipped_in(model)], search)
 
     model = load(source, device, None, False, True, convert)
     if not has_packed_layers(model):
@@ -145,14 +150,14 @@ def load_quantized(source: str, device: str, skip: Sequence[str]) -> Any:
     return model
 
 
-def quantize_in_place(model: torch.nn.Module, skip: Iterable[str]) -> None:
+def quantize_in_place(model: torch.nn.Module, skip: Iterable[str], search: bool) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     skipped = skipped_modules(model, skip)
     names = [name for name, _ in model.named_modules() if name not in skipped]
     wide = any(x.dtype == torch.float32 for module in model.modules() for x in _weights(module))
-    narrow = any(x.dtype in HALF_DTYPES for x in model.parameters())
-    if not quantize_layers(model, names):
+    narrow = next((x.dtype for x in model.parameters() if x.dtype in HALF_DTYPES), None)
+    if not quantize_layers(model, names, search):
         raise _nothing_to_do(model)
     if wide and not narrow:
         # Not .bfloat16(), which would round the buffers too: rotary frequencies need their bits.
@@ -160,4 +165,5 @@ def quantize_in_place(model: torch.nn.Module, skip: Iterable[str]) -> None:
             if parameter.dtype == torch.float32:
                 parameter.data = parameter.data.bfloat16()
     fuse(model)
+    decode_weights_that_are_read(model, narrow or torch.bfloat16)
     guard_save_pretrained(model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator
@@ -14,15 +15,24 @@ import torch
 import transformers
 
 from ...checkpoint.dialects import Weight
-from ...checkpoint.files import GENERATION_CONFIG
+from ...checkpoint.files import (
+    CHAT_TEMPLATES,
+    GENERATION_CONFIG,
+    PROCESSOR_FILES,
+    TOKENIZER_CONFIGS,
+    VOCABULARIES,
+)
 from ...checkpoint.replacing import real_folder, require_replaceable
 from ...checkpoint.staging import staged_checkpoint
 from ...checkpoint.writing import quantization_config, stored_tensors, write_shards
 from ...core.tensor import NVFP4Tensor
 from ...nn import NVFP4Linear, PackedModule
 from .experts import NVFP4Experts, expert_parts
+from .fused_groups import fusing_problems
 from .fusion import Joined
 from .names import Names
+from .spare import spare_weights
+from .tokenizer import save_tokenizer
 
 
 def _refuse_save_pretrained(*args: object, **kwargs: object) -> None:
@@ -60,49 +70,75 @@ def _weights(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, W
             yield from _weights(child, f"{prefix}{name}.")
 
 
+def _ignored(weights: Iterable[tuple[str, Weight]]) -> list[str]:
+    """The layers that are not quantised."""
+    dense = (name for name, x in weights if isinstance(x, torch.Tensor) and x.dim() == 2)
+    return [name.removesuffix(".weight") for name in dense]
+
+
+def _contents(model: Any) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """The tensors to store, and the label for them."""
+    names, weights = Names(model), dict(_weights(model))
+    if not any(isinstance(weight, NVFP4Tensor) for weight in weights.values()):
+        raise ValueError("model has no NVFP4 layer; call quantize_model first")
+    modules = dict(model.named_modules())
+    stored: dict[str, Weight] = {}
+    ignored, seen, head = [], set(), None
+    for name, weight in weights.items():
+        own, module = names.in_checkpoint(name), modules.get(name.removesuffix(".weight"))
+        if not isinstance(module, torch.nn.Embedding):
+            ignored += _ignored([(name, weight), (own, weight)])
+        if isinstance(module, NVFP4Linear) and module is model.get_output_embeddings():
+            head = own.removesuffix(".weight")
+        if id(weight) not in seen:  # a tied weight is stored once
+            stored[own] = weight
+        seen.add(id(weight))
+    spare = spare_weights(model, names, stored)
+    ignored += _ignored(spare.items())
+    # Stacked experts, which vLLM asks about one by one.
+    stacks = (x for x, weight in spare.items() if len(weight.shape) == 3 and ".experts." in x)
+    ignored += [rf"re:{re.escape(name.rpartition('.')[0])}\..*" for name in stacks]
+    stored |= spare
+    tensors = {k: v for name, x in stored.items() for k, v in stored_tensors(name, x).items()}
+    for problem in fusing_problems(stored):
+        warnings.warn(problem, stacklevel=4)
+    return tensors, quantization_config(list(dict.fromkeys(ignored)), head)
+
+
 def save(
     model: Any,
     path: str | os.PathLike[str],
     tokenizer: Any,
     progress: bool,
     force: bool,
-    extras: Iterable[Path] = (),
+    source: Path | None = None,
 ) -> None:
+    """With the model's `source` folder, its processor's files replace those at `path`."""
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
     if getattr(model, "nvfp4_ranks", 1) > 1:
         raise ValueError("this rank holds only a part of the model; load it whole to save it")
-    names, weights = Names(model), dict(_weights(model))
-    if not any(isinstance(weight, NVFP4Tensor) for weight in weights.values()):
-        raise ValueError("model has no NVFP4 layer; call quantize_model first")
     target = real_folder(path)
     require_replaceable(target, force)
+    config: Any = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    tensors, config.quantization_config = _contents(model)
     if any(isinstance(module, NVFP4Experts) for module in model.modules()):
         warnings.warn(
             "transformers' own loader drops the global scales of experts (seen in 5.27), in any "
             "compressed-tensors checkpoint; load this one with nvfp4_gemv.load_model",
             stacklevel=3,
         )
-    embeddings = {name for name, x in model.named_modules() if isinstance(x, torch.nn.Embedding)}
-    tensors: dict[str, torch.Tensor] = {}
-    ignored, seen = [], set()
-    for name, weight in weights.items():
-        stored, module = names.in_checkpoint(name), name.removesuffix(".weight")
-        if isinstance(weight, torch.Tensor) and weight.dim() == 2 and module not in embeddings:
-            ignored += [module, stored.removesuffix(".weight")]
-        if id(weight) not in seen:  # a tied weight is stored once
-            tensors |= stored_tensors(stored, weight)
-        seen.add(id(weight))
-
-    config: Any = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    config.quantization_config = quantization_config(list(dict.fromkeys(ignored)))
-    with staged_checkpoint(target) as folder:
+    stale = [*PROCESSOR_FILES] if source else []
+    if source or tokenizer is not None:
+        stale += [*VOCABULARIES, *TOKENIZER_CONFIGS, *CHAT_TEMPLATES]
+    with staged_checkpoint(target, stale) as folder:
         config.save_pretrained(folder)
         if model.can_generate():
             model.generation_config.to_json_file(folder / GENERATION_CONFIG)
         if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
-        for file in extras:
-            shutil.copyfile(file, folder / file.name)
+            save_tokenizer(tokenizer, folder)
+        for file in [source / name for name in PROCESSOR_FILES] if source else []:
+            if file.is_file():
+                shutil.copyfile(file, folder / file.name)
         write_shards(tensors, folder, progress)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +10,6 @@ from typing import Any, TypeGuard
 
 import torch
 import transformers
-
-from ...checkpoint.files import CONFIG
 
 
 @contextmanager
@@ -37,22 +36,10 @@ def _model_class(config: Any) -> Any:
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
-def empty_model(settings: dict[str, Any], source: str, dtype: torch.dtype) -> Any:
+def build(settings: dict[str, Any], dtype: torch.dtype) -> Any:
     """`settings` is the content of config.json. Only transformers' own classes are used."""
-    if not settings:
-        raise ValueError(f"{source} has no {CONFIG}")
-    if (kind := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
-        raise ValueError(
-            f"{CONFIG} of {source} has model_type {kind!r}, which transformers "
-            f"{transformers.__version__} lacks; a checkpoint's own code is never run"
-        )
-    plain = {key: value for key, value in settings.items() if key != "quantization_config"}
-    config_class = transformers.CONFIG_MAPPING[kind]
-    try:
-        config = config_class.from_dict(config_class._decode_special_floats(plain))
-    except Exception as error:  # its validators have no base class in common
-        raise ValueError(f"{CONFIG} of {source} is not valid: {error}") from error
-    config.name_or_path = source
+    config_class = transformers.CONFIG_MAPPING[settings["model_type"]]
+    config = config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(settings)))
     with _parameters_on_meta():
         # A configuration could name a kernel on the hub for these, which is code too.
         return _model_class(config)._from_config(

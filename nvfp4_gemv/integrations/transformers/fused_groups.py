@@ -1,0 +1,72 @@
+"""Layers that other runtimes join into one, which then has one format and one global scale."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from ...checkpoint.dialects import Weight
+from ...core.tensor import NVFP4Tensor
+from .fusion import GATE_UP, QKV
+from .skeleton import is_plain_linear
+
+# These read their module's result, however wide it is.
+_OUTPUT_LAYERS = {
+    *("o_proj", "out_proj", "output_proj", "c_proj", "down_proj", "proj"),
+    *("o", "wo", "dense", "fc2", "linear2"),
+}
+# From the `packed_modules_mapping`s of vLLM's models. Only warnings depend on this list.
+_VLLM_GROUPS = (
+    QKV,
+    GATE_UP,
+    ("query", "key", "value"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("wq_a", "wkv"),
+    ("wkv", "wgate"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+
+
+def sharing_an_input(model: torch.nn.Module, name: str) -> list[str]:
+    """The linear layer `name`, and its siblings that may read the same input: those with its K.
+
+    One too many costs next to nothing, since block scales have a wide range of their own.
+    """
+    path, dot, last = name.rpartition(".")
+    parent, k = model.get_submodule(path), model.get_submodule(name).in_features
+    if last in _OUTPUT_LAYERS or isinstance(parent, torch.nn.Sequential | torch.nn.ModuleList):
+        return [name]
+    return [
+        f"{path}{dot}{own}"
+        for own, layer in parent.named_children()
+        if is_plain_linear(layer) and layer.in_features == k and own not in _OUTPUT_LAYERS
+    ]
+
+
+def fused_with(name: str) -> list[str]:
+    """The names of the weights that vLLM joins with the weight `name`, and its own."""
+    path, dot, last = name.removesuffix(".weight").rpartition(".")
+    parts = dict.fromkeys(part for group in _VLLM_GROUPS if last in group for part in group)
+    return [f"{path}{dot}{part}.weight" for part in parts]
+
+
+def fusing_problems(weights: Mapping[str, Weight]) -> Iterator[str]:
+    """One message for each kind of group whose parts do not fit together."""
+    reported = set()
+    for name, weight in weights.items():
+        if not isinstance(weight, NVFP4Tensor):
+            continue
+        group = {x.split(".")[-2]: weights[x] for x in fused_with(name) if x in weights}
+        packed = {part: x for part, x in group.items() if isinstance(x, NVFP4Tensor)}
+        if dense := [part for part in group if part not in packed]:
+            problem = f"cannot load them with only {', '.join(dense)} unquantised; skip all or none"
+        elif len({float(x.scale_or_one().flatten()[0]) for x in packed.values()}) > 1:
+            problem = "keeps only one of their global scales, which differ"
+        else:
+            continue
+        if (kind := (*group, problem)) not in reported:
+            reported.add(kind)
+            yield f"vLLM fuses {', '.join(group)}, as in {name.rsplit('.', 2)[0]}, and {problem}"
