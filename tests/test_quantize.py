@@ -1,4 +1,6 @@
 import dataclasses
+import itertools
+import re
 from pathlib import Path
 
 import pytest
@@ -104,3 +106,16 @@ CODES, SCALES = random_fp4((4, 32), "cpu")
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_the_docs_convert_torchaos_tensors():
+    pytest.importorskip("torchao")
+    page = (Path(__file__).parent.parent / "docs/formats.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(from torchao.*?)```", page, re.S)[1], names)
+    dense = names["dense"]
+    for scale, swizzled in itertools.product((None, dense.abs().max() / 2688), (False, True)):
+        options = {"per_tensor_scale": scale, "is_swizzled_scales": swizzled}
+        theirs = names["TorchaoTensor"].to_nvfp4(dense, **options)
+        ours = names["from_torchao"](theirs)
+        torch.testing.assert_close(ours.dequantize(), theirs.dequantize(torch.float32))
