@@ -84,3 +84,13 @@ def test_a_broken_chat_template(tmp_path, capsys):
     (saved_model(tmp_path) / "chat_template.jinja").write_text("{% for")
     assert command("generate", tmp_path, "--prompt", "w1") == 2
     assert "the chat template of" in capsys.readouterr().err
+
+
+def test_numbers_that_are_all_written_as_text(tmp_path, capsys):
+    file = saved_model(tmp_path) / "tokenizer_config.json"
+    edit_json(file, lambda settings: settings.update(model_max_length="128"))
+    assert command("generate", tmp_path, "--prompt", "w1") == 2
+    assert "has '128' for model_max_length" in capsys.readouterr().err
+    (tmp_path / "generation_config.json").write_text('{"top_k": "5", "top_p": "0.9"}')
+    with pytest.raises(ValueError, match=r"generation_config\.json .* top_k is '5'"):
+        nv.load_model(tmp_path)

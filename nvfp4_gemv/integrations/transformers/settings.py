@@ -88,7 +88,8 @@ def empty_model(settings: Settings, source: str, dtype: torch.dtype) -> Any:
 def _checked_generation(settings: Settings) -> Any:
     for key, types in _SAMPLING_TYPES.items():
         if settings.get(key) is not None and not isinstance(settings[key], types):
-            raise TypeError(f"{key} must be {' or '.join(kind.__name__ for kind in types)}")
+            expected = " or ".join(kind.__name__ for kind in types)
+            raise TypeError(f"{key} is {settings[key]!r}; expected {expected}")
     return transformers.GenerationConfig.from_dict(dict(settings))
 
 

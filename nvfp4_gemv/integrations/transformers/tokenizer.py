@@ -28,6 +28,11 @@ def load_tokenizer(source: str) -> Any:
             if file.endswith(".json"):
                 read_json(Path(source, file))  # names the file, if that is the cause
         raise ValueError(f"{problem}: {' '.join(str(error).split())}") from error
+    if not isinstance(limit := tokenizer.model_max_length, int | float):
+        raise ValueError(
+            f"tokenizer_config.json of {source} has {limit!r} for model_max_length; "
+            "expected a number"
+        )
     # Given no vocabulary, transformers makes up one of special tokens and at most a space.
     ordinary = tokenizer.get_vocab().keys() - {*tokenizer.get_added_vocab()}
     if len(ordinary - {*tokenizer.all_special_tokens}) <= 1:
