@@ -6,6 +6,8 @@ import functools
 import importlib.util
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,6 +77,16 @@ def _is_built_for(device: torch.device) -> bool:
 def has_kernels(tensor: torch.Tensor) -> bool:
     """Whether the extension has code for this tensor's device."""
     return tensor.is_cuda and _is_built_for(tensor.device)
+
+
+@contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Inside it, this thread may allocate device memory while a CUDA graph is being captured."""
+    previous = _module.swap_capture_mode(2)  # cudaStreamCaptureModeRelaxed
+    try:
+        yield
+    finally:
+        _module.swap_capture_mode(previous)
 
 
 def set_launch_overlap(enabled: bool) -> bool:

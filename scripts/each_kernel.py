@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from nvfp4_gemv.backends import portable, slices
+from nvfp4_gemv.backends.portable_tiles import FLAG_BYTES, TileConfig
 from nvfp4_gemv.backends.target import target_of
 from nvfp4_gemv.core.problems import OPERATIONS
 from nvfp4_gemv.testing.cases import CASES, Scope, kernels_to_check
@@ -23,19 +25,47 @@ from nvfp4_gemv.testing.configs import in_each_config
 # Each size comes in two or four forms, so this meets nearly every size, and every form.
 EVERY = 3
 GPU = torch.device("cuda")
+fresh_workspace = portable.new_workspace
+
+
+def workspace_with_known_flags(config: TileConfig, beside: torch.Tensor) -> torch.Tensor | None:
+    """The portable kernel may poll flags that nothing has written yet, and initcheck objects."""
+    workspace = fresh_workspace(config, beside)
+    if workspace is not None:
+        workspace[: config.ctas * FLAG_BYTES] = 0xFF
+    return workspace
+
+
+def scratch_of_nans(beside: torch.Tensor, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+    """initcheck misses cuBLAS's stores by TMA. A value that is used unwritten still shows."""
+    return beside.new_full(shape, torch.nan, dtype=dtype)
+
+
+def to_gpu(tensor: torch.Tensor) -> torch.Tensor:
+    """memcheck counts all of a cp.async's aligned piece, even if its source size stops short.
+
+    So NaNs pad scales to the end of their last piece. One that is used spoils the result.
+    """
+    if tensor.dtype != torch.uint8 or tensor.max() > 0x7F:  # only codes have a sign
+        return tensor.cuda()
+    stored = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    padded = torch.nn.functional.pad(stored, (0, -len(stored) % 16), value=0x7F).cuda()
+    return padded.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def errors_of(op: str, kernel: str) -> Iterator[float]:
     cases = CASES[op](Scope(kernel, torch.device("cpu"), target_of(GPU), quick=True))
     for case in itertools.islice(cases, 0, None, EVERY if op in OPERATIONS else 1):
         call: Any = case.run
-        arguments = tree_map_only(torch.Tensor, torch.Tensor.cuda, call.args)
+        arguments = tree_map_only(torch.Tensor, to_gpu, call.args)
         run = functools.partial(call.func, *arguments, **call.keywords)
         results = (x for _, x in in_each_config(run)) if op in OPERATIONS else [run()]
         yield from (case.expected.error(result.cpu()) for result in results)
 
 
 def main(ops: list[str]) -> int:
+    portable.new_workspace = workspace_with_known_flags
+    slices.new_scratch = scratch_of_nans
     failed = False
     for op in ops or CASES:
         for kernel in kernels_to_check(op, GPU):

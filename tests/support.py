@@ -31,10 +31,10 @@ class Backend(NamedTuple):
     def is_host_walk(self):
         return self.device == "cpu" and self.kernel.startswith("cutlass")
 
-    def takes(self, k, tokens=1):
-        gemm = Gemm(tokens, tokens, k)
-        problems = (Gemv(1, k), gemm, GroupedGemm((gemm,)), Linear(tokens, 1, k))
-        problem = next((x for x in problems if x.op == self.op), Experts(tokens, 1, k, 1))
+    def takes(self, k, tokens=1, n=2, batches=1):
+        gemm = Gemm(tokens, max(n, tokens), k, batches)
+        problems = (Gemv(1, k), gemm, GroupedGemm((gemm,)), Linear(tokens, n, k))
+        problem = next((x for x in problems if x.op == self.op), Experts(tokens, n, k, batches))
         return takes(self.kernel, problem, target_of(torch.device(self.device)))
 
     def skip_if_too_large_to_emulate(self, values):

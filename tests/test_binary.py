@@ -81,6 +81,17 @@ def test_blackwell_converts_e2m1_in_hardware(arch):
         assert "IDP.4A" not in code
 
 
+@pytest.mark.parametrize("arch", ["100f", "120f"])
+@pytest.mark.parametrize("kernel", ["linear_ring_kernel", "linear_portable_kernel"])
+def test_blackwells_linear_converts_only_for_float16(arch, kernel):
+    converts = {
+        ("FloatTypeE0" in name, "F2FP.F16.E2M1.UNPACK_B" in code)
+        for name, code in sass(arch).items()
+        if kernel in name
+    }
+    assert converts == {(True, True), (False, False)}
+
+
 @pytest.mark.parametrize("arch", ["90a", "100f", "120f"])
 def test_the_ring_uses_tma_and_fences_its_reads(arch):
     for code in kernels_named(arch, "ring_kernel"):

@@ -9,6 +9,7 @@ import nvfp4_gemv as nv
 from nvfp4_gemv._native import Gpu
 from nvfp4_gemv.backends import KERNELS
 from nvfp4_gemv.backends.ring import ring_config
+from nvfp4_gemv.backends.slices import SlicesConfig
 from nvfp4_gemv.backends.target import Target
 from nvfp4_gemv.core.problems import Experts, Gemm, Gemv, GroupedGemm, Linear
 from nvfp4_gemv.dispatch.choice import candidates, choose
@@ -125,7 +126,7 @@ def test_the_ring_splits_k_only_for_few_rows():
         warps, _, splits, _ = choose(Gemv(m, k, 1, False), gpu(9), "ring").config
         assert_every_split_has_work(k, warps, splits)
         for tokens in (1, 16):
-            warps, _, splits, *_ = choose(Linear(tokens, m, k), gpu(9)).config
+            warps, _, splits, *_ = choose(Linear(tokens, m, k), gpu(9), "ring").config
             assert_every_split_has_work(k, warps, splits)
 
 
@@ -143,7 +144,26 @@ def test_linear_for_each_gpu(major, few, many):
         return name_for(Linear(tokens, 4096, k), gpu(major))
 
     assert (name(16, 4096), name(17, 4096)) == (few, many)
-    assert name(1, 4112) == name(100, 4112) == "portable"
+    assert (name(16, 4128), name(100, 4128)) == (few, many)
+    assert (name(16, 4112), name(100, 4112)) == ("portable", many)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "k", "kernel"),
+    [
+        (1, 512, 8192, "ring"),
+        (1, 3072, 384, "portable"),
+        (8, 8192, 256, "wgmma"),
+        (16, 64, 2048, "portable"),
+        (16, 2048, 8192, "wgmma"),
+        (16, 896, 29568, "ring"),
+        (32, 128, 8192, "portable"),
+        (32, 1024, 4096, "wgmma"),
+        (2048, 64, 4096, "portable"),
+    ],
+)
+def test_small_layers_take_the_kernel_that_was_fastest_on_an_h100(tokens, n, k, kernel):
+    assert name_for(Linear(tokens, n, k), gpu(9)) == kernel
 
 
 def test_the_ring_refuses_many_tokens():
@@ -182,10 +202,11 @@ def test_the_token_ring_splits_k_to_even_out_long_rows():
 def test_gemms_for_each_gpu(major, kernel):
     problem = Gemm(128, 4096, 7168, blocked=True)
     assert name_for(problem, gpu(major)) == kernel
-    assert name_for(replace(problem, k=48), gpu(major)) == "portable"
+    any_k = "wgmma" if major == 9 else "portable"
+    assert name_for(replace(problem, k=48), gpu(major)) == any_k
     assert name_for(GroupedGemm((problem,) * 4), gpu(major)) == kernel
     mixed = GroupedGemm((problem, replace(problem, k=48)))
-    assert name_for(mixed, gpu(major)) == "portable"
+    assert name_for(mixed, gpu(major)).startswith(any_k)
 
 
 def test_groups_of_mixed_sizes_get_the_tile_that_cuts_none():
@@ -193,13 +214,35 @@ def test_groups_of_mixed_sizes_get_the_tile_that_cuts_none():
     assert str(choose(GroupedGemm(groups), gpu(9))) == "wgmma_spread(tile_tokens=256)"
 
 
-def test_experts_by_their_mean_number_of_tokens():
-    choices = [choose(Experts(t, 1536, 2048, 128), gpu(9)) for t in (8, 1024, 12800)]
-    assert [(kernel.name, config.tile_tokens) for kernel, config in choices] == [
-        ("ring", 8),
-        ("ring", 16),
-        ("wgmma", 128),
-    ]
+def test_experts_leave_the_ring_where_one_busy_expert_would_make_it_slow():
+    def chosen(*sizes):
+        return str(choose(Experts(*sizes), gpu(9)))
+
+    assert chosen(8, 1536, 2048, 128).startswith("ring(")
+    for sizes in ((1024, 1536, 2048, 128), (2048, 7168, 256, 256), (128, 14336, 4096, 64)):
+        assert chosen(*sizes) == "wgmma(tile_tokens=0)"
+
+
+@pytest.mark.parametrize("major", [8, 9, 10, 12])
+def test_few_rows_take_a_narrow_tile(major):
+    kernel, config = choose(Linear(2048, 8, 4096), gpu(major))
+    assert (kernel.name, config.tile_rows) == ("portable", 32)
+
+
+@pytest.mark.parametrize("sms", [46, 108, 128, 170])
+def test_the_portable_grid_follows_the_sms(sms):
+    target = replace(gpu(8), sm_count=sms)
+    for tokens, ctas_per_sm in ((1, 1), (16, 1), (64, 1), (512, 2)):
+        ctas = choose(Linear(tokens, 28672, 4096), target).config.ctas
+        assert 0.9 * sms < ctas / ctas_per_sm <= sms
+
+
+def test_very_many_tokens_go_to_torch_in_bounded_slices():
+    for major, tokens, sliced in ((8, 512, False), (8, 1024, True), (10, 256, True)):
+        for k in (64, 4096, 28672):
+            config = choose(Linear(tokens, 8192, k), gpu(major)).config
+            assert isinstance(config, SlicesConfig) == sliced
+            assert not sliced or config.slice_rows * (2 * k + 4 * config.slice_tokens) <= 128 << 20
 
 
 def test_kernels():

@@ -1,5 +1,6 @@
 """A process's very first call, inside a CUDA graph and with no sync: nothing has been warmed."""
 
+import functools
 import subprocess
 import sys
 
@@ -7,8 +8,10 @@ import pytest
 import torch
 from support import capture
 
+import nvfp4_gemv as nv
 from nvfp4_gemv.backends.target import target_of
 from nvfp4_gemv.testing.cases import CASES, Scope, kernels_to_check
+from nvfp4_gemv.testing.reference import exact_linear, random_values, random_weight
 
 
 @pytest.mark.gpu
@@ -49,3 +52,7 @@ def run():
             case = next(cases(Scope(kernel, cpu, target_of(gpu), quick=True)))
             assert case.expected.error(captured(case.run)) <= 1, (op, kernel)
             print(f"{op}, {kernel}")
+    # Very many tokens go to torch's product, which has yet to make its handle.
+    x, weight = random_values((2048, 64), torch.bfloat16, cpu), random_weight((512, 64), cpu)
+    sliced = functools.partial(nv.linear, x, weight, kernel="portable")
+    assert exact_linear(x, weight).error(captured(sliced)) <= 1

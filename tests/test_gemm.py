@@ -14,6 +14,8 @@ from support import (
 import nvfp4_gemv as nv
 from nvfp4_gemv.backends.target import target_of
 from nvfp4_gemv.backends.wgmma import workspace_bytes
+from nvfp4_gemv.core.problems import Gemm
+from nvfp4_gemv.dispatch.choice import choose
 from nvfp4_gemv.testing.reference import (
     Expected,
     Operands,
@@ -36,7 +38,7 @@ SHAPES = [
 
 def problems(backend, shapes=SHAPES):
     for m, n, k, batches in shapes:
-        if backend.takes(k, min(m, n)):
+        if backend.takes(k, min(m, n), max(m, n), batches):
             yield Operands.random(m, k, batches, backend.device, n=n)
 
 
@@ -170,6 +172,10 @@ def test_scratch_is_the_decoded_smaller_operand_and_partial_sums(gemm_gpu):
     out = gemm_gpu(*operands)
     torch.cuda.reset_peak_memory_stats()
     gemm_gpu(*operands, out)
-    sums = workspace_bytes(32, target_of(out.device)) if "spread" in gemm_gpu.kernel else 0
+    target = target_of(out.device)
+    kernel, config = choose(Gemm(4096, 16, 2048, blocked=True), target, gemm_gpu.kernel)
+    sums = workspace_bytes(32, target) if kernel.name == "wgmma_spread" else 0
+    if kernel.name == "portable":
+        sums = -(-config.workspace_bytes() // 512) * 512  # as torch's allocator rounds it
     scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     assert scratch <= 16 * 2048 * 2 + sums

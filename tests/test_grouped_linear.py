@@ -38,8 +38,8 @@ def layer(device, counts, n, k, dtype=torch.bfloat16, spare=0):
     ids=lambda counts: f"{len(counts)}-experts-{sum(counts)}-tokens",
 )
 def test_matches_float64(experts_backend, counts, dtype):
-    for n, k in ((7, 80), (160, 64), (45, 2112)):
-        if experts_backend.takes(k) and len(counts) * n * k < 2e7:
+    for n, k in ((7, 80), (160, 64), (45, 2112), (152, 352)):
+        if experts_backend.takes(k, 1, n, len(counts)) and len(counts) * n * k < 2e7:
             x, weight, offsets = layer(experts_backend.device, counts, n, k, dtype, spare=3)
             expected = exact_experts(x, weight, offsets)
             # Neither an idle expert nor a row past the last offset may be read into a result.

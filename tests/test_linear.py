@@ -34,7 +34,7 @@ def test_every_token_count(linear_backend, dtype):
 
 @pytest.mark.parametrize("n", [1, 7, 160, 352])
 def test_sizes_that_fit_no_tile(linear_backend, n):
-    for k in (16, 80, 176, 64, 320, 2112, 2880, 4096, 11008):
+    for k in (16, 80, 176, 96, 2080, 3696, 64, 320, 2112, 2880, 4096, 11008):
         for tokens in (1, 13, 40):
             if linear_backend.takes(k, tokens):
                 arguments = problem(linear_backend, tokens, n, k)

@@ -11,6 +11,8 @@ from nvfp4_gemv.backends.wgmma import workspace_bytes
 from nvfp4_gemv.backends.wgmma_costs import TILE_TOKENS, candidates
 from nvfp4_gemv.core.epilogue import Epilogue
 from nvfp4_gemv.core.operands import Layer, Matrix
+from nvfp4_gemv.core.problems import Linear
+from nvfp4_gemv.dispatch.choice import choose
 from nvfp4_gemv.testing.reference import exact_linear, random_values, random_weight
 
 pytestmark = pytest.mark.gpu
@@ -114,4 +116,6 @@ def test_allocates_only_its_output_and_partial_sums(linear_gpu):
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     linear_gpu(x, weight)
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"] - before
-    assert allocations == (2 if linear_gpu.kernel == "wgmma_spread" else 1)
+    chosen = choose(Linear(16, 512, 4096), target_of(x.device), linear_gpu.kernel)
+    spreads = chosen.kernel.name == "wgmma_spread" or getattr(chosen.config, "spread", False)
+    assert allocations == 1 + spreads

@@ -95,6 +95,7 @@ def draw_product(data, backend, n, dtype, largest_k=4608):
     """The operands, an `out` that is full of noise, and the product."""
     k, batches = draw_k(data, backend, largest_k), data.draw(st.integers(1, 3), label="L")
     m = data.draw(sizes(300 if backend.takes(k, n) else 16), label="M")
+    hypothesis.assume(backend.takes(k, min(m, n), max(m, n), batches))
     plain = Operands.random(m, k, batches, backend.device, n=n, seed=data.draw(seeds))
     out = scattered(data, random_values((batches, m, n), dtype, backend.device).permute(1, 2, 0))
     return in_any_form(data, plain), out, plain.expected(ALPHA)
@@ -140,6 +141,7 @@ def test_grouped_gemm(grouped_backend, data):
 def draw_layer(data, backend, tokens, *experts):
     k, gated = draw_k(data, backend), data.draw(st.booleans(), label="gated")
     n = data.draw(sizes(300), label="N") * (1 + gated)
+    hypothesis.assume(backend.takes(k, tokens, n, *experts))
     x = random_values((tokens, k), data.draw(st.sampled_from(HALF_DTYPES)), backend.device)
     per_row = data.draw(st.booleans(), label="a scale for each row")
     weight = random_weight((*experts, n, k), backend.device, data.draw(seeds), per_row=per_row)

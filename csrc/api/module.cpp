@@ -17,6 +17,15 @@ PYBIND11_MODULE(_C, module) {
       },
       "The compute capability, the SMs and a CTA's shared memory, as launches see them.");
   module.def(
+      "swap_capture_mode",
+      [](int mode) {
+        auto swapped = cudaStreamCaptureMode(mode);
+        nvfp4::check_cuda(cudaThreadExchangeStreamCaptureMode(&swapped),
+                          "setting the capture mode");
+        return int(swapped);
+      },
+      "Sets what this thread may do during a graph's capture, and returns the previous mode.");
+  module.def(
       "set_launch_overlap", [](bool enabled) { return nvfp4::overlap_launches.exchange(enabled); },
       "Turns programmatic dependent launch on or off, and returns the previous setting.");
 }

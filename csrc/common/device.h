@@ -44,4 +44,6 @@ inline const DeviceInfo& current_device() {
 // Whether a kernel may start, and prefetch, while the one before it in the stream finishes.
 inline std::atomic<bool> overlap_launches{true};
 
+inline bool launches_overlap() { return current_device().major >= 9 && overlap_launches; }
+
 }  // namespace nvfp4

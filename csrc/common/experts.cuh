@@ -31,38 +31,50 @@ struct ExpertPiece {
 
 class alignas(16) ExpertTable {
  public:
-  __device__ static void prefetch(const ExpertParams& params) {
-    if (threadIdx.x * 8 < params.linear.batches) prefetch_to_l2(params.offsets + threadIdx.x * 8);
+  __device__ static void prefetch(const LinearParams& p, const int32_t* offsets) {
+    if (threadIdx.x * 8 < p.batches) prefetch_to_l2(offsets + threadIdx.x * 8);
   }
 
   // Called by every thread. Waits for earlier kernels, and zeroes the rows past the last offset.
-  __device__ void build(const ExpertParams& params, int tile_tokens) {
-    prefetch(params);
+  __device__ void build(const LinearParams& p, const int32_t* offsets, int tile_tokens) {
+    prefetch(p, offsets);
     wait_for_earlier_kernels();
-    fill(params, tile_tokens);
-    zero_the_rest(params.linear);
+    fill(p, offsets, tile_tokens);
+    zero_the_rest(p);
   }
 
   // The same, but first from a guess: the offsets as they are while earlier kernels still run. They
   // are seldom written that late. `prepare` follows each attempt, and may do no more than prefetch.
   template <class Prepare>
-  __device__ void build_early(const ExpertParams& params, int tile_tokens, Prepare prepare) {
+  __device__ void build_early(const LinearParams& p, const int32_t* offsets, int tile_tokens,
+                              Prepare prepare) {
 #pragma unroll 1
     for (bool guessed = true;; guessed = false) {
-      fill(params, tile_tokens);
+      fill(p, offsets, tile_tokens);
       prepare();
       if (!guessed) break;
       wait_for_earlier_kernels();
       bool differs = false;
 #pragma unroll 1
       for (int i = threadIdx.x; i < experts_; i += blockDim.x)
-        differs |= ends_[i] != end_of(params, i);
+        differs |= ends_[i] != end_of(p, offsets + i);
       if (!__syncthreads_or(differs)) break;
     }
-    zero_the_rest(params.linear);
+    zero_the_rest(p);
   }
 
   __device__ int pieces() const { return pieces_before_[experts_]; }
+
+  // Called by a whole warp. How many there would be with another tile.
+  __device__ int pieces_of(int tile_tokens) const {
+    int count = 0;
+    for (int i = threadIdx.x % 32; i < experts_; i += 32)
+      count += ceil_div(unsigned(ends_[i] - (i == 0 ? 0 : ends_[i - 1])), tile_tokens);
+    return __reduce_add_sync(kWholeWarp, count);
+  }
+
+  // Called by the first warp, between two barriers.
+  __device__ void cut_again(int tile_tokens) { number_pieces(experts_, tile_tokens); }
 
   __device__ ExpertPiece operator[](int piece) const {
     int expert = 0;
@@ -76,15 +88,14 @@ class alignas(16) ExpertTable {
   }
 
  private:
-  __device__ static int end_of(const ExpertParams& params, int expert) {
-    const int offset = load_afresh<4>(params.offsets + expert);
-    return max(0, min(offset, int(params.linear.tokens)));
+  __device__ static int end_of(const LinearParams& p, const int32_t* offset) {
+    return max(0, min(int(load_afresh<4>(offset)), int(p.tokens)));
   }
 
-  __device__ void fill(const ExpertParams& params, int tile_tokens) {
-    const int experts = params.linear.batches;
+  __device__ void fill(const LinearParams& p, const int32_t* offsets, int tile_tokens) {
+    const int experts = p.batches;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < experts; i += blockDim.x) ends_[i] = end_of(params, i);
+    for (int i = threadIdx.x; i < experts; i += blockDim.x) ends_[i] = end_of(p, offsets + i);
     __syncthreads();
     if (warp_index() == 0) number_pieces(experts, tile_tokens);
     __syncthreads();

@@ -10,20 +10,11 @@ namespace nvfp4 {
 inline CUtensorMap map_codes(const Fp4Matrix& matrix, int64_t rows, int64_t k, int64_t batches,
                              int box_bytes, int box_rows,
                              CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE) {
-  require(k > 0 && k % 64 == 0 && k <= 1 << 30 && rows <= 1 << 30,
-          "the TMA kernels need K to be a multiple of 64, and sizes up to 2^30");
-  require(aligned_to(16, matrix.codes, matrix.row_stride, matrix.batch_stride) &&
-              aligned_to(4, matrix.scales, matrix.scale_row_stride, matrix.scale_batch_stride),
-          "the TMA kernels need codes aligned to 16 bytes and scales to 4");
+  require(CopyForms(matrix, k).wide_codes && rows <= 1 << 30,
+          "TMA needs rows of codes aligned to 16 bytes, and at most 2^30 of them");
   return make_tensor_map(
       {matrix.codes, k / 2, rows, batches, matrix.row_stride, matrix.batch_stride}, box_bytes,
       box_rows, swizzle);
-}
-
-// Whether 16 scales of a row can be copied at once, and not just four.
-inline bool allows_wide_scales(const Fp4Matrix& matrix, int64_t k) {
-  return matrix.scale_layout == ScaleLayout::kLinear &&
-         aligned_to(16, matrix.scales, matrix.scale_row_stride, matrix.scale_batch_stride, k / 16);
 }
 
 // The first `threads` threads bring some rows, from k_begin to k_end, into L2. That is safe

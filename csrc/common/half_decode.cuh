@@ -51,6 +51,21 @@ struct OrderedDecoder {
     return {scales, fma(scales, kMinusOffsets, 0)};
   }
 
+  // From two bytes, with no conversion that Ampere lacks. In the type's fields a scale is worth a
+  // power of two of its value, subnormals too.
+  __device__ static uint32_t shift_scales(uint32_t first, uint32_t second) {
+    const uint32_t spread = multiply_add(second, 1 << 16, first);
+    // All ones, a NaN in either type, where the byte is 0x7F.
+    uint32_t nans;
+    asm("set.eq.u32.f16x2 %0, %1, %2;" : "=r"(nans) : "r"(spread), "r"(0x007F007Fu));
+    return fma(spread << (kIsHalf ? 7 : 4), kIsHalf ? 0x5C005C00u : 0x7B807B80u,
+               nans);  // 2^8, 2^120
+  }
+
+  __device__ static Scales scales_of(uint32_t first, uint32_t second) {
+    return with_offsets(shift_scales(first, second));
+  }
+
   // The four codes in the low 16 bits, of block 0 or 1 of the pair, as two pairs of weights.
   __device__ static void decode(uint32_t codes, const Scales& pair, int block, uint32_t& first,
                                 uint32_t& second) {
@@ -59,6 +74,14 @@ struct OrderedDecoder {
     first = fma(prmt(bytes, kExponentByte + threadIdx.y, 0x4140), scale, offset);
     second = fma(prmt(bytes, kExponentByte + threadIdx.y, 0x4342), scale, offset);
   }
+
+  __device__ static void decode(uint32_t word, const Scales& pair, int block,
+                                uint32_t (&pairs)[4]) {
+    decode(word, pair, block, pairs[0], pairs[1]);
+    decode(word >> 16, pair, block, pairs[2], pairs[3]);
+  }
+
+  __device__ static uint4 shuffle(uint4 x) { return x; }
 };
 
 // A sixth fewer instructions, where the other operand can be shuffled to match: of a word's eight
@@ -72,11 +95,20 @@ struct ShuffledDecoder {
   static constexpr bool kIsHalf = kType == FloatType::kFloat16;
   static constexpr float kRescale = 128.0f;
 
-  __device__ static uint32_t convert_scales(uint32_t pair) {
+  using Scales = uint32_t;
+
+  __device__ static Scales enlarged(uint32_t scales) {
     constexpr uint32_t kFactors = kIsHalf ? 0x58005800u : 0x7B007B00u;  // 2^7 or 2^119
-    const uint32_t scales = OrderedDecoder<kType>::convert_scales(pair);
     return bit_cast<uint32_t>(
         __hmul2(bit_cast<HalfPair<kType>>(scales), bit_cast<HalfPair<kType>>(kFactors)));
+  }
+
+  __device__ static Scales convert_scales(uint32_t pair) {
+    return enlarged(OrderedDecoder<kType>::convert_scales(pair));
+  }
+
+  __device__ static Scales scales_of(uint32_t first, uint32_t second) {
+    return enlarged(OrderedDecoder<kType>::shift_scales(first, second));
   }
 
   // Each `select` spreads two codes of each half apart, and puts one of them in place.
@@ -105,6 +137,46 @@ struct ShuffledDecoder {
             prmt(x.y, x.w, 0x7632)};
   }
 };
+
+// Blackwell's conversion, which keeps the order of k and takes half the instructions. It gives only
+// float16, and going on from there to bfloat16 would take more than either decoder above.
+struct ConvertingDecoder {
+  using Scales = uint32_t;
+  static constexpr float kRescale = 1.0f;
+
+  __device__ static Scales convert_scales(uint32_t pair) {
+    return bit_cast<uint32_t>(scale_pair(pair));
+  }
+
+  __device__ static Scales scales_of(uint32_t first, uint32_t second) {
+    return convert_scales(multiply_add(second, 1 << 8, first));
+  }
+
+  __device__ static void decode(uint32_t word, Scales scales, int block, uint32_t (&pairs)[4]) {
+    __half2 codes[4];
+    convert_codes(word, codes);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pairs[i] = bit_cast<uint32_t>(__hmul2(codes[i], bit_cast<__half2>(twice(scales, block))));
+  }
+
+  __device__ static uint4 shuffle(uint4 x) { return x; }
+};
+
+#if __CUDA_ARCH__ >= 1000
+constexpr bool kConvertsCodes = true;
+#else
+constexpr bool kConvertsCodes = false;
+#endif
+
+// The shortest decoder that keeps the order of k, and the shortest of all.
+template <FloatType kType, class Otherwise>
+using ConvertingOr = std::conditional_t<kConvertsCodes && kType == FloatType::kFloat16,
+                                        ConvertingDecoder, Otherwise>;
+template <FloatType kType>
+using InOrderDecoder = ConvertingOr<kType, OrderedDecoder<kType>>;
+template <FloatType kType>
+using AnyOrderDecoder = ConvertingOr<kType, ShuffledDecoder<kType>>;
 
 // sums[16 x 8] += a[16 x 16] * b[16 x 8].
 template <FloatType kType>

@@ -18,8 +18,10 @@ template <auto kKernel>
 void allow_all_shared_memory(const DeviceInfo& device) {
   static std::array<std::once_flag, kMaxDevices> done;
   std::call_once(done[device.index], [&] {
+    cudaFuncAttributes attributes;
+    check_cuda(cudaFuncGetAttributes(&attributes, kKernel), "loading a kernel");
     check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    device.shared_bytes_per_cta),
+                                    device.shared_bytes_per_cta - int(attributes.sharedSizeBytes)),
                "raising a kernel's shared memory limit");
   });
 }
@@ -53,7 +55,8 @@ template <auto kKernel, class... Arguments>
 void launch_dependent(const LaunchShape& shape, cudaStream_t stream,
                       const Arguments&... arguments) {
   const DeviceInfo& device = current_device();
-  if (shape.shared_bytes > 48 * 1024) allow_all_shared_memory<kKernel>(device);
+  // The default limit of 48 KB covers static memory too.
+  if (shape.shared_bytes > 40 * 1024) allow_all_shared_memory<kKernel>(device);
   const LaunchConfig config(shape, stream, device.major >= 9 && overlap_launches);
   check_cuda(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
 }

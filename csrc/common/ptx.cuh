@@ -146,11 +146,9 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
-// Copies kBytes to shared memory in the background, or zeros if `valid` is false.
+// Copies the first `size` of kBytes to shared memory in the background, and zeros for the rest.
 template <int kBytes>
-__device__ inline void copy_async(void* to, const void* from, bool valid) {
-  const uint32_t address = shared_address(to);
-  const int size = valid ? kBytes : 0;
+__device__ inline void copy_part(uint32_t address, const void* from, int size) {
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
                  "r"(size)
@@ -160,6 +158,28 @@ __device__ inline void copy_async(void* to, const void* from, bool valid) {
                  "r"(size), "n"(kBytes)
                  : "memory");
   }
+}
+
+// All kBytes, or zeros if `valid` is false.
+template <int kBytes>
+__device__ inline void copy_async(void* to, const void* from, bool valid) {
+  copy_part<kBytes>(shared_address(to), from, valid ? kBytes : 0);
+}
+
+// The same to a shared address. Skipping by a predicate suits a `valid` that is worked out afresh.
+template <int kBytes>
+__device__ inline void copy_async(uint32_t to, const void* from, bool valid) {
+#define NVFP4_COPY(cache)                                               \
+  asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async." cache   \
+               ".shared.global.L2::256B [%0], [%1], %3, p;}" ::"r"(to), \
+               "l"(from), "r"(int(valid)), "n"(kBytes)                  \
+               : "memory")
+  if constexpr (kBytes == 16) {
+    NVFP4_COPY("cg");
+  } else {
+    NVFP4_COPY("ca");
+  }
+#undef NVFP4_COPY
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

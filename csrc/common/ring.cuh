@@ -45,8 +45,12 @@ struct Source {
   int stages;
   int stages_offset;  // in shared memory, after what the kernel keeps there
   bool wide_scales;   // 16 scales of a row can be copied at once
+  bool loose_scales;  // a row's may start or end in the middle of a word
   bool early_loads;   // no earlier kernel writes the matrix
 
+  __device__ int lane_skew() const {
+    return loose_scales ? scale_skew<16>(matrix, 0, threadIdx.x % 32 / 4) : 0;
+  }
   __device__ int k_begin() const { return split_rank() * split_k; }
   __device__ int k_end() const { return min(k, k_begin() + split_k); }
   __host__ __device__ int slab_k() const { return warps * kWarpK; }
@@ -82,7 +86,15 @@ inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int6
   source.split_k = ceil_div(k, config.splits * source.slab_k()) * source.slab_k();
   require(int64_t(config.splits - 1) * source.split_k < k, "K is too short for so many splits");
   source.codes = map_codes(matrix, rows, k, batches, source.code_pitch(), 8);
-  source.wide_scales = allows_wide_scales(matrix, k) && source.slab_k() % 256 == 0;
+  const CopyForms forms(matrix, k);
+  source.wide_scales = forms.wide_scales && source.slab_k() % 256 == 0;
+  source.loose_scales = forms.loose_scales;
+  // A lane reads two at once, and is skewed alike in every panel and slab.
+  require(!forms.loose_scales || matrix.scale_layout == ScaleLayout::kBlocked ||
+              (aligned_to(2, matrix.scales, matrix.scale_row_stride, config.warps) &&
+               (batches == 1 || aligned_to(16, matrix.scale_batch_stride))),
+          "scales that are not in whole words need an even number of warps in the TMA ring, rows "
+          "aligned to 2 bytes, and batches 16 bytes apart");
   source.stages_offset = ceil_div(kernel_bytes, 128) * 128;
   const int room = device.shared_bytes_per_cta - source.stages_offset;
   source.stages = std::min(config.stages, room / source.stage_bytes());
@@ -199,14 +211,46 @@ __device__ void copy_scales_as(const Source& source, Pipe& pipe, const Walk& pan
   wait_for_own_copies();
 }
 
+// The same for rows that start or end within a piece. Each keeps its skew in shared memory.
+template <int kPiece, ScaleLayout kLayout, class Walk>
+__device__ void copy_loose_scales(const Source& source, Pipe& pipe, const Walk& panels) {
+  Fp4Matrix matrix = source.matrix;
+  matrix.scale_layout = kLayout;
+  const int lane_block = threadIdx.x % 4 * kPiece, skew = source.lane_skew();
+  fill_stages(source, pipe, panels, [&](uint8_t* stage, const Tile& tile) {
+    const int rows = min(tile.rows, source.rows - tile.row);
+    const int bytes = skew + min(source.k - tile.k, source.slab_k()) / kBlockSize - lane_block;
+#pragma unroll
+    for (int octet = 0; octet < 2; ++octet) {
+      const int row = 8 * octet + threadIdx.x % 32 / 4, left = row < rows ? bytes : 0;
+      const uint8_t* from = scale_row(matrix, tile.batch, tile.row + row) - skew +
+                            scale_column(matrix, tile.k / kBlockSize + lane_block);
+      const uint32_t to = shared_address(stage) + row * kScalePitch + lane_block;
+#pragma unroll
+      for (int block = 0; block < kScalePitch; block += 4 * kPiece) {
+        if (block + lane_block >= kScalePitch) break;
+        copy_part<kPiece>(to + block, from + scale_column(matrix, block),
+                          max(min(left - block, kPiece), 0));
+      }
+    }
+    pipe.full_barrier().arrive_after_copies();
+  });
+  wait_for_own_copies();
+}
+
 template <class Walk>
 __device__ void copy_scales(const Source& source, Pipe pipe, const Walk& panels) {
+  const bool is_linear = source.matrix.scale_layout == ScaleLayout::kLinear;
   if (source.wide_scales) {
     copy_scales_as<16, ScaleLayout::kLinear>(source, pipe, panels);
-  } else if (source.matrix.scale_layout == ScaleLayout::kLinear) {
+  } else if (!source.loose_scales && is_linear) {
     copy_scales_as<4, ScaleLayout::kLinear>(source, pipe, panels);
-  } else {
+  } else if (!source.loose_scales) {
     copy_scales_as<4, ScaleLayout::kBlocked>(source, pipe, panels);
+  } else if (is_linear) {
+    copy_loose_scales<16, ScaleLayout::kLinear>(source, pipe, panels);
+  } else {
+    copy_loose_scales<4, ScaleLayout::kBlocked>(source, pipe, panels);
   }
 }
 
@@ -223,7 +267,8 @@ class StageReader {
       : pipe_(pipe),
         octet_bytes_(8 * source.code_pitch()),
         codes_(kept(kScaleBytes + threadIdx.x % 32 / 4 * source.code_pitch() + lane_k / 2)),
-        scales_(kept(threadIdx.x % 32 / 4 * kScalePitch + lane_k / kBlockSize)) {}
+        scales_(
+            kept(threadIdx.x % 32 / 4 * kScalePitch + lane_k / kBlockSize + source.lane_skew())) {}
 
   // Moves this lane's part of the next stage into registers, and frees the stage. If the stage has
   // only eight rows, rows[1] is noise.

@@ -21,7 +21,7 @@ namespace nvfp4 {
 namespace {
 
 constexpr int kMaxThreads = 512;
-constexpr int kMaxStagedK = 8192;
+constexpr int kMaxStagedK = 28672;
 
 template <int kBlocks, int kRows, bool kStaged>
 struct PortableGemv {
@@ -29,7 +29,8 @@ struct PortableGemv {
   using Packed = PackedChunk<kBlocks>;
   using Vector = VectorChunk<Dot, kBlocks>;
   static constexpr int kChunkBytes = 8 * kBlocks;
-  static constexpr int kSteps = kRows == 2 && !kStaged ? 3 : 2;  // in flight, as registers allow
+  // In flight, as registers allow.
+  static constexpr int kSteps = kStaged ? 4 : kRows == 2 ? 3 : 2;
 
   const ProductParams& p;
   const int lanes;
@@ -82,12 +83,22 @@ struct PortableGemv {
     return packed;
   }
 
-  __device__ void stage_vector(int64_t batch, Vector* staged) const {
+  // `meanwhile` starts the matrix's loads, behind which the vector's first ones would queue.
+  template <class Action>
+  __device__ void stage_vector(const Row& vector, Vector* staged, Action meanwhile) const {
+    Packed first[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      first[i] = load_vector(vector, min(threadIdx.x + i * blockDim.x, chunks - 1));
+    meanwhile();
+    const auto keep = [&](int chunk, const Packed& packed) {
+      if (chunk < chunks) staged[chunk].decode(packed, Dot::scales(packed.scales));
+    };
     __syncthreads();
-    for (int chunk = threadIdx.x; chunk < chunks; chunk += blockDim.x) {
-      const Packed packed = load_vector(row_of(p.b, batch, 0), chunk);
-      staged[chunk].decode(packed, Dot::scales(packed.scales));
-    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) keep(threadIdx.x + i * blockDim.x, first[i]);
+    for (int chunk = threadIdx.x + 2 * blockDim.x; chunk < chunks; chunk += blockDim.x)
+      keep(chunk, load_vector(vector, chunk));
     __syncthreads();
   }
 
@@ -109,11 +120,14 @@ struct PortableGemv {
     if constexpr (!kStaged) step.vector = load_vector(rows.vector, chunk);
   }
 
-  // A step's registers are refilled as soon as it is done, so loads stay in flight throughout.
-  __device__ void multiply(const Rows& rows, const Vector* staged, float (&sums)[kRows]) const {
-    Step steps[kSteps];
+  __device__ void start_loads(Step (&steps)[kSteps], const Rows& rows) const {
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) load(steps[i], rows, lane + i * lanes);
+  }
+
+  // A step's registers are refilled as soon as it is done, so loads stay in flight throughout.
+  __device__ void multiply(Step (&steps)[kSteps], const Rows& rows, const Vector* staged,
+                           float (&sums)[kRows]) const {
     for (int chunk = lane; chunk < chunks;) {
 #pragma unroll
       for (Step& step : steps) {
@@ -164,12 +178,22 @@ struct PortableGemv {
     const float alpha = read_factor(p.alpha);
 
     for (int64_t batch = blockIdx.y; batch < p.batches; batch += gridDim.y) {
-      if constexpr (kStaged) stage_vector(batch, staged);
-      for (int64_t tile = first_tile; tile < p.m; tile += int64_t(gridDim.x) * tile_rows) {
+      Step steps[kSteps];
+      if (batch != blockIdx.y) rows = locate(batch, first_tile + row_in_tile);
+      const auto start = [&] {
+        if (first_tile + row_in_tile < p.m) start_loads(steps, rows);
+      };
+      if constexpr (kStaged) {
+        stage_vector(rows.vector, staged, start);
+      } else {
+        start();
+      }
+      const int64_t stride = int64_t(gridDim.x) * tile_rows;
+      for (int64_t tile = first_tile; tile < p.m; tile += stride) {
         const int64_t row = tile + row_in_tile;
         float sums[kRows] = {};
-        if (tile != first_tile || batch != blockIdx.y) rows = locate(batch, row);
-        if (row < p.m) multiply(rows, staged, sums);
+        if (row < p.m) multiply(steps, rows, staged, sums);
+        if (row + stride < p.m) start_loads(steps, rows = locate(batch, row + stride));
         reduce(sums);
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
@@ -193,15 +217,16 @@ void launch(const ProductParams& p, const PortableGemvConfig& config, cudaStream
   const dim3 grid(std::min<int64_t>(ceil_div(tiles, config.tiles_per_cta), INT_MAX),
                   std::min<int64_t>(p.batches, 65535));
   using Gemv = PortableGemv<kBlocks, kRows, kStaged>;
-  using LargerVector = VectorChunk<ConvertingDot, kBlocks>;
-  const int bytes = kStaged ? p.k / (kBlockSize * kBlocks) * sizeof(LargerVector) : 0;
+  const int chunk_bytes = current_device().major >= 10 ? sizeof(VectorChunk<ConvertingDot, kBlocks>)
+                                                       : sizeof(VectorChunk<IntegerDot, kBlocks>);
+  const int bytes = kStaged ? p.k / (kBlockSize * kBlocks) * chunk_bytes : 0;
   launch_dependent<gemv_portable_kernel<Gemv>>({grid, config.threads, bytes}, stream, p,
                                                config.lanes_per_row);
 }
 
 template <int kBlocks>
-auto launcher_for(const PortableGemvConfig& config) {
-  if (config.stage_vector) return launch<kBlocks, 2, true>;
+auto launcher_for(const ProductParams& p, const PortableGemvConfig& config) {
+  if (config.stage_vector && p.k > 0) return launch<kBlocks, 2, true>;
   if (config.rows_per_lane == 2) return launch<kBlocks, 2, false>;
   if (config.rows_per_lane == 3) return launch<kBlocks, 3, false>;
   return launch<kBlocks, 4, false>;
@@ -229,7 +254,7 @@ void gemv_portable(const ProductParams& p, const PortableGemvConfig& config, cud
           "the portable GEMV needs codes aligned to 8 bytes");
   if (p.m == 0 || p.batches == 0) return;
   const bool wide = p.k % 32 == 0 && allows_chunks_of(2, p.a) && allows_chunks_of(2, p.b);
-  (wide ? launcher_for<2>(config) : launcher_for<1>(config))(p, config, stream);
+  (wide ? launcher_for<2>(p, config) : launcher_for<1>(p, config))(p, config, stream);
 }
 
 static void launch_call(const ProductParams& p, const Call& call) {

@@ -11,7 +11,7 @@ struct PortableGemvConfig {
   int lanes_per_row = 32;  // a power of two up to `threads`
   int rows_per_lane = 4;   // 2, 3 or 4
   int tiles_per_cta = 1;
-  bool stage_vector = false;         // decode it once, into shared memory: 2 rows, K up to 8,192
+  bool stage_vector = false;         // decode it once, into shared memory: 2 rows, K up to 28,672
   bool hardware_conversion = false;  // ignored: each GPU's code has its own shortest decode
 };
 

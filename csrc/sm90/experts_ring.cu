@@ -58,12 +58,12 @@ __global__ void __launch_bounds__(kThreadBound<kTokenTiles>, 1)
                         const __grid_constant__ ExpertParams params,
                         const __grid_constant__ Layout layout) {
   extern __shared__ __align__(128) uint8_t shared[];
-  ExpertTable::prefetch(params);
+  ExpertTable::prefetch(params.linear, params.offsets);
   auto& table = *(reinterpret_cast<ExpertTable*>(shared + source.stages_offset) - 1);
   multiply_tokens<kType, kTokenTiles, false, false>(source, params.linear, layout, shared, [&] {
     if (threadIdx.x == 0) prefetch_map(source.codes);
     ExpertJobs jobs(table, layout.tokens);
-    table.build_early(params, layout.tokens, [&] {
+    table.build_early(params.linear, params.offsets, layout.tokens, [&] {
       jobs.start(source.rows);
       if (!jobs.done() && is_consumer(source)) prefetch_start(source, jobs.peek(), kPrefetchStages);
     });

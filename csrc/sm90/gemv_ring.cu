@@ -158,6 +158,7 @@ __global__ void __launch_bounds__(2 * 32 * (9 + 3))
 
 void gemv_ring(const ProductParams& p, const RingConfig& config, cudaStream_t stream) {
   if (p.m == 0 || p.batches == 0) return;
+  require(p.k % 64 == 0, "the GEMV on the TMA ring needs K to be a multiple of 64");
   require(aligned_to(16, p.b.codes, p.b.batch_stride) &&
               aligned_to(4, p.b.scales, p.b.scale_batch_stride),
           "the TMA ring needs the vector's codes aligned to 16 bytes and its scales to 4");

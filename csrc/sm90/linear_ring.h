@@ -13,8 +13,8 @@ struct LinearRingConfig {
   int share_tokens = 0;  // whether pairs of CTAs share the loads of tokens, where they can
 };
 
-// The product for up to 16 tokens, on the TMA ring, for compute capability 9.0 and later. The
-// weight has gemv_ring's requirements.
+// The product for up to 16 tokens, on the TMA ring, for compute capability 9.0 and later. Needs
+// K a multiple of 32, and codes aligned to 16 bytes. plan_launch has what linear scales need.
 void linear_ring(const LinearParams& params, const LinearRingConfig& config, cudaStream_t stream);
 
 struct ExpertRingConfig {

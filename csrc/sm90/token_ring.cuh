@@ -18,7 +18,7 @@ constexpr int kPrefetchStages = 2;  // the tokens queue behind them too
 
 template <FloatType kType, int kTokenTiles, bool kCluster>
 struct Consumer {
-  using Decoder = ShuffledDecoder<kType>;
+  using Decoder = AnyOrderDecoder<kType>;
   using Sums = float[kPanelStages][kTokenTiles][4];
   using Tokens = uint4[4][kTokenTiles];  // for each of a lane's words of codes
   // An adder takes one lane's four sums of one stage and token tile, from every warp.
@@ -232,7 +232,7 @@ __device__ void multiply_tokens(const Source& source, const LinearParams& params
   } else if (is_producer(source, 2)) {
     copy_tokens<kCluster>(source, params, layout, header, tokens, panels);
   } else {
-    fetch_factors(params, header, panels, ShuffledDecoder<kType>::kRescale);
+    fetch_factors(params, header, panels, AnyOrderDecoder<kType>::kRescale);
   }
 }
 

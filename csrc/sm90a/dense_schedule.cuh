@@ -6,6 +6,7 @@
 namespace nvfp4::sm90a {
 
 struct DenseSchedule {
+  static constexpr bool kMayGate = true;
   struct Shared {};
 
   Problem problem;

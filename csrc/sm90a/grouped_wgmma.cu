@@ -15,6 +15,7 @@ struct GroupSchedule {
     Problem problem;
     TileOrder order;
   };
+  static constexpr bool kMayGate = false;
   struct Shared {};
 
   GroupList<Group> list;

@@ -20,7 +20,7 @@ namespace nvfp4::sm90a {
 constexpr int kWeightStages = 3;
 
 // A Schedule is the kernel's parameter. It has prepare(Shared&), which every thread calls, and then
-// size(Shared), work(Shared, index) and static_weight(). `Shared` follows the barriers.
+// size(Shared), work(Shared, index), static_weight() and kMayGate. `Shared` follows the barriers.
 template <class Schedule>
 constexpr int kHeaderBytes =
     sizeof(Barriers) + (std::is_empty_v<typename Schedule::Shared>
@@ -126,8 +126,9 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& we
     const LinearParams& p = tile.problem->params;
     if (threadIdx.x < kTileRows) RowEpilogue::prefetch(p, tile.batch, tile.row + threadIdx.x);
     // One stage is enough: memory keeps ahead of this kernel once it runs.
-    prefetch_rows(p.weight, tile.batch, tile.row, min(kTileRows, int(p.n) - tile.row), tile.k_begin,
-                  min(tile.k_begin + kStageK, int(p.k)), kConsumers);
+    if (tile.problem->forms.wide_codes)
+      prefetch_rows(p.weight, tile.batch, tile.row, min(kTileRows, int(p.n) - tile.row),
+                    tile.k_begin, min(tile.k_begin + kStageK, int(p.k)), kConsumers);
     next_size = tile.problem->tile_tokens;
     return false;
   });
@@ -149,7 +150,7 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& we
       } else if (split_count() > 1) {
         exchange_sums(tile, share, sums, inbox, received);
       }
-      output.template store<kTokens != kOwnTile>(share, sums, OrderedDecoder<kType>::kRescale);
+      output.template store<Schedule::kMayGate>(share, sums, OrderedDecoder<kType>::kRescale);
       return true;
     });
   };

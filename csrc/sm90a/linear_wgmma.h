@@ -13,8 +13,8 @@ struct WgmmaConfig {
   int splits = 1;         // CTAs that share a tile's K, up to 8
 };
 
-// The product for many tokens, for compute capability 9.0 alone. The weight has gemv_ring's
-// requirements.
+// The product for many tokens, for compute capability 9.0 alone. Needs the pointer and the strides
+// of the codes to be multiples of 8 bytes.
 void linear_wgmma(const LinearParams& params, const WgmmaConfig& config, cudaStream_t stream);
 
 constexpr int kMaxSpreadCtas = 160;
@@ -36,6 +36,7 @@ void grouped_wgmma(const std::vector<LinearParams>& groups, const GroupedWgmmaCo
 void linear_wgmma_spread(const LinearParams& params, const GroupedWgmmaConfig& config,
                          cudaStream_t stream);
 
+// With `tile_tokens` at 0, the kernel picks the tile that suits the offsets.
 void experts_wgmma(const ExpertParams& params, int tile_tokens, cudaStream_t stream);
 
 // How many clusters of `size` CTAs the current device runs at once. A cluster cannot span two

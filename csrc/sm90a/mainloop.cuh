@@ -41,11 +41,12 @@ class Mainloop {
     for (float& sum : sums) sum = 0;
     pin(sums);
     uint32_t fragments[2][kStepBlocks][4];
+    const int scale_offsets[2] = {scale_offset(tile, 0), scale_offset(tile, 1)};
 #pragma unroll 1
     for (int k = tile.k_begin; k < tile.k_end; k += kStageK) {
       const auto& stage = *reinterpret_cast<const WeightStage*>(weights_.wait_until_full());
       uint32_t scales[2][2];
-      convert_scales(stage, scales);
+      convert_scales(stage, scale_offsets, scales);
       Piece next = read_piece(stage, scales, 0);
       uint64_t x = 0;
 #pragma unroll
@@ -84,10 +85,19 @@ class Mainloop {
 
  private:
   // Every lane needs all of its rows' scales. Lane t converts those of step t, for the other three.
-  __device__ static void convert_scales(const WeightStage& stage, uint32_t (&scales)[2][2]) {
+  __device__ static int scale_offset(const Tile& tile, int r) {
+    const int row = lane_row() + r, in_row = threadIdx.x % 4 * kStepBlocks;
+    if (!tile.problem->has_skewed_scales()) return kept(row * kScaleBytes + in_row);
+    const int skew = scale_skew<8>(tile.problem->params.weight, tile.batch, tile.row + row);
+    return kept(row * kSkewedScaleBytes + skew + in_row);
+  }
+
+  __device__ static void convert_scales(const WeightStage& stage, const int (&offsets)[2],
+                                        uint32_t (&scales)[2][2]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const uint32_t quad = stage.scales[lane_row() + r][threadIdx.x % 4];
+      const auto* words = reinterpret_cast<const uint32_t*>(stage.scales + (offsets[r] & ~3));
+      const uint32_t quad = __funnelshift_r(words[0], words[1], 8 * offsets[r]);
       scales[r][0] = Decoder::convert_scales(quad);
       scales[r][1] = Decoder::convert_scales(quad >> 16);
     }

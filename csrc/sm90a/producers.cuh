@@ -1,4 +1,5 @@
 // The wgmma kernels' producer warpgroup: a warp for x, one for codes, and two for scales.
+// Those two also copy codes that TMA cannot, whose rows are aligned only to 8 bytes.
 #pragma once
 
 #include "sm90a/tiles.cuh"
@@ -24,15 +25,38 @@ __device__ inline void copy_tokens(const Tile& tile, int tile_tokens, Pipe& pipe
 }
 
 __device__ inline void copy_codes(const Tile& tile, Pipe& pipe, WaitOnce& wait) {
-  prefetch_map(tile.problem->codes);
+  const bool wide = tile.problem->forms.wide_codes;
+  if (wide) prefetch_map(tile.problem->codes);
 #pragma unroll 1
   for (int k = tile.k_begin; k < tile.k_end; k += kStageK, pipe.advance()) {
     uint8_t* stage = pipe.wait_until_free();
-    pipe.full_barrier().arrive_and_expect(sizeof(WeightStage::codes));
+    pipe.full_barrier().arrive_and_expect(wide ? sizeof(WeightStage::codes) : 0);
     wait();
-    load_box(stage, tile.problem->codes, {k / 2 / kWordBytes, tile.row, tile.batch},
-             pipe.full_barrier());
+    if (wide)
+      load_box(stage, tile.problem->codes, {k / 2 / kWordBytes, tile.row, tile.batch},
+               pipe.full_barrier());
   }
+}
+
+// A thread copies one block of every fourth row, to where TMA's swizzle would put it.
+__device__ inline void copy_narrow_codes(const Tile& tile, int k, WeightStage& stage) {
+  const LinearParams& p = tile.problem->params;
+  const int block = threadIdx.x % 16, first_row = threadIdx.x % kScaleCopiers / 16;
+  const int rows_left = k + block * kBlockSize < p.k ? int(p.n) - tile.row - first_row : 0;
+  const uint8_t* from = code_row(p.weight, tile.batch, tile.row + first_row) + k / 2 + 8 * block;
+  const uint32_t to =
+      shared_address(&stage.codes[first_row][block / 2 ^ first_row]) + block % 2 * 8;
+#pragma unroll 8
+  for (int row = 0; row < kTileRows; row += 4, from += 4 * p.weight.row_stride)
+    copy_async<8>((to ^ row % 8 * 16) + row * sizeof(stage.codes[0]), from, row < rows_left);
+}
+
+// `count` scales are left in the row.
+__device__ inline void copy_skewed_scales(uint32_t to, const uint8_t* from, int count) {
+  const int skew = uintptr_t(from) % 8, bytes = skew + min(count, kScaleBytes);
+#pragma unroll
+  for (int at = 0; at < kSkewedScaleBytes; at += 8)
+    copy_part<8>(to + at, from - skew + at, max(min(bytes - at, 8), 0));
 }
 
 // A thread copies two rows. Scales past K become zeros, so that no stale NaN meets TMA's zeros.
@@ -40,7 +64,7 @@ __device__ inline void copy_scales(const Tile& tile, Pipe& pipe, WaitOnce& wait)
   const LinearParams& p = tile.problem->params;
   const int first_row = threadIdx.x % kScaleCopiers, k_extent = p.k;
   const int quad_stride = scale_quad_stride(p.weight);
-  const bool wide = tile.problem->wide_scales;
+  const CopyForms forms = tile.problem->forms;
   const uint8_t* from[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -48,23 +72,30 @@ __device__ inline void copy_scales(const Tile& tile, Pipe& pipe, WaitOnce& wait)
     from[i] =
         scale_row(p.weight, tile.batch, row) + scale_column(p.weight, tile.k_begin / kBlockSize);
   }
+  const bool skewed = tile.problem->has_skewed_scales();
 #pragma unroll 1
   for (int k = tile.k_begin; k < tile.k_end; k += kStageK, pipe.advance()) {
     auto& stage = *reinterpret_cast<WeightStage*>(pipe.wait_until_free());
     wait();
+    const int count = (k_extent - k) / kBlockSize;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      uint32_t* to = stage.scales[first_row + i * kScaleCopiers];
-      if (wide) {
+      const int row = first_row + i * kScaleCopiers;
+      uint8_t* to = stage.scales + row * kScaleBytes;
+      if (forms.wide_scales) {
         copy_async<16>(to, from[i], true);
+      } else if (skewed) {
+        copy_skewed_scales(shared_address(stage.scales + row * kSkewedScaleBytes), from[i], count);
       } else {
 #pragma unroll
         for (int step = 0; step < kStageSteps; ++step) {
-          copy_async<4>(to + step, from[i] + step * quad_stride, k + step * kStepK < k_extent);
+          copy_part<4>(shared_address(to + 4 * step), from[i] + step * quad_stride,
+                       max(min(count - 4 * step, 4), 0));
         }
       }
       from[i] += kStageSteps * quad_stride;
     }
+    if (!forms.wide_codes) copy_narrow_codes(tile, k, stage);
     pipe.full_barrier().arrive_after_copies();
   }
 }

@@ -1,8 +1,6 @@
-// The wgmma kernels' epilogue. A thread holds four sums for every eight tokens: two rows, by two
-// neighbouring tokens.
+// The end of a wgmma kernel's tile: the exchange of a split's sums, and the epilogue.
 #pragma once
 
-#include "common/epilogue.cuh"
 #include "sm90a/mainloop.cuh"
 
 namespace nvfp4::sm90a {
@@ -64,102 +62,21 @@ class TileOutput {
  public:
   __device__ explicit TileOutput(const Tile& tile)
       : tile_(tile),
-        p_(tile.problem->params),
         row_(tile.row + lane_row()),
-        factors_{RowEpilogue::load(p_, tile.batch, row_),
-                 RowEpilogue::load(p_, tile.batch, row_ + 1)} {}
+        factors_(RowPair::load(tile.problem->params, tile.batch, row_)) {}
 
   template <bool kMayGate, int kCount>
   __device__ void store(const Share& share, float (&sums)[kCount], float rescale) const {
-    if (row_ >= p_.n) return;
-    const RowEpilogue rows[2] = {RowEpilogue::finish(p_, factors_[0], rescale),
-                                 RowEpilogue::finish(p_, factors_[1], rescale)};
-    // The tokens to store, counted from this thread's first.
-    const int begin = 8 * share.begin, end = min(8 * share.end, tile_.token_end - token());
-    if (kMayGate && p_.gated) {
-      store_gated(rows, sums, begin, end);
-    } else if (tile_.problem->pairs == Pairs::kNone) {
-      store_singly(rows, sums, begin, end);
-    } else if (tile_.problem->pairs == Pairs::kOfTokens) {
-      store_transposed(rows, sums, begin, end);
-    } else if (p_.out.type == FloatType::kFloat16) {
-      store_pairs<FloatType::kFloat16>(rows, sums, begin, end);
-    } else {
-      store_pairs<FloatType::kBFloat16>(rows, sums, begin, end);
-    }
+    const int token = tile_.token + threadIdx.x % 4 * 2;
+    RowPair(tile_.problem->params, tile_.batch, token, row_, 8 * share.begin,
+            min(8 * share.end, tile_.token_end - token), factors_, rescale)
+        .store<kMayGate>(tile_.problem->pairs, sums);
   }
 
  private:
-  __device__ int token() const { return tile_.token + threadIdx.x % 4 * 2; }
-
-  // The usual case: a whole sector for each token and warp.
-  template <FloatType kOutput, int kCount>
-  __device__ void store_pairs(const RowEpilogue (&rows)[2], const float (&sums)[kCount], int begin,
-                              int end) const {
-    const int64_t stride = p_.out.row_stride;
-    uint16_t* out =
-        static_cast<uint16_t*>(p_.out.data) + output_index(p_.out, tile_.batch, token(), row_);
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      const int offset = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
-      const uint32_t pair =
-          round_pair(kOutput, rows[0].apply(sums[at]), rows[1].apply(sums[at + 2]));
-      if (offset >= begin && offset < end)
-        *reinterpret_cast<uint32_t*>(out + offset * stride) = pair;
-    }
-  }
-
-  template <int kCount>
-  __device__ void store_gated(const RowEpilogue (&rows)[2], const float (&sums)[kCount], int begin,
-                              int end) const {
-    const Outputs out(p_, tile_.batch, token(), row_);
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      const int offset = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
-      out.store_gated(offset, 0, rows[0].apply(sums[at]), rows[1].apply(sums[at + 2]),
-                      offset >= begin && offset < end);
-    }
-  }
-
-  // For a GEMM whose larger operand is the left one.
-  template <int kCount>
-  __device__ void store_transposed(const RowEpilogue (&rows)[2], const float (&sums)[kCount],
-                                   int begin, int end) const {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      if (row_ + r >= p_.n) return;
-      uint16_t* out = static_cast<uint16_t*>(p_.out.data) +
-                      output_index(p_.out, tile_.batch, token(), row_ + r);
-#pragma unroll
-      for (int offset = 0; offset < 2 * kCount; offset += 8) {
-        const float* two = sums + offset / 2 + 2 * r;
-        const uint32_t pair = round_pair(p_.out.type, rows[r].apply(two[0]), rows[r].apply(two[1]));
-        if (offset >= begin && offset < end) *reinterpret_cast<uint32_t*>(out + offset) = pair;
-      }
-    }
-  }
-
-  // Shifting the sums down keeps this rare path a loop, and the sums in registers.
-  template <int kCount>
-  __device__ void store_singly(const RowEpilogue (&rows)[2], float (&sums)[kCount], int begin,
-                               int end) const {
-#pragma unroll 1
-    for (int first = 0; first < end; first += 8) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (first >= begin && first + i % 2 < end && row_ + i / 2 < p_.n) {
-          rows[i / 2].store(p_, tile_.batch, token() + first + i % 2, row_ + i / 2, sums[i]);
-        }
-      }
-#pragma unroll
-      for (int i = 4; i < kCount; ++i) sums[i - 4] = sums[i];
-    }
-  }
-
   const Tile& tile_;
-  const LinearParams& p_;
   const int row_;
-  const RowEpilogue::Raw factors_[2];
+  const RowPair::Raw factors_;
 };
 
 }  // namespace nvfp4::sm90a

@@ -6,6 +6,7 @@
 #include "common/cluster.cuh"
 #include "common/fp4_copies.cuh"
 #include "common/pipe.cuh"
+#include "common/row_pairs.cuh"
 #include "sm90a/linear_wgmma.h"
 
 namespace nvfp4::sm90a {
@@ -45,16 +46,14 @@ inline int tile_that_holds(int tokens) {
 // In place of a kernel's tile: each problem has its own, and they come from large to small.
 constexpr int kOwnTile = 0;
 
-__device__ inline void add_to(float* sums, float4 part) {
-  sums[0] += part.x;
-  sums[1] += part.y;
-  sums[2] += part.z;
-  sums[3] += part.w;
-}
+// A row's scales in a stage. Those that may start at any byte come with all of the three aligned
+// pieces of 8 bytes that they touch.
+constexpr int kScaleBytes = kStageK / kBlockSize;
+constexpr int kSkewedScaleBytes = kScaleBytes + 8;
 
 struct WeightStage {
   uint4 codes[kTileRows][8];  // piece p of row r is at p ^ r % 8
-  uint32_t scales[kTileRows][kStageSteps];
+  uint8_t scales[kTileRows * kSkewedScaleBytes];
 };
 
 // A slot of x holds more steps when tokens are few, to keep the barriers' share of the work small.
@@ -74,30 +73,21 @@ struct alignas(1024) Barriers {
   Inbox inbox;
 };
 
-// Which two neighbouring outputs make an aligned word that needs no loads. Experts, whose outputs
-// have no batch stride, may start at an odd token.
-enum class Pairs { kNone, kOfRows, kOfTokens };
-
 // One product, ready for TMA.
 struct Problem {
-  CUtensorMap codes;
+  CUtensorMap codes;  // if they are wide
   CUtensorMap x;
   LinearParams params;
-  bool wide_scales;
+  CopyForms forms;
   Pairs pairs;
   int tile_tokens;
   int loaded_tokens;  // of a tile. Its other rows are stale, and their sums are dropped.
   Divisor splits;
-};
 
-inline Pairs pairs_of(const LinearParams& p) {
-  const OutputMatrix& out = p.out;
-  if (!p.is_by_row() || !aligned_to(4, out.data, 2 * out.batch_stride)) return Pairs::kNone;
-  if (out.column_stride == 1 && aligned_to(2, out.row_stride, p.n)) return Pairs::kOfRows;
-  if (out.row_stride == 1 && out.batch_stride != 0 && aligned_to(2, out.column_stride, p.tokens))
-    return Pairs::kOfTokens;
-  return Pairs::kNone;
-}
+  __device__ bool has_skewed_scales() const {
+    return forms.loose_scales && params.weight.scale_layout == ScaleLayout::kLinear;
+  }
+};
 
 // The tokens of each tile, if as few tiles as hold them take equal shares.
 inline int even_share(int64_t tokens, int tile_tokens) {
@@ -108,7 +98,7 @@ inline int even_share(int64_t tokens, int tile_tokens) {
 // shares. Tokens that are not `evenly_cut` may start a tile anywhere.
 inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config,
                             bool evenly_cut = true) {
-  require(p.tokens <= 1 << 30, "too many tokens for the wgmma kernel");
+  require(p.tokens <= 1 << 30 && p.n <= 1 << 30, "too many tokens or rows for the wgmma kernel");
   require(config.tile_tokens > 0 && config.tile_tokens == tile_that_holds(config.tile_tokens) &&
               config.splits >= 1 && config.splits <= ceil_div(p.k, kStageK),
           "invalid configuration for the wgmma kernel");
@@ -117,15 +107,17 @@ inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config,
   const int loaded_tokens = share + share % 2;  // so that no tile parts a pair of outputs
   const WordRows x{
       p.x.data, 2 * p.k, p.tokens, p.batches, 2 * p.x.row_stride, 2 * p.x.batch_stride};
-  return {
-      map_codes(p.weight, p.n, p.k, p.batches, kStageK / 2, kTileRows, CU_TENSOR_MAP_SWIZZLE_128B),
-      make_tensor_map(x, 2 * kStepK, loaded_tokens, CU_TENSOR_MAP_SWIZZLE_128B),
-      p,
-      allows_wide_scales(p.weight, p.k),
-      pairs_of(p),
-      config.tile_tokens,
-      loaded_tokens,
-      Divisor(config.splits)};
+  const CopyForms forms(p.weight, p.k);
+  return {forms.wide_codes ? map_codes(p.weight, p.n, p.k, p.batches, kStageK / 2, kTileRows,
+                                       CU_TENSOR_MAP_SWIZZLE_128B)
+                           : CUtensorMap{},
+          make_tensor_map(x, 2 * kStepK, loaded_tokens, CU_TENSOR_MAP_SWIZZLE_128B),
+          p,
+          forms,
+          pairs_of(p),
+          config.tile_tokens,
+          loaded_tokens,
+          Divisor(config.splits)};
 }
 
 // What a cluster computes at a time: a tile of rows by a tile of tokens.

@@ -61,7 +61,7 @@ class CpuGemv(Cpu):
         a, b, epilogue = operands.with_2d_out()
         for batches, rows in _parts(a.info, a.info.k):
             terms = _decode_part(a, batches, rows).mul_(_decode_part(b, batches, slice(0, 1)))
-            epilogue.store(terms.sum(-1, keepdim=True), batches, rows, slice(0, 1))
+            epilogue.part(rows, slice(0, 1)).store(terms.sum(-1, keepdim=True), batches)
 
 
 class CpuLinear(Cpu):
@@ -78,7 +78,7 @@ class CpuLinear(Cpu):
                 for first in range(0, tokens, token_step):
                     some = slice(first, first + token_step)
                     sums = x[batches, some].to(dtype) @ decoded.mT
-                    operands.epilogue.store(sums, batches, some, rows)
+                    operands.epilogue.part(some, rows).store(sums, batches)
 
 
 class CpuGemm(DecodingGemm[NoConfig]):

@@ -7,11 +7,16 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .._native import ops
+from .._native import ARCHITECTURES, ops
 from ..core.epilogue import Epilogue
 from ..core.operands import Layer, Product
 from ..core.problems import Experts, Gemv, Linear
 from .kernel import Config, Kernel
+
+# Autograd has nothing to do for a launch, but finding that out takes it most of a microsecond.
+_library = torch.library.Library("nvfp4_gemv", "IMPL")
+for _kind in ("gemv", "linear", "groups") if ARCHITECTURES else ():
+    _library.impl(f"launch_{_kind}", torch.library.fallthrough_kernel, "Autograd")
 
 
 @functools.cache

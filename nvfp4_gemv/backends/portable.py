@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from ..core.formats import ceil_div
-from ..core.operands import Product
+from ..core.operands import Layer, Product
 from ..core.problems import Experts, Gemv, GroupedGemm, Linear
+from . import slices
 from .decoding import DecodingGemm, decode_groups
 from .kernel import Kernel
-from .native import ExpertsKernel, GemvKernel, LinearKernel, launch_groups
-from .target import Target
+from .native import GemvKernel, launch_groups, launch_layer
+from .portable_tiles import GROUP_TILES, TILES, TileConfig, ranked_configs
+from .target import Target, target_of
+
+MAX_STAGED_K = 28672  # kMaxStagedK in csrc/sm80/gemv_portable.cu
+SLICED_TOKENS = 1024  # from here on, decoding the weight once costs little beside the product
 
 
 class Portable(Kernel[Any, Any, Any]):
@@ -38,11 +46,28 @@ def _whole_groups(lanes: int, rows_per_lane: int) -> GemvConfig:
     return GemvConfig(max(lanes, 128), lanes, rows_per_lane)
 
 
+def _staged(problem: Gemv, target: Target, steps: int) -> GemvConfig:
+    """A lane takes about `steps` steps along K. 32 rows pay for a CTA's decoding of the vector."""
+    lanes = min(_power_of_two_below(max(16, problem.k // 32 // steps)), 256)
+    threads = 256 if lanes > 32 else 128
+    tile_rows = threads // lanes * 2
+    tiles = ceil_div(problem.m, tile_rows) * max(1, problem.batches)
+    filling = ceil_div(tiles, 512 // threads * target.sm_count)
+    return GemvConfig(threads, lanes, 2, min(filling, 32 // tile_rows), True)
+
+
+def _may_stage(problem: Gemv) -> bool:
+    return 1024 <= problem.k <= MAX_STAGED_K and problem.m >= 256
+
+
 def _best_gemv(problem: Gemv, target: Target) -> GemvConfig:
     chunks = max(1, problem.k // (16 if problem.k % 32 else 32))
     if problem.k < 512 and problem.m >= 512:
         # Rows this short leave a lane too little work to pay for decoding the vector.
         return GemvConfig(256, min(4, _power_of_two_below(chunks)), 2, 4, True)
+    has_rows_to_spare = problem.m * problem.batches >= 32 * target.sm_count
+    if _may_stage(problem) and has_rows_to_spare and not target.fp4_tensor_cores:
+        return _staged(problem, target, 7)
     # About four steps along K for each lane.
     lanes = _power_of_two_below(max(chunks // 4, min(chunks, 4)))
     rows_per_sm = ceil_div(problem.m * problem.batches, target.sm_count)
@@ -57,44 +82,68 @@ class PortableGemv(Portable, GemvKernel[GemvConfig]):
     def configs(self, problem: Gemv, target: Target) -> list[GemvConfig]:
         best = _best_gemv(problem, target)
         widths = (best.lanes_per_row // 2, best.lanes_per_row, best.lanes_per_row * 2)
-        return [best, *(_whole_groups(x, rows) for x in widths if 1 <= x <= 512 for rows in (2, 4))]
+        plain = [_whole_groups(x, rows) for x in widths if 1 <= x <= 512 for rows in (2, 4)]
+        staged = [_staged(problem, target, steps) for steps in (3, 7, 14) if _may_stage(problem)]
+        return [best, *plain, *staged]
 
 
-class TileConfig(NamedTuple):
-    tile_tokens: int
+def new_workspace(config: TileConfig, beside: torch.Tensor) -> torch.Tensor | None:
+    return beside.new_empty(config.workspace_bytes(), dtype=torch.uint8) if config.spread else None
 
 
-def _tiles(problem: Linear, target: Target) -> list[TileConfig]:
-    """The largest tile that the tokens need, unless a smaller one would use more of the SMs."""
-    best = 16 if problem.tokens > 8 else 8
-    for tile_tokens, tile_rows in ((32, 64), (64, 128)):
-        tiles = ceil_div(problem.tokens, tile_tokens) * ceil_div(problem.n, tile_rows)
-        if problem.tokens > tile_tokens // 2 and 2 * tiles * problem.batches > target.sm_count:
-            best = tile_tokens
-    return [TileConfig(tile) for tile in (best, min(2 * best, 64), max(best // 2, 8))]
+@functools.lru_cache(maxsize=256)  # a launch that slices cannot serve asks too
+def _tiles_for(problem: Linear, target: Target) -> list[TileConfig]:
+    return ranked_configs(list(TILES.values()), [problem], target)
 
 
-class PortableLinear(Portable, LinearKernel[TileConfig]):
-    def configs(self, problem: Linear, target: Target) -> list[TileConfig]:
-        return _tiles(problem, target)
+class PortableLinear(Portable):
+    op = Linear.op
+
+    def configs(self, problem: Linear, target: Target) -> list[TileConfig | slices.SlicesConfig]:
+        tiles, sliced = _tiles_for(problem, target), slices.configs(problem)
+        # On a B200 only torch's product reaches the full rate of the tensor cores.
+        enough = SLICED_TOKENS // 4 if target.runs_folder("sm100") else SLICED_TOKENS
+        if problem.tokens >= enough:
+            return [*sliced, *tiles]
+        return [*tiles, *sliced] if problem.tokens >= enough // 4 else [*tiles]
+
+    def launch(self, operands: Layer, config: TileConfig | slices.SlicesConfig) -> None:
+        if isinstance(config, slices.SlicesConfig):
+            if slices.takes(operands):
+                return slices.launch(operands, config)
+            x, weight = operands.x, operands.weight.info
+            config = _tiles_for(Linear(len(x), weight.rows, weight.k), target_of(x.device))[0]
+        launch_layer(self.name, operands, config, new_workspace(config, operands.x))
 
 
-class PortableExperts(Portable, ExpertsKernel[TileConfig]):
+class PortableExperts(Portable):
+    op = Experts.op
+
     def configs(self, problem: Experts, target: Target) -> list[TileConfig]:
-        tokens = round(problem.likely_tokens())
-        return _tiles(Linear(tokens, problem.n, problem.k, problem.experts), target)
+        """All the tokens may go to one expert. The largest tile skips most of those it lacks."""
+        narrow, middle, wide = (8, 64), (16, 128), (64, 128)
+        if problem.tokens <= 16 and problem.k >= 2 * TILES[narrow].stage_k:
+            sizes = (narrow, middle)
+        else:
+            sizes = (middle, wide) if problem.tokens <= 64 else (wide, middle)
+        pays = problem.k >= 1024
+        return [
+            TileConfig(*x, target.sm_count, spread) for x in sizes for spread in (pays, not pays)
+        ]
+
+    def launch(self, operands: Layer, config: TileConfig) -> None:
+        launch_layer(self.name, operands, config, new_workspace(config, operands.x))
 
 
 class PortableGroups(Portable):
     op = GroupedGemm.op
 
     def configs(self, problem: GroupedGemm, target: Target) -> list[TileConfig]:
-        groups = [group.as_linear() for group in problem.groups]
-        tokens = ceil_div(sum(group.tokens for group in groups), max(1, len(groups)))
-        return _tiles(Linear(tokens, sum(group.n * group.batches for group in groups), 0), target)
+        return ranked_configs(GROUP_TILES, [group.as_linear() for group in problem.groups], target)
 
     def launch(self, operands: Sequence[Product], config: TileConfig) -> None:
-        launch_groups(self.name, decode_groups(operands), config, None)
+        workspace = new_workspace(config, operands[0].a.codes)
+        launch_groups(self.name, decode_groups(operands), config, workspace)
 
 
 KERNELS = (

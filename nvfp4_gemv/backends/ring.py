@@ -10,6 +10,7 @@ from ..core.problems import Experts, Gemv, Linear
 from .decoding import DecodingGemm
 from .kernel import Kernel
 from .native import ExpertsKernel, GemvKernel, LinearKernel
+from .portable_tiles import is_tiny
 from .target import Target
 
 MAX_TOKENS = 16
@@ -57,7 +58,7 @@ def ring_config(k: int, workers: int, splits: int = 1, max_warps: int = MAX_WARP
     k = max(k, 1)
     slabs = splits * ceil_div(k, splits * max_warps * WARP_K)
     warps = ceil_div(k, slabs * WARP_K)
-    if k % (2 * WARP_K) == 0:
+    if k % (2 * WARP_K) == 0 or k % 64:
         warps += warps % 2  # so that scales can be copied 16 at a time
     # Wider slabs may leave the last splits with nothing.
     slabs = ceil_div(k, warps * WARP_K)
@@ -101,13 +102,15 @@ def _plain_rings(k: int, target: Target) -> list[RingConfig]:
 
 class Ring(Kernel[Any, Any, Any]):
     name = "ring"
-    k_multiple = 64
+    k_multiple = 32
 
     def runs_on(self, target: Target) -> bool:
         return target.tma
 
 
 class RingGemv(Ring, GemvKernel[RingConfig]):
+    k_multiple = 64
+
     def suits(self, problem: Gemv, target: Target) -> bool:
         # A panel never mixes batches, and the ring's set-up needs some work to pay for it. Up to
         # two rows an SM, the portable kernel reaches every SM, which clusters cannot. Where e2m1
@@ -161,12 +164,27 @@ def _best_token_ring(problem: Linear, target: Target) -> TokenRingConfig:
     return TokenRingConfig(*ring, token_slots, tokens > 1 and bool(target.cluster_capacity))
 
 
+def _uneven_batches(batches: int, n: int, k: int) -> str | None:
+    if batches > 1 and k % 64 and n % 8:
+        return f"N is {n} and K is {k}; kernel 'ring' expects a multiple of 8, or of 64 for K"
+    return None
+
+
 class RingLinear(Ring, LinearKernel[TokenRingConfig]):
     def refusal(self, problem: Linear, target: Target) -> str | None:
-        too_many = f"there are {problem.tokens} tokens; kernel 'ring' expects at most {MAX_TOKENS}"
-        return super().refusal(problem, target) or (
-            too_many if problem.tokens > MAX_TOKENS else None
+        if problem.tokens > MAX_TOKENS:
+            return f"there are {problem.tokens} tokens; kernel 'ring' expects at most {MAX_TOKENS}"
+        return super().refusal(problem, target) or _uneven_batches(
+            problem.batches, problem.n, problem.k
         )
+
+    def suits(self, problem: Linear, target: Target) -> bool:
+        n, k = problem.n * problem.batches, problem.k
+        if problem.tokens <= 8:
+            return k > 512
+        # A second octet of tokens costs the ring most where rows are short, or few for each SM.
+        is_small = k <= 1024 or k / 4 <= n < 26 * target.sm_count
+        return not is_tiny(problem, target) and not (is_small and target.wgmma)
 
     def configs(self, problem: Linear, target: Target) -> list[TokenRingConfig]:
         best = _best_token_ring(problem, target)
@@ -185,13 +203,33 @@ def _expert_ring(problem: Experts, target: Target, tile_tokens: int) -> ExpertRi
     return ExpertRingConfig(warps, ring.stages, ring.workers, tile_tokens)
 
 
+def _is_safe(problem: Experts, tile_tokens: int) -> bool:
+    """Whether it keeps up with 16-bit weights even if one expert gets all the tokens.
+
+    That expert is then read once for each tile of them. The times are microseconds on an H100.
+    """
+    millions = problem.n * problem.k / 1e6
+    passes = ceil_div(problem.tokens, tile_tokens)
+    ours = 5 + passes * millions / (5.5 if tile_tokens <= 8 else 4.4)
+    return ours <= 1.15 * max(8 + problem.k / 320, 6 + millions / 1.4)
+
+
 class RingExperts(Ring, ExpertsKernel[ExpertRingConfig]):
+    def refusal(self, problem: Experts, target: Target) -> str | None:
+        return super().refusal(problem, target) or _uneven_batches(
+            problem.experts, problem.n, problem.k
+        )
+
     def suits(self, problem: Experts, target: Target) -> bool:
-        return problem.likely_tokens() <= MAX_TOKENS
+        tile = self.configs(problem, target)[0].tile_tokens
+        return (
+            problem.k >= 512 and problem.likely_tokens() <= MAX_TOKENS and _is_safe(problem, tile)
+        )
 
     def configs(self, problem: Experts, target: Target) -> list[ExpertRingConfig]:
         few = max(1, min(problem.tokens, 8))
-        tiles = (MAX_TOKENS, few) if problem.likely_tokens() > 8 else (few, MAX_TOKENS)
+        is_enough = problem.likely_tokens() <= 8 and _is_safe(problem, few)
+        tiles = (few, MAX_TOKENS) if is_enough else (MAX_TOKENS, few)
         return [_expert_ring(problem, target, tile) for tile in tiles]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,15 +13,16 @@ from . import wgmma_costs as costs
 from .decoding import DecodingGemm, decode_groups
 from .kernel import Kernel
 from .native import ExpertsKernel, LinearKernel, launch_groups, launch_layer
+from .portable_tiles import is_tiny
 from .target import Target, target_of
-from .wgmma_costs import TILE_ROWS, TILE_TOKENS, WgmmaConfig
+from .wgmma_costs import TILE_ROWS, WgmmaConfig
 
 SPREAD_FLAG_BYTES = 5120  # kSpreadFlagBytes in csrc/sm90a/linear_wgmma.h
 RIVALS = 4  # configurations that `autotune` tries
 
 
 class TileConfig(NamedTuple):
-    tile_tokens: int  # for groups, the largest that one may take
+    tile_tokens: int  # the largest that a group may take; for experts, 0 lets the device pick
 
 
 def workspace_bytes(tile_tokens: int, target: Target) -> int:
@@ -41,13 +41,21 @@ def _tiles(problems: Sequence[Linear], target: Target, spread: bool) -> list[Til
 
 class Wgmma(Kernel[Any, Any, Any]):
     name = "wgmma"
-    k_multiple = 64
 
     def runs_on(self, target: Target) -> bool:
         return target.wgmma
 
 
+def _beats_portable(problem: Linear, target: Target) -> bool:
+    # Codes that TMA cannot copy slow this kernel, and few tokens do not hide that.
+    has_tokens = problem.tokens > 16 or problem.k % 32 == 0
+    return has_tokens and problem.n > TILE_ROWS // 2 and not is_tiny(problem, target)
+
+
 class WgmmaLinear(Wgmma, LinearKernel[WgmmaConfig]):
+    def suits(self, problem: Linear, target: Target) -> bool:
+        return _beats_portable(problem, target)
+
     def configs(self, problem: Linear, target: Target) -> list[WgmmaConfig]:
         return costs.ranked_configs(problem, target)[:RIVALS]
 
@@ -56,7 +64,8 @@ class SpreadLinear(Wgmma, LinearKernel[TileConfig]):
     name = "wgmma_spread"
 
     def suits(self, problem: Linear, target: Target) -> bool:
-        return costs.spreading_pays(problem, target)
+        is_large = problem.tokens > 16 and _beats_portable(problem, target)
+        return is_large and costs.spreading_pays(problem, target)
 
     def configs(self, problem: Linear, target: Target) -> list[TileConfig]:
         return _tiles([problem], target, True)
@@ -103,9 +112,11 @@ class SpreadGemm(DecodingGemm[TileConfig]):
 
 
 class WgmmaExperts(Wgmma, ExpertsKernel[TileConfig]):
+    def suits(self, problem: Experts, target: Target) -> bool:
+        return problem.k >= 512 or problem.tokens > 64
+
     def configs(self, problem: Experts, target: Target) -> list[TileConfig]:
-        best = WgmmaConfig(TILE_TOKENS[-1], 1).evened(math.ceil(problem.likely_tokens()))
-        return [TileConfig(tile) for tile in (best.tile_tokens, 32, 64, 128, 256)]
+        return [TileConfig(tile) for tile in (0, 32, 64, 128, 256)]
 
 
 KERNELS = (

@@ -30,7 +30,7 @@ SPREAD_SLOWDOWN = 1.04  # CTAs at different k share no loads of the tokens
 # Past this, little is left to even out, and CTAs that move in step share more through L2.
 MAX_SPREAD_ROUNDS = 8
 # Shared memory for the slots of x and for the sums that other CTAs of a split send.
-SPARE_BYTES = 176_128
+SPARE_BYTES = 173_056
 
 
 def _cost(step: str, tile_tokens: int) -> float:

@@ -14,11 +14,14 @@ def silu_mul(values: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.silu(values[..., 0::2].float()) * values[..., 1::2]
 
 
-def _part(values: torch.Tensor, batches: slice, rows: slice) -> torch.Tensor:
-    """Some of [rows], [rows, 1] or [rows, 1, batches], as [batches, rows]. A size of 1 stays."""
+def _some(values: torch.Tensor | None, wanted: slice) -> torch.Tensor | None:
+    return values if values is None or values.shape[:1] <= (1,) else values[wanted]
+
+
+def _by_batch(values: torch.Tensor, batches: slice) -> torch.Tensor:
+    """[], [count], [count, 1] or [count, 1, batches] as [batches, count]. A size of 1 stays."""
     table = values.detach().float().view(*values.shape, *(1,) * (3 - values.dim()))[:, 0].T
-    whole = slice(None)
-    return table[batches if len(table) > 1 else whole, rows if table.shape[1] > 1 else whole]
+    return table[batches] if len(table) > 1 else table
 
 
 class Epilogue(NamedTuple):
@@ -36,19 +39,25 @@ class Epilogue(NamedTuple):
     beta: float = 0.0
     gated: bool = False
 
-    def store(self, sums: torch.Tensor, batches: slice, tokens: slice, rows: slice) -> None:
-        """In plain torch, for a part [batches, tokens, rows] of the sums, which it overwrites."""
-        out = batch_first(self.out.detach())[batches, tokens]
+    def part(self, tokens: slice, rows: slice) -> Epilogue:
+        """The epilogue of those sums alone."""
+        return self._replace(
+            out=self.out.detach()[tokens, rows.start >> self.gated : rows.stop >> self.gated],
+            row_scales=_some(self.row_scales, rows),
+            token_scales=_some(self.token_scales, tokens),
+            bias=_some(self.bias, rows),
+        )
+
+    def store(self, sums: torch.Tensor, batches: slice) -> None:
+        """In plain torch, for some batches' sums [batches, tokens, rows], which it overwrites."""
+        out = batch_first(self.out)[batches]
         if self.token_scales is not None:
-            sums *= _part(self.token_scales, batches, tokens)[:, :, None]
+            sums *= _by_batch(self.token_scales, batches)[:, :, None]
         if self.row_scales is not None:
-            sums *= _part(self.row_scales, batches, rows)[:, None]
+            sums *= _by_batch(self.row_scales, batches)[:, None]
         sums *= self.alpha
         if self.bias is not None:
-            sums += _part(self.bias, batches, rows)[:, None]
+            sums += _by_batch(self.bias, batches)[:, None]
         if self.beta != 0:
-            sums += self.beta * out[..., rows].float()
-        if self.gated:
-            out[..., rows.start // 2 : rows.stop // 2] = silu_mul(sums)
-        else:
-            out[..., rows] = sums
+            sums += self.beta * out.float()
+        out.copy_(silu_mul(sums) if self.gated else sums)

@@ -59,10 +59,19 @@ def _columns_are_contiguous(meta: Metadata) -> bool:
 
 def _rows_are_aligned(meta: Metadata, widest_load: int) -> bool:
     """Whether rows are as well aligned as a compact copy's. If so, both get the same kernel."""
-    alignment = math.gcd(matrix_shape(meta.shape)[1], widest_load)
-    axes = [axis for axis in (0, 2) if axis < len(meta.shape) > 1 and meta.shape[axis] > 1]
-    offsets = (meta.misalignment, *(meta.strides[axis] for axis in axes))
-    return _columns_are_contiguous(meta) and all(offset % alignment == 0 for offset in offsets)
+    rows, columns, _ = matrix_shape(meta.shape)
+    alignment = math.gcd(columns, widest_load)
+    # Rows that start within a load must do so alike in every batch.
+    batch_alignment = alignment if alignment == widest_load else math.gcd(rows * columns, 16)
+    return (
+        _columns_are_contiguous(meta)
+        and meta.misalignment % alignment == 0
+        and all(
+            meta.strides[axis] % wanted == 0
+            for axis, wanted in ((0, alignment), (2, batch_alignment))
+            if axis < len(meta.shape) > 1 and meta.shape[axis] > 1
+        )
+    )
 
 
 def _blocked_is_compact(meta: Metadata, rows: int, cols: int) -> bool:

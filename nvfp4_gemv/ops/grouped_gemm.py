@@ -133,7 +133,7 @@ def _run(
     shapes = _check_groups(groups, out, out_dtype)
     launches = plan_launches(tuple(shapes), kernel)
     if out is None:
-        out = [group.new_result() for group in shapes]
+        out = [group.result_maker()() for group in shapes]
     else:
         inputs = {
             f"group {index}'s {name}": tensor

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -88,8 +89,9 @@ class Shapes(NamedTuple):
     empty: bool  # there is nothing to multiply
     spans: tuple[int, ...]  # of the inputs, and then of `out` where one is given
 
-    def new_result(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+    def result_maker(self) -> Callable[[], torch.Tensor]:
+        layout = (self.shape, self.strides)
+        return functools.partial(torch.empty_strided, *layout, dtype=self.dtype, device=self.device)
 
     def gemm(self) -> Gemm:
         left, right = self.left, self.right
@@ -150,18 +152,18 @@ def _signatures(a: Any, b: Any, sfa: Any, sfb: Any, out: Any) -> tuple[Any, ...]
 @functools.lru_cache(maxsize=4096)
 def plan_product(
     op: str, kernel: str, signatures: tuple[Any, ...], out_dtype: torch.dtype | None
-) -> tuple[Shapes, dispatch.Plan]:
+) -> tuple[Shapes, dispatch.Plan, Callable[[], torch.Tensor]]:
     size = len(Metadata._fields)
     each = (signatures[i * size : (i + 1) * size] for i in range(len(INPUTS)))
     shapes = check_product(op, *each, signatures[-1], out_dtype)
     whole = shapes.gemm()
     problem = Gemv(whole.m, whole.k, whole.batches, whole.blocked) if op == "gemv" else whole
-    return shapes, dispatch.plan(problem, shapes.device, kernel)
+    return shapes, dispatch.plan(problem, shapes.device, kernel), shapes.result_maker()
 
 
 def kernel_for(a: torch.Tensor, b: torch.Tensor, sfa: torch.Tensor, sfb: torch.Tensor) -> str:
     """The kernel that `gemv` picks for these operands."""
-    _, plan = plan_product("gemv", "auto", _signatures(a, b, sfa, sfb, None), None)
+    _, plan, _ = plan_product("gemv", "auto", _signatures(a, b, sfa, sfb, None), None)
     return plan.choice.kernel.name
 
 
@@ -177,10 +179,10 @@ def _run(
     out_dtype: torch.dtype | None,
     kernel: str,
 ) -> torch.Tensor:
-    shapes, plan = plan_product(op, kernel, _signatures(a, b, sfa, sfb, out), out_dtype)
+    shapes, plan, new_result = plan_product(op, kernel, _signatures(a, b, sfa, sfb, out), out_dtype)
     scale, number = (None, alpha) if isinstance(alpha, float) else split_alpha(alpha, shapes.device)
     if out is None:
-        out = shapes.new_result()
+        out = new_result()
     else:
         for label, tensor, span in zip(INPUTS, (a, b, sfa, sfb), shapes.spans, strict=False):
             require_apart(out, shapes.spans[-1], label, tensor, span)

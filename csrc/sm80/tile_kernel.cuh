@@ -1,0 +1,202 @@
+// The portable product: cp.async and mma.sync, within 99 KB of shared memory.
+//
+// Persistent CTAs take tiles of weight rows by tokens (tile_walk.cuh), through a queue of stages in
+// shared memory (tile_stages.cuh, tile_pipes.cuh). The weight is mma.sync's A: in each step of 64
+// k, lane 4g + t decodes block t of rows 2g and 2g + 1 of every 16, and reads the same 16 k of
+// token g of every 8. Warps that split K, and CTAs that share a tile, add their sums at its end
+// (tile_sums.cuh).
+#pragma once
+
+#include "common/half_decode.cuh"
+#include "common/launch.cuh"
+#include "sm80/tile_pipes.cuh"
+#include "sm80/tile_sums.cuh"
+
+namespace nvfp4::sm80 {
+
+// Shuffling the tokens to suit the shorter decoder pays while they are few beside a warp's rows.
+template <FloatType kType, class Shape>
+using DecoderFor = std::conditional_t<Shape::kOctets <= Shape::kRowTiles, AnyOrderDecoder<kType>,
+                                      InOrderDecoder<kType>>;
+
+template <FloatType kType, class Shape>
+class StageReader {
+  using Decoder = DecoderFor<kType, Shape>;
+  static constexpr int kRowTiles = Shape::kRowTiles;
+
+ public:
+  __device__ explicit StageReader(const Segment& segment) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = Shape::lane_row() + r, block = 4 * Shape::warp_step() + threadIdx.x % 4;
+      const Fp4Matrix& weight = segment.problem->params.weight;
+      const int skew = scale_skew<4>(weight, segment.batch, segment.row + row);
+      scales_[r] = kept(Shape::kScalesOffset + row * Shape::kScalePitch + skew + block);
+      codes_[r] = kept(Shape::code_offset(row, Shape::warp_step()) + threadIdx.x % 4 * 8);
+    }
+  }
+
+  // With the warp's first kOctets octets of tokens.
+  template <int kOctets>
+  __device__ void multiply(const uint8_t* stage, TileSums<Shape>& sums) const {
+#pragma unroll
+    for (int step = 0; step < Shape::kWarpSteps; ++step) {
+      uint2 codes[kRowTiles][2];
+      typename Decoder::Scales scales[kRowTiles];
+#pragma unroll
+      for (int tile = 0; tile < kRowTiles; ++tile) {
+        uint32_t bytes[2];
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+          codes[tile][r] = *reinterpret_cast<const uint2*>(stage + (codes_[r] ^ step * kStepBytes) +
+                                                           tile * 16 * Shape::kSteps * kStepBytes);
+          bytes[r] = stage[scales_[r] + tile * 16 * Shape::kScalePitch + 4 * step];
+        }
+        scales[tile] = Decoder::scales_of(bytes[0], bytes[1]);
+      }
+#pragma unroll
+      for (int word = 0; word < 2; ++word) {
+        uint32_t a[kRowTiles][2][4];
+#pragma unroll
+        for (int i = 0; i < 2 * kRowTiles; ++i) {
+          const uint2 block = codes[i / 2][i % 2];
+          Decoder::decode(word ? block.y : block.x, scales[i / 2], i % 2, a[i / 2][i % 2]);
+        }
+#pragma unroll
+        for (int octet = 0; octet < kOctets; ++octet) {
+          const uint4 x = Decoder::shuffle(*reinterpret_cast<const uint4*>(
+              stage + tokens_ + 8 * octet * Shape::kTokenPitch + 2 * step * kStepK + 16 * word));
+#pragma unroll
+          for (int i = 0; i < 2 * kRowTiles; ++i) {
+            const int tile = i % kRowTiles, at = i / kRowTiles * 2;
+            mma<kType>(reinterpret_cast<float (&)[4]>(sums.values[tile][4 * octet]),
+                       {a[tile][0][at], a[tile][1][at], a[tile][0][at + 1], a[tile][1][at + 1]},
+                       at ? x.z : x.x, at ? x.w : x.y);
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  // Where the lane's first values are in a stage.
+  int codes_[2];
+  int scales_[2];
+  const int tokens_ = kept(Shape::kTokensOffset + threadIdx.x % 32 / 4 * Shape::kTokenPitch +
+                           2 * (Shape::warp_step() * kStepK + threadIdx.x % 4 * kBlockSize));
+};
+
+// `stage` is the segment's last, which is not yet released.
+template <FloatType kType, class Shape, class Pipe>
+__device__ void finish_segment(const Segment& segment, TileSums<Shape>& sums, Pipe& pipe,
+                               uint8_t* stage, const Shares& shares, uint8_t* workspace) {
+  const LinearParams& p = segment.problem->params;
+  const int row = segment.row + Shape::lane_row();
+  const bool stores = threadIdx.x < Shape::kOwners && segment.begin == 0;
+  RowPair::Raw factors[Shape::kRowTiles];
+#pragma unroll
+  for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
+    if (stores) factors[tile] = RowPair::load(p, segment.batch, row + 16 * tile);
+  }
+  sums.add_across_warps(stage, segment.tokens);
+  pipe.release();
+  if (threadIdx.x >= Shape::kOwners) return;
+  const Handoff<Shape> handoff(workspace);
+  if (!stores) return handoff.send(sums, segment.tokens);
+  if (const int stages_left = segment.problem->stages - segment.end)
+    handoff.collect(sums, segment.tokens, shares, stages_left);
+
+  // Shifting the sums down keeps this a loop, so that the epilogue's code stands once.
+#pragma unroll 1
+  for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
+    const int token = sums.first_token();
+    RowPair(p, segment.batch, segment.token + token, row + 16 * tile, 0, segment.tokens - token,
+            factors[0], DecoderFor<kType, Shape>::kRescale)
+        .template store<true>(segment.problem->pairs, sums.values[0]);
+#pragma unroll
+    for (int i = 1; i < Shape::kRowTiles; ++i) {
+      factors[i - 1] = factors[i];
+      memcpy(sums.values[i - 1], sums.values[i], sizeof(sums.values[i]));
+    }
+  }
+}
+
+// The whole kernel. If kUneven, many tiles have few of the tokens that they could.
+template <FloatType kType, class Shape, bool kUneven, class Tiles>
+__device__ void multiply_tiles(const Tiles& tiles, const Shares& shares, uint8_t* workspace,
+                               uint8_t* shared) {
+  Walk<Tiles> walk(tiles, shares);
+  StagePipe<Shape, Tiles> pipe(walk, shared);
+  if (!pipe.start()) return;
+#pragma unroll 1
+  while (!walk.done()) {
+    const Segment segment = walk.next();
+    if (segment.begin == 0 && threadIdx.x < Shape::kRows)
+      RowEpilogue::prefetch(segment.problem->params, segment.batch, segment.row + threadIdx.x);
+    const StageReader<kType, Shape> reader(segment);
+    TileSums<Shape> sums;
+    uint8_t* stage;
+#pragma unroll 1
+    for (int left = segment.end - segment.begin;; pipe.release()) {
+      stage = pipe.take();
+      if (kUneven && Shape::kOctets > 2 && segment.tokens <= 16) {
+        reader.template multiply<std::min(Shape::kOctets, 2)>(stage, sums);
+      } else {
+        reader.template multiply<Shape::kOctets>(stage, sums);
+      }
+      if (--left == 0) break;
+    }
+    finish_segment<kType>(segment, sums, pipe, stage, shares, workspace);
+  }
+}
+
+template <class Shape>
+Problem make_problem(const LinearParams& p) {
+  require(p.n <= 1 << 30 && p.tokens <= 1 << 30, "too many tokens or rows for the portable kernel");
+  return {p, pairs_of(p), int(ceil_div(p.k, Shape::kStageK)), CopyForms(p.weight, p.k),
+          launches_overlap()};
+}
+
+// `most_tiles` bounds the launch's tiles, and `other_bytes` follows the stages.
+template <class Shape>
+LaunchShape launch_shape(const PortableConfig& config, int64_t most_tiles, int other_bytes = 0) {
+  const DeviceInfo& device = current_device();
+  const int wanted = config.ctas > 0 ? config.ctas : Shape::kCtasPerSm * device.sm_count;
+  const int ctas = config.workspace ? wanted : std::min<int64_t>(wanted, most_tiles);
+  require(
+      !config.workspace || (aligned_to(16, config.workspace) &&
+                            config.workspace_bytes >= int64_t{ctas} * Handoff<Shape>::kBytesPerCta),
+      "the workspace is too small, or misaligned");
+  // Unless each claims its share, CTAs that start early crowd onto the first SMs to come free.
+  const int claim =
+      launches_overlap() ? device.shared_bytes_per_cta / (Shape::kCtasPerSm + 1) + 1024 : 0;
+  return {unsigned(ctas), Shape::kThreads, std::max(Shape::kSharedBytes + other_bytes, claim)};
+}
+
+template <class Shape>
+struct DenseTiles {
+  Problem problem;
+  TileOrder<Shape> order;
+};
+
+template <FloatType kType, class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kCtasPerSm)
+    linear_portable_kernel(const __grid_constant__ DenseTiles<Shape> dense,
+                           const __grid_constant__ Shares shares, uint8_t* workspace) {
+  extern __shared__ __align__(128) uint8_t shared[];
+  let_next_kernel_start();
+  const auto tiles = [&](int number) { return dense.order(dense.problem, number); };
+  multiply_tiles<kType, Shape, false>(tiles, shares, workspace, shared);
+}
+
+template <FloatType kType, class Shape>
+void launch_dense(const LinearParams& p, const PortableConfig& config, cudaStream_t stream) {
+  const DenseTiles<Shape> dense{make_problem<Shape>(p), TileOrder<Shape>(p)};
+  const LaunchShape shape = launch_shape<Shape>(config, dense.order.count());
+  const Shares shares =
+      Shares::of(dense.order.count(), dense.problem.stages, shape.grid.x, config.workspace);
+  launch_dependent<linear_portable_kernel<kType, Shape>>(shape, stream, dense, shares,
+                                                         static_cast<uint8_t*>(config.workspace));
+}
+
+}  // namespace nvfp4::sm80
