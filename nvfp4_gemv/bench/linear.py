@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -55,12 +56,12 @@ def _time(x: torch.Tensor, weights: list[NVFP4Tensor], **options: Any) -> float:
     )
 
 
-def _tokens(tokens: int, k: int) -> torch.Tensor:
+def random_tokens(tokens: int, k: int) -> torch.Tensor:
     return torch.randn(tokens, k, dtype=torch.bfloat16, device="cuda")
 
 
 def measure(n: int, k: int, tokens: int) -> Row:
-    weights, x = weights_for(n, k), _tokens(tokens, k)
+    weights, x = weights_for(n, k), random_tokens(tokens, k)
     expected = exact_linear(x, weights.packed[0])
     timing.require_correct(f"linear at {n, k, tokens}", expected, linear(x, weights.packed[0]))
     humming = peers.humming_time(weights.humming, x, expected)
@@ -82,8 +83,10 @@ def measure(n: int, k: int, tokens: int) -> Row:
     }
 
 
-def _summarize(rows: list[Row]) -> list[Row]:
-    summary = geometric_means(rows, "tokens", ["chained", "Humming", "cuBLAS bf16", "speed-up"])
+def summarize(
+    rows: list[Row], columns: Sequence[str] = ("chained", "Humming", "cuBLAS bf16", "speed-up")
+) -> list[Row]:
+    summary = geometric_means(rows, "tokens", columns)
     for mean in summary:
         ratios = [row["speed-up"] for row in rows if row["tokens"] == mean["tokens"]]
         mean["least speed-up"] = min((x for x in ratios if isinstance(x, float)), default=None)
@@ -94,7 +97,7 @@ def measure_steps(n: int, k: int) -> Row:
     """Every count up to 17, and then each side of each multiple of 16: tiles end only there."""
     weights = random_weights(n, k)
     counts = sorted({*range(1, 17), *range(16, 257, 16), *range(17, 257, 16)})
-    times = {tokens: _time(_tokens(tokens, k), weights) for tokens in counts}
+    times = {tokens: _time(random_tokens(tokens, k), weights) for tokens in counts}
     ratio, tokens = max((times[t + 1] / times[t], t) for t in counts if t + 1 in times)
     return {"N, K": f"{n}, {k}", "largest step": ratio, "at": f"{tokens} to {tokens + 1}"}
 
@@ -106,14 +109,11 @@ def measure_conversion(name: str, dtype: torch.dtype, size: int = 8192) -> Row:
     packed = [quantize(x) for x in inputs]
     if not (packed[0].dequantize(dtype) - inputs[0]).float().norm() < 0.11 * size:
         raise RuntimeError(f"{dtype} does not survive quantize and dequantize")
-    if name == "quantize":
-        time = timing.graph_time(
-            [functools.partial(quantize, x, packed[0].global_scale) for x in inputs]
-        )
+    if name == "dequantize":
+        time = timing.graph_time([functools.partial(x.dequantize, dtype) for x in packed * 4])
     else:
-        time = timing.graph_time(
-            [functools.partial(weight.dequantize, dtype) for weight in packed * 4]
-        )
+        options = {"global_scale": packed[0].global_scale, "search": name == "search"}
+        time = timing.graph_time([functools.partial(quantize, x, **options) for x in inputs])
     pairs = torch.randint(256, (4, 2, total // 2), dtype=torch.uint8, device="cuda")
     copy = timing.graph_time([functools.partial(to.copy_, source) for to, source in pairs])
     return {
@@ -129,12 +129,12 @@ SUITES = {
     "linear": Suite(
         "linear with bfloat16 tokens (µs); the speed-up is over Humming",
         [functools.partial(measure, *shape, tokens) for shape in SHAPES for tokens in TOKENS],
-        _summarize,
+        summarize,
     ),
     "linear-shapes": Suite(
         "linear on other shapes (µs); the speed-up is over Humming",
         [functools.partial(measure, *shape, t) for shape in OTHER_SHAPES for t in OTHER_TOKENS],
-        _summarize,
+        summarize,
     ),
     "linear-steps": Suite(
         "linear's largest rise in time for one more token, up to 256",
@@ -144,7 +144,7 @@ SUITES = {
         "Conversions at 8192 x 8192, and a copy that moves as many bytes (µs)",
         [
             functools.partial(measure_conversion, name, dtype)
-            for name in ("quantize", "dequantize")
+            for name in ("quantize", "search", "dequantize")
             for dtype in (torch.bfloat16, torch.float16, torch.float32)
         ],
     ),

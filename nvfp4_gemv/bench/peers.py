@@ -6,7 +6,7 @@ import functools
 import importlib
 import importlib.util
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -53,16 +53,28 @@ def humming_settings(layer: Any, tokens: int) -> list[str]:
     return list(dict.fromkeys(json.dumps(c) for c in (config, config | {"use_pdl": True})))
 
 
-def humming_time(layers: list[Any], x: torch.Tensor, expected: Expected) -> float | None:
+def ampere_settings(layer: Any, tokens: int) -> list[str]:
+    """Its choice for an A100, on mma.sync."""
+    heuristics = importlib.import_module("humming.tune.sm8x").Sm80Heuristics
+    return [json.dumps(heuristics.get_config(layer.humming_config, tokens) | {"mma_type": "mma"})]
+
+
+def humming_time(
+    layers: list[Any],
+    x: torch.Tensor,
+    expected: Expected,
+    settings: Callable[[Any, int], list[str]] = humming_settings,
+    timer: Callable[[Sequence[timing.Call]], float] = timing.graph_time,
+) -> float | None:
     """Microseconds a call, at the better of its settings."""
     if not layers:
         return None
     times = []
-    for setting in humming_settings(layers[0], len(x)):
+    for setting in settings(layers[0], len(x)):
         calls = [functools.partial(layer.forward, x, tuning_config=setting) for layer in layers]
         # It rounds more often than this library, so it is held only to being the same product.
         distance = (calls[0]() - expected.values).norm() / expected.values.norm()
         if not distance < 0.02:
             raise RuntimeError(f"Humming's result is off by {float(distance):.3g}")
-        times.append(timing.graph_time(calls))
+        times.append(timer(calls))
     return min(times)

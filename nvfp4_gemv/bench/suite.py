@@ -30,6 +30,10 @@ def geometric_means(rows: list[Row], by: str, columns: Sequence[str]) -> list[Ro
     return means
 
 
+def worst(rows: list[Row], column: str, count: int) -> list[Row]:
+    return sorted(rows, key=lambda row: -float(row[column] or 0))[:count]
+
+
 def format_table(rows: Sequence[Row]) -> str:
     """A Markdown table, which reads well in a terminal, an issue and the docs."""
 

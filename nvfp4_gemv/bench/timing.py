@@ -20,6 +20,10 @@ MIN_CALLS = 40
 MAX_COPIES = 400
 REPLAYS = 9
 REST_SECONDS = 0.02
+# For suites with many cases, or long calls.
+BRIEF_ROTATION_BYTES = 200_000_000
+BRIEF_COPIES = 64
+BRIEF_MICROSECONDS = 1500
 
 # Threads, loads in flight, and CTAs an SM (0: as many as cover the data).
 _READ_CONFIGS = [
@@ -37,14 +41,23 @@ def copies_for(size: int) -> int:
     return min(MAX_COPIES, max(2, ceil_div(ROTATION_BYTES, size)))
 
 
-def graph_time(calls: Sequence[Call], replays: int = REPLAYS) -> float:
+def brief_copies(size: int) -> int:
+    return min(BRIEF_COPIES, max(2, ceil_div(BRIEF_ROTATION_BYTES, size)))
+
+
+def graph_time(
+    calls: Sequence[Call],
+    replays: int = REPLAYS,
+    least_calls: int = MIN_CALLS,
+    rest: float = REST_SECONDS,
+) -> float:
     """Microseconds a call: the median replay of a graph that holds them back to back."""
-    sequence = list(calls) * ceil_div(MIN_CALLS, len(calls))
+    sequence = list(calls) * ceil_div(least_calls, len(calls))
     calls[0]()
     # A GPU slows down after a tenth of a second at full power. Each timing starts from rest, so
     # that none inherits that from the one before.
     torch.cuda.synchronize()
-    time.sleep(REST_SECONDS)
+    time.sleep(rest)
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -62,6 +75,26 @@ def graph_time(calls: Sequence[Call], replays: int = REPLAYS) -> float:
     stream.synchronize()
     laps = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
     return 1000 * float(statistics.median(laps)) / len(sequence)
+
+
+def brief_time(calls: Sequence[Call]) -> float:
+    """`graph_time` on a graph of about 1.5 ms, which is over before the card can slow."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    calls[0]()
+    start.record()
+    calls[-1]()
+    end.record()
+    end.synchronize()
+    count = int(BRIEF_MICROSECONDS / (1000 * start.elapsed_time(end)))
+    # Calls long enough to cut the rotation short are not bound by memory.
+    some = calls[: max(count, 2)] if count < 8 else calls
+    return graph_time(some, 5, min(max(count, 2), MIN_CALLS), 0.002 if count >= 8 else REST_SECONDS)
+
+
+def in_turns(contestants: Sequence[Sequence[Call]]) -> list[float]:
+    """Each one's median of three brief times, taken in turns, since the card's clock drifts."""
+    turns = [[brief_time(calls) for calls in contestants] for _ in range(3)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 @contextmanager

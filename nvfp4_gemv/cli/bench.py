@@ -11,12 +11,16 @@ from typing import Any
 import torch
 
 from .._native import require_real_timings
-from ..bench import chart, decode, gemm, gemv, linear
+from ..bench import ampere, chart, decode, gemm, gemv, linear, odd_shapes, routing
 from ..bench.suite import Row, Suite, format_table
 from ..dispatch import kernels
 from .info import describe_build, describe_device
 
-SUITES = gemv.SUITES | linear.SUITES | gemm.SUITES | decode.SUITES
+SUITES = {
+    name: suite
+    for module in (gemv, linear, gemm, ampere, odd_shapes, routing, decode)
+    for name, suite in module.SUITES.items()
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
