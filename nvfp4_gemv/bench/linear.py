@@ -112,8 +112,10 @@ def measure_conversion(name: str, dtype: torch.dtype, size: int = 8192) -> Row:
     if name == "dequantize":
         time = timing.graph_time([functools.partial(x.dequantize, dtype) for x in packed * 4])
     else:
-        options = {"global_scale": packed[0].global_scale, "search": name == "search"}
-        time = timing.graph_time([functools.partial(quantize, x, **options) for x in inputs])
+        run = functools.partial(quantize, search=name == "search")
+        time = timing.graph_time(
+            [functools.partial(run, x, packed[0].global_scale) for x in inputs]
+        )
     pairs = torch.randint(256, (4, 2, total // 2), dtype=torch.uint8, device="cuda")
     copy = timing.graph_time([functools.partial(to.copy_, source) for to, source in pairs])
     return {
