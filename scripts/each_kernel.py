@@ -37,8 +37,15 @@ def workspace_with_known_flags(config: TileConfig, beside: torch.Tensor) -> torc
 
 
 def scratch_of_nans(beside: torch.Tensor, *shape: int, dtype: torch.dtype) -> torch.Tensor:
-    """initcheck misses cuBLAS's stores by TMA. A value that is used unwritten still shows."""
+    """The product reads a slice's padding. A value that is used unwritten still shows."""
     return beside.new_full(shape, torch.nan, dtype=dtype)
+
+
+def product_on_the_cpu(
+    x: torch.Tensor, weight: torch.Tensor, *, out_dtype: torch.dtype, out: torch.Tensor
+) -> None:
+    """In place of cuBLAS, in which racecheck crashes, and whose stores initcheck misses."""
+    out.copy_(x.cpu().double() @ weight.cpu().double())
 
 
 def to_gpu(tensor: torch.Tensor) -> torch.Tensor:
@@ -66,6 +73,7 @@ def errors_of(op: str, kernel: str) -> Iterator[float]:
 def main(ops: list[str]) -> int:
     portable.new_workspace = workspace_with_known_flags
     slices.new_scratch = scratch_of_nans
+    torch.mm = product_on_the_cpu  # type: ignore[assignment]
     failed = False
     for op in ops or CASES:
         for kernel in kernels_to_check(op, GPU):
