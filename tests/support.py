@@ -97,13 +97,14 @@ def shifted(tensor, offset):
     return buffer.as_strided(tensor.shape, tensor.stride(), offset).copy_(tensor)
 
 
+def padded_scales(scales, byte):
+    """Linear scales, batch last, as blocked ones whose padding holds `byte`."""
+    return nv.to_blocked(scales).masked_fill(nv.to_blocked(torch.ones_like(scales)) == 0, byte)
+
+
 def with_padding(plain, byte):
     """The operands with blocked scales whose padding holds `byte`."""
-    sfa, sfb = (
-        nv.to_blocked(scales).masked_fill(nv.to_blocked(torch.ones_like(scales)) == 0, byte)
-        for scales in plain[2:]
-    )
-    return plain._replace(sfa=sfa, sfb=sfb)
+    return plain._replace(sfa=padded_scales(plain.sfa, byte), sfb=padded_scales(plain.sfb, byte))
 
 
 def capture(call):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import NAN_SCALE, assert_accurate, shifted
+from support import NAN_SCALE, assert_accurate, padded_scales, shifted
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.testing.reference import (
@@ -241,9 +241,8 @@ def test_bad_arguments(change, error, message):
 
 def blocked_forms(weight):
     """Flat, and vLLM's, with NaNs for padding."""
-    flat = weight.to_layout("blocked").scales.clone()
-    ones = nv.NVFP4Tensor(weight.data, torch.ones_like(weight.scales)).to_layout("blocked")
-    flat[ones.scales == 0] = NAN_SCALE
+    batches = weight.scales.reshape(-1, *weight.scales.shape[-2:])
+    flat = padded_scales(batches.permute(1, 2, 0), NAN_SCALE)
     matrices = flat.view(*weight.shape[:-2], -(-weight.shape[-2] // 128) * 128, -1)
     for scales in (flat, matrices, shifted(matrices, 1), matrices.mT.contiguous().mT):
         yield nv.NVFP4Tensor(weight.data, scales, weight.global_scale, scale_layout="blocked")

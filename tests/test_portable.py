@@ -2,7 +2,13 @@
 
 import pytest
 import torch
-from support import NAN_SCALE, assert_accurate, assert_same_bits_over_runs, use_config
+from support import (
+    NAN_SCALE,
+    assert_accurate,
+    assert_same_bits_over_runs,
+    padded_scales,
+    use_config,
+)
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.backends import portable, slices
@@ -48,7 +54,7 @@ def test_every_tile_on_every_grid(monkeypatch, tile, dtype):
         x, bias = (random_values(shape, dtype, "cuda") for shape in ((count, k), (n,)))
         weight = random_weight((n, k), "cuda", per_row=True)
         expected, blocked = exact_linear(x, weight, bias), weight.to_layout("blocked")
-        blocked.scales[nv.to_blocked(torch.ones_like(weight.scales)) == 0] = NAN_SCALE
+        blocked.scales.copy_(padded_scales(weight.scales, NAN_SCALE))
         for grid in GRIDS:
             use_config(monkeypatch, TileConfig(*tile, *grid))
             assert_accurate(nv.linear(x, weight, bias, kernel="portable"), expected)
