@@ -40,6 +40,7 @@ struct CopyForms {
   bool wide_codes;    // 16 bytes at a time, and not just 8
   bool wide_scales;   // 16 of a row at a time, and not just a word
   bool loose_scales;  // a row's may start or end within a word
+  bool skewed_scales;  // and may start there, being linear
 
   CopyForms() = default;
 
@@ -58,7 +59,10 @@ struct CopyForms {
     wide_codes = codes_align(16);
     wide_scales = linear && scales_align(16, k / kBlockSize);
     loose_scales = !scales_align(4, k / kBlockSize);
+    skewed_scales = loose_scales && linear;
   }
+
+  bool is_aligned() const { return wide_codes && !loose_scales; }
 };
 
 }  // namespace nvfp4

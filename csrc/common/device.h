@@ -44,6 +44,8 @@ inline const DeviceInfo& current_device() {
 // Whether a kernel may start, and prefetch, while the one before it in the stream finishes.
 inline std::atomic<bool> overlap_launches{true};
 
-inline bool launches_overlap() { return current_device().major >= 9 && overlap_launches; }
+inline bool launches_overlap(const DeviceInfo& device = current_device()) {
+  return device.major >= 9 && overlap_launches;
+}
 
 }  // namespace nvfp4

@@ -7,11 +7,11 @@
 
 namespace nvfp4 {
 
+// For wide codes (CopyForms).
 inline CUtensorMap map_codes(const Fp4Matrix& matrix, int64_t rows, int64_t k, int64_t batches,
                              int box_bytes, int box_rows,
                              CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE) {
-  require(CopyForms(matrix, k).wide_codes && rows <= 1 << 30,
-          "TMA needs rows of codes aligned to 16 bytes, and at most 2^30 of them");
+  require(rows <= 1 << 30, "TMA takes at most 2^30 rows of codes");
   return make_tensor_map(
       {matrix.codes, k / 2, rows, batches, matrix.row_stride, matrix.batch_stride}, box_bytes,
       box_rows, swizzle);

@@ -57,7 +57,7 @@ void launch_dependent(const LaunchShape& shape, cudaStream_t stream,
   const DeviceInfo& device = current_device();
   // The default limit of 48 KB covers static memory too.
   if (shape.shared_bytes > 40 * 1024) allow_all_shared_memory<kKernel>(device);
-  const LaunchConfig config(shape, stream, device.major >= 9 && overlap_launches);
+  const LaunchConfig config(shape, stream, launches_overlap(device));
   check_cuda(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
 }
 

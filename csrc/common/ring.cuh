@@ -85,12 +85,13 @@ inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int6
   Source source{{}, matrix, partition, int(rows), int(k), 0, config.warps};
   source.split_k = ceil_div(k, config.splits * source.slab_k()) * source.slab_k();
   require(int64_t(config.splits - 1) * source.split_k < k, "K is too short for so many splits");
-  source.codes = map_codes(matrix, rows, k, batches, source.code_pitch(), 8);
   const CopyForms forms(matrix, k);
+  require(forms.wide_codes, "the TMA ring needs rows of codes aligned to 16 bytes");
+  source.codes = map_codes(matrix, rows, k, batches, source.code_pitch(), 8);
   source.wide_scales = forms.wide_scales && source.slab_k() % 256 == 0;
   source.loose_scales = forms.loose_scales;
   // A lane reads two at once, and is skewed alike in every panel and slab.
-  require(!forms.loose_scales || matrix.scale_layout == ScaleLayout::kBlocked ||
+  require(!forms.skewed_scales ||
               (aligned_to(2, matrix.scales, matrix.scale_row_stride, config.warps) &&
                (batches == 1 || aligned_to(16, matrix.scale_batch_stride))),
           "scales that are not in whole words need an even number of warps in the TMA ring, rows "

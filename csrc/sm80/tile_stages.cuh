@@ -142,11 +142,10 @@ class StageLoader {
     k_left_ = p.k - k;
     overlaps_ = segment.problem->overlaps;
     wide_codes_ = segment.problem->forms.wide_codes;
-    loose_scales_ =
-        segment.problem->forms.loose_scales && p.weight.scale_layout == ScaleLayout::kLinear;
-    plain_stages_ = min(stages_left_, (k_left_ - loose_scales_ * kStepK) / Shape::kStageK);
+    skewed_scales_ = segment.problem->forms.skewed_scales;
+    plain_stages_ = min(stages_left_, (k_left_ - skewed_scales_ * kStepK) / Shape::kStageK);
     if (kUnchecked &&
-        (rows < Shape::kRows || segment.tokens < Shape::kTokens || !wide_codes_ || loose_scales_))
+        (rows < Shape::kRows || segment.tokens < Shape::kTokens || !wide_codes_ || skewed_scales_))
       plain_stages_ = 0;
 
     codes_.rows_left = rows - Codes::row();
@@ -243,7 +242,7 @@ class StageLoader {
       }
     };
     copy_word(0);
-    if (!(kPlain && kUnchecked) && loose_scales_ && Scales::piece() == Shape::kSteps - 1)
+    if (!(kPlain && kUnchecked) && skewed_scales_ && Scales::piece() == Shape::kSteps - 1)
       copy_word(1);
   }
 
@@ -266,7 +265,7 @@ class StageLoader {
   int token_count_;
   bool overlaps_ = false;
   int wide_codes_;
-  int loose_scales_;
+  int skewed_scales_;
   Codes codes_;
   Scales scales_;  // in whole words, which start `scale_skew_` bytes early
   Tokens tokens_;

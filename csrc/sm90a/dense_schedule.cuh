@@ -7,6 +7,7 @@ namespace nvfp4::sm90a {
 
 struct DenseSchedule {
   static constexpr bool kMayGate = true;
+  static constexpr bool kAligned = false;
   struct Shared {};
 
   Problem problem;

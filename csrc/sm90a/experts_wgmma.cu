@@ -14,6 +14,7 @@ constexpr int kMaxSizes = 7;
 
 struct ExpertSchedule {
   static constexpr bool kMayGate = true;
+  static constexpr bool kAligned = false;
 
   struct Shared {
     ExpertTable table;

@@ -16,6 +16,7 @@ struct GroupSchedule {
     TileOrder order;
   };
   static constexpr bool kMayGate = false;
+  static constexpr bool kAligned = false;
   struct Shared {};
 
   GroupList<Group> list;
@@ -29,6 +30,11 @@ struct GroupSchedule {
     const Group& group = list.find(index);
     return group.order(group.problem, index);
   }
+};
+
+// Groups' tiles are short, so the tests for odd K at the start of each would cost them 5%.
+struct AlignedGroupSchedule : GroupSchedule {
+  static constexpr bool kAligned = true;
 };
 
 }  // namespace
@@ -49,7 +55,7 @@ void grouped_wgmma(const std::vector<LinearParams>& groups, const GroupedWgmmaCo
   for (const Problem& problem : problems) sorted.push_back(&problem);
   std::stable_sort(sorted.begin(), sorted.end(), [&](auto a, auto b) { return size(a) > size(b); });
 
-  GroupSchedule schedule;
+  AlignedGroupSchedule schedule;
   std::vector<WorkRun> runs;
   int token_bytes = 0;
   for (const Problem* problem : sorted) {
@@ -62,7 +68,14 @@ void grouped_wgmma(const std::vector<LinearParams>& groups, const GroupedWgmmaCo
   const int largest = sorted[0]->tile_tokens;
   if (config.workspace) schedule.spread = make_spread(runs, current_device().sm_count, config);
   const int works = config.workspace ? schedule.spread.ctas : schedule.list.size();
-  launch_tiles<FloatType::kBFloat16, kOwnTile>(schedule, works, {largest}, token_bytes, stream);
+  const auto launch = [&](const auto& as) {
+    launch_tiles<FloatType::kBFloat16, kOwnTile>(as, works, {largest}, token_bytes, stream);
+  };
+  if (std::all_of(sorted.begin(), sorted.end(), [](auto x) { return x->forms.is_aligned(); })) {
+    launch(schedule);
+  } else {
+    launch(static_cast<const GroupSchedule&>(schedule));
+  }
 }
 
 // A workspace makes it spread.

@@ -20,7 +20,8 @@ namespace nvfp4::sm90a {
 constexpr int kWeightStages = 3;
 
 // A Schedule is the kernel's parameter. It has prepare(Shared&), which every thread calls, and then
-// size(Shared), work(Shared, index), static_weight() and kMayGate. `Shared` follows the barriers.
+// size(Shared), work(Shared, index), static_weight(), kMayGate, and kAligned if all its problems'
+// CopyForms are. `Shared` follows the barriers.
 template <class Schedule>
 constexpr int kHeaderBytes =
     sizeof(Barriers) + (std::is_empty_v<typename Schedule::Shared>
@@ -104,11 +105,11 @@ template <int kTokens, class Schedule>
 __device__ void produce(const Schedule& schedule, int warp, Pipe weights, Pipe tokens) {
   WaitOnce wait(warp == 0 || !schedule.static_weight());
   if (warp >= 2) {
-    for_each_tile(schedule, [&](const Tile& tile) { copy_scales(tile, weights, wait); });
+    for_each_tile(schedule, [&](const Tile& tile) { copy_scales<Schedule::kAligned>(tile, weights, wait); });
     wait_for_own_copies();
   } else if (warp == 1) {
     if (elect_one())
-      for_each_tile(schedule, [&](const Tile& tile) { copy_codes(tile, weights, wait); });
+      for_each_tile(schedule, [&](const Tile& tile) { copy_codes<Schedule::kAligned>(tile, weights, wait); });
   } else if (elect_one()) {
     for_each_tile(schedule, [&](const Tile& tile) {
       copy_tokens(tile, kTokens == kOwnTile ? tile.problem->tile_tokens : kTokens, tokens, wait);
@@ -119,14 +120,14 @@ __device__ void produce(const Schedule& schedule, int warp, Pipe weights, Pipe t
 template <FloatType kType, int kTokens, class Schedule>
 __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& weights,
                                         const Pipe& tokens, Inbox& inbox, float4* received) {
-  Mainloop<kType> mainloop(weights, tokens);
+  Mainloop<kType, Schedule::kAligned> mainloop(weights, tokens);
   TileWalk walk(schedule);
   int next_size = 0;
   walk.take_while([&](const Tile& tile) {
     const LinearParams& p = tile.problem->params;
     if (threadIdx.x < kTileRows) RowEpilogue::prefetch(p, tile.batch, tile.row + threadIdx.x);
     // One stage is enough: memory keeps ahead of this kernel once it runs.
-    if (tile.problem->forms.wide_codes)
+    if (Schedule::kAligned || tile.problem->forms.wide_codes)
       prefetch_rows(p.weight, tile.batch, tile.row, min(kTileRows, int(p.n) - tile.row),
                     tile.k_begin, min(tile.k_begin + kStageK, int(p.k)), kConsumers);
     next_size = tile.problem->tile_tokens;

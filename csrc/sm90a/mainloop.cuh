@@ -14,7 +14,7 @@ namespace nvfp4::sm90a {
 // The first of this consumer thread's two rows in a tile.
 __device__ inline int lane_row() { return threadIdx.x / 4 * 2; }
 
-template <FloatType kType>
+template <FloatType kType, bool kAligned>
 class Mainloop {
   using Decoder = OrderedDecoder<kType>;
   static constexpr int kStepBlocks = kStepK / kBlockSize;
@@ -87,7 +87,8 @@ class Mainloop {
   // Every lane needs all of its rows' scales. Lane t converts those of step t, for the other three.
   __device__ static int scale_offset(const Tile& tile, int r) {
     const int row = lane_row() + r, in_row = threadIdx.x % 4 * kStepBlocks;
-    if (!tile.problem->has_skewed_scales()) return kept(row * kScaleBytes + in_row);
+    if constexpr (kAligned) return row * kScaleBytes + in_row;
+    if (!tile.problem->forms.skewed_scales) return kept(row * kScaleBytes + in_row);
     const int skew = scale_skew<8>(tile.problem->params.weight, tile.batch, tile.row + row);
     return kept(row * kSkewedScaleBytes + skew + in_row);
   }
@@ -97,7 +98,7 @@ class Mainloop {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const auto* words = reinterpret_cast<const uint32_t*>(stage.scales + (offsets[r] & ~3));
-      const uint32_t quad = __funnelshift_r(words[0], words[1], 8 * offsets[r]);
+      const uint32_t quad = kAligned ? words[0] : __funnelshift_r(words[0], words[1], 8 * offsets[r]);
       scales[r][0] = Decoder::convert_scales(quad);
       scales[r][1] = Decoder::convert_scales(quad >> 16);
     }

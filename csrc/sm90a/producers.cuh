@@ -24,8 +24,9 @@ __device__ inline void copy_tokens(const Tile& tile, int tile_tokens, Pipe& pipe
   }
 }
 
-__device__ inline void copy_codes(const Tile& tile, Pipe& pipe, WaitOnce& wait) {
-  const bool wide = tile.problem->forms.wide_codes;
+template <bool kAligned>
+__device__ void copy_codes(const Tile& tile, Pipe& pipe, WaitOnce& wait) {
+  const bool wide = kAligned || tile.problem->forms.wide_codes;
   if (wide) prefetch_map(tile.problem->codes);
 #pragma unroll 1
   for (int k = tile.k_begin; k < tile.k_end; k += kStageK, pipe.advance()) {
@@ -60,7 +61,8 @@ __device__ inline void copy_skewed_scales(uint32_t to, const uint8_t* from, int 
 }
 
 // A thread copies two rows. Scales past K become zeros, so that no stale NaN meets TMA's zeros.
-__device__ inline void copy_scales(const Tile& tile, Pipe& pipe, WaitOnce& wait) {
+template <bool kAligned>
+__device__ void copy_scales(const Tile& tile, Pipe& pipe, WaitOnce& wait) {
   const LinearParams& p = tile.problem->params;
   const int first_row = threadIdx.x % kScaleCopiers, k_extent = p.k;
   const int quad_stride = scale_quad_stride(p.weight);
@@ -72,7 +74,6 @@ __device__ inline void copy_scales(const Tile& tile, Pipe& pipe, WaitOnce& wait)
     from[i] =
         scale_row(p.weight, tile.batch, row) + scale_column(p.weight, tile.k_begin / kBlockSize);
   }
-  const bool skewed = tile.problem->has_skewed_scales();
 #pragma unroll 1
   for (int k = tile.k_begin; k < tile.k_end; k += kStageK, pipe.advance()) {
     auto& stage = *reinterpret_cast<WeightStage*>(pipe.wait_until_free());
@@ -84,7 +85,11 @@ __device__ inline void copy_scales(const Tile& tile, Pipe& pipe, WaitOnce& wait)
       uint8_t* to = stage.scales + row * kScaleBytes;
       if (forms.wide_scales) {
         copy_async<16>(to, from[i], true);
-      } else if (skewed) {
+      } else if (kAligned) {
+#pragma unroll
+        for (int step = 0; step < kStageSteps; ++step)
+          copy_async<4>(to + 4 * step, from[i] + step * quad_stride, k + step * kStepK < k_extent);
+      } else if (forms.skewed_scales) {
         copy_skewed_scales(shared_address(stage.scales + row * kSkewedScaleBytes), from[i], count);
       } else {
 #pragma unroll
@@ -95,7 +100,7 @@ __device__ inline void copy_scales(const Tile& tile, Pipe& pipe, WaitOnce& wait)
       }
       from[i] += kStageSteps * quad_stride;
     }
-    if (!forms.wide_codes) copy_narrow_codes(tile, k, stage);
+    if (!kAligned && !forms.wide_codes) copy_narrow_codes(tile, k, stage);
     pipe.full_barrier().arrive_after_copies();
   }
 }

@@ -83,10 +83,6 @@ struct Problem {
   int tile_tokens;
   int loaded_tokens;  // of a tile. Its other rows are stale, and their sums are dropped.
   Divisor splits;
-
-  __device__ bool has_skewed_scales() const {
-    return forms.loose_scales && params.weight.scale_layout == ScaleLayout::kLinear;
-  }
 };
 
 // The tokens of each tile, if as few tiles as hold them take equal shares.
