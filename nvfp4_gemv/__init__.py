@@ -12,6 +12,7 @@ from .nn import NVFP4Linear
 from .ops.grouped_gemm import grouped_gemm
 from .ops.grouped_linear import grouped_linear
 from .ops.linear import linear
+from .ops.moe import moe
 from .ops.product import gemm, gemv
 from .ops.quantize import quantize
 from .tensor import NVFP4Tensor
@@ -31,6 +32,7 @@ __all__ = [
     "linear",
     "load_model",
     "load_weights",
+    "moe",
     "quantize",
     "quantize_model",
     "save_model",

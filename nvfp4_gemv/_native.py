@@ -79,6 +79,13 @@ def has_kernels(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and _is_built_for(tensor.device)
 
 
+def launches_directly(tensor: torch.Tensor) -> bool:
+    """The same, outside an operator. A compiler traces the torch path there, and may fuse it."""
+    # A backward pass is traced with stand-in tensors, while is_compiling() is false.
+    is_real = not torch.compiler.is_compiling() and type(tensor) is torch.Tensor
+    return is_real and has_kernels(tensor)
+
+
 @contextmanager
 def relaxed_capture() -> Iterator[None]:
     """Inside it, this thread may allocate device memory while a CUDA graph is being captured."""

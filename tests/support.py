@@ -12,7 +12,7 @@ from nvfp4_gemv.backends.target import Target, target_of
 from nvfp4_gemv.core.problems import Experts, Gemm, Gemv, GroupedGemm, Linear
 from nvfp4_gemv.dispatch import Plan
 from nvfp4_gemv.dispatch.choice import takes
-from nvfp4_gemv.ops import grouped_gemm, grouped_linear, linear, product, quantized_linear
+from nvfp4_gemv.ops import grouped_gemm, grouped_linear, linear, moe, product, quantized_linear
 
 NAN_SCALE = 0x7F
 ONE_SCALE = 0x38
@@ -74,6 +74,7 @@ def forget_plans():
     grouped_gemm.plan_launches.cache_clear()
     linear.plan_linear.cache_clear()
     grouped_linear.plan_experts.cache_clear()
+    moe.plan_moe.cache_clear()
     quantized_linear.plan_quantized.cache_clear()
 
 

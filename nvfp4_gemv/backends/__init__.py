@@ -6,12 +6,15 @@ from typing import Any
 
 from . import cpu, cutlass, portable, ring, wgmma
 from .kernel import Kernel
+from .rounding import with_rounding
 
 # "auto" takes the first that runs on the device, takes the problem and suits it.
-KERNELS: list[Kernel[Any, Any, Any]] = [
-    *cpu.KERNELS,
-    *cutlass.KERNELS,
-    *ring.KERNELS,
-    *wgmma.KERNELS,
-    *portable.KERNELS,
-]
+KERNELS: list[Kernel[Any, Any, Any]] = with_rounding(
+    [
+        *cpu.KERNELS,
+        *cutlass.KERNELS,
+        *ring.KERNELS,
+        *wgmma.KERNELS,
+        *portable.KERNELS,
+    ]
+)

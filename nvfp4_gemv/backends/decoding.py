@@ -9,8 +9,7 @@ import torch
 from .._native import ops
 from ..core.operands import Layer, Matrix, Product
 from ..core.problems import Gemm, Linear
-from .kernel import Config, Kernel
-from .target import Target
+from .kernel import Config, Delegate
 
 
 def tokens_first(product: Product) -> Product:
@@ -39,25 +38,13 @@ def decode_groups(products: Sequence[Product], flags: torch.Tensor | None = None
     return list(map(Layer, (part.permute(1, 2, 0) for part in values), weights, epilogues))
 
 
-class DecodingGemm(Kernel[Gemm, Product, Config]):
+class DecodingGemm(Delegate[Gemm, Product, Config]):
     """A kernel of `linear`, as one of `gemm`."""
 
     op = Gemm.op
 
-    def __init__(self, linear: Kernel[Linear, Layer, Config]) -> None:
-        self.linear, self.name, self.is_reference = linear, linear.name, linear.is_reference
-
-    def runs_on(self, target: Target) -> bool:
-        return self.linear.runs_on(target)
-
-    def refusal(self, problem: Gemm, target: Target) -> str | None:
-        return self.linear.refusal(problem.as_linear(), target)
-
-    def suits(self, problem: Gemm, target: Target) -> bool:
-        return self.linear.suits(problem.as_linear(), target)
-
-    def configs(self, problem: Gemm, target: Target) -> list[Config]:
-        return self.linear.configs(problem.as_linear(), target)
+    def inner_problem(self, problem: Gemm) -> Linear:
+        return problem.as_linear()
 
     def decode(self, matrix: Matrix, values: torch.Tensor) -> None:
         ops.dequantize_rows.default(matrix.codes, matrix.scales, None, values)
@@ -66,4 +53,4 @@ class DecodingGemm(Kernel[Gemm, Product, Config]):
         tokens, weight, epilogue = tokens_first(operands)
         (values,) = scratch_for([tokens])
         self.decode(tokens, values)
-        self.linear.launch(Layer(values.permute(1, 2, 0), weight, epilogue), config)
+        self.inner.launch(Layer(values.permute(1, 2, 0), weight, epilogue), config)

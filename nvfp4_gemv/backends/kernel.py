@@ -52,3 +52,25 @@ class Kernel(ABC, Generic[P, Operands, Config]):
 
     def __repr__(self) -> str:
         return f"<kernel {self.name!r} of {self.op}>"
+
+
+class Delegate(Kernel[P, Operands, Config]):
+    """Another operation on a kernel of `linear` or `grouped_linear`, which makes the choices."""
+
+    def __init__(self, inner: Kernel[Any, Any, Config]) -> None:
+        self.inner, self.name, self.is_reference = inner, inner.name, inner.is_reference
+
+    def inner_problem(self, problem: P) -> Problem:
+        return problem
+
+    def runs_on(self, target: Target) -> bool:
+        return self.inner.runs_on(target)
+
+    def refusal(self, problem: P, target: Target) -> str | None:
+        return self.inner.refusal(self.inner_problem(problem), target)
+
+    def suits(self, problem: P, target: Target) -> bool:
+        return self.inner.suits(self.inner_problem(problem), target)
+
+    def configs(self, problem: P, target: Target) -> list[Config]:
+        return self.inner.configs(self.inner_problem(problem), target)

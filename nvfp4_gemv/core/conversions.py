@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._native import has_kernels, ops
+from .._native import has_kernels, launches_directly, ops
 from .formats import (
     BLOCK,
     CHUNK_VALUES,
@@ -21,7 +21,7 @@ from .formats import (
     E4M3_MIN,
     decode,
 )
-from .scale_search import SEARCH_CHUNK_VALUES, best_scales
+from .scale_search import SEARCH_CHUNK_VALUES, SEARCH_TOP_SCALE, best_scales
 
 
 def _row_chunks(rows: int, k: int, values: int = CHUNK_VALUES) -> Iterator[slice]:
@@ -38,6 +38,21 @@ def _compact(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def fitted_global_scale(x: torch.Tensor, search: bool = False) -> torch.Tensor:
+    """The one that puts the largest magnitude at the top of the range."""
+    if x.numel() == 0:
+        return x.new_ones((), dtype=torch.float32)
+    top = E2M1_MAX * (SEARCH_TOP_SCALE if search else E4M3_MAX)
+    if launches_directly(x) and x.numel() % BLOCK == 0:
+        scale: torch.Tensor = ops.fit_global_scale.default(_compact(x.detach()), top)
+        return scale
+    lowest, highest = torch.aminmax(x.detach())
+    amax = torch.maximum(-lowest, highest).float()
+    # A tensor as the divisor: on a GPU, torch multiplies by a number's reciprocal instead.
+    scale = amax / torch.full_like(amax, top)
+    return torch.where(scale == 0, 1.0, scale)
 
 
 def _empty_packed(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -9,9 +10,23 @@ import torch
 from .layouts import batch_first
 
 
+class Activation(IntEnum):
+    """As in csrc/params.h. The first two are a gate's, and do nothing where there is none."""
+
+    SILU = 0
+    GELU_TANH = 1
+    SQUARED_RELU = 2
+
+
 def silu_mul(values: torch.Tensor) -> torch.Tensor:
     """Gating, of columns that alternate between a gate and its value."""
     return torch.nn.functional.silu(values[..., 0::2].float()) * values[..., 1::2]
+
+
+def _gelu_mul(values: torch.Tensor) -> torch.Tensor:
+    # As a sigmoid, since 1 + tanh cancels below zero.
+    gate = values[..., 0::2]
+    return gate * (gate * (1.5957691216 + 0.0713548163 * gate * gate)).sigmoid() * values[..., 1::2]
 
 
 def _some(values: torch.Tensor | None, wanted: slice) -> torch.Tensor | None:
@@ -25,7 +40,7 @@ def _by_batch(values: torch.Tensor, batches: slice) -> torch.Tensor:
 
 
 class Epilogue(NamedTuple):
-    """out = alpha * row_scales * token_scales * sums + bias + beta * out, and then any gating.
+    """out = alpha * row_scales * token_scales * sums + bias + beta * out, and then any activation.
 
     It is worked out in float32, and rounded once, to the dtype of `out`. Rows are the weight's.
     csrc/params.h has the same value for kernels, and the operator takes these fields in order.
@@ -38,6 +53,7 @@ class Epilogue(NamedTuple):
     bias: torch.Tensor | None = None
     beta: float = 0.0
     gated: bool = False
+    activation: int = Activation.SILU
 
     def part(self, tokens: slice, rows: slice) -> Epilogue:
         """The epilogue of those sums alone."""
@@ -60,4 +76,8 @@ class Epilogue(NamedTuple):
             sums += _by_batch(self.bias, batches)[:, None]
         if self.beta != 0:
             sums += self.beta * out.float()
-        out.copy_(silu_mul(sums) if self.gated else sums)
+        if self.activation == Activation.SQUARED_RELU:
+            sums = sums.relu_().square_()
+        elif self.gated:
+            sums = _gelu_mul(sums) if self.activation == Activation.GELU_TANH else silu_mul(sums)
+        out.copy_(sums)

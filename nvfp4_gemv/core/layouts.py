@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .._native import has_kernels, ops
+from .._native import launches_directly, ops
 from .arguments import require_dtype, require_tensor
 from .formats import SCALE_DTYPES, as_bytes, ceil_div
 
@@ -105,17 +105,10 @@ def from_blocked(
     return (linear[0] if batches is None else linear.permute(1, 2, 0)).view(blocked.dtype)
 
 
-def _uses_kernels(tensor: torch.Tensor) -> bool:
-    # A compiler traces the torch path, and may fuse it with its neighbours.
-    # A backward pass is traced with stand-in tensors, while is_compiling() is false.
-    is_real = not torch.compiler.is_compiling() and type(tensor) is torch.Tensor
-    return is_real and has_kernels(tensor)
-
-
 def _block(linear: torch.Tensor) -> torch.Tensor:
     batches, rows, cols = linear.shape
     _, _, bands, _, quads, _ = blocked_shape(rows, cols, batches)
-    if _uses_kernels(linear):
+    if launches_directly(linear):
         blocked = linear.new_empty(batches * bands * quads * 512)
         ops.block_scales.default(linear.permute(1, 2, 0), blocked)
         return blocked
@@ -125,7 +118,7 @@ def _block(linear: torch.Tensor) -> torch.Tensor:
 
 
 def _unblock(tiles: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
-    if _uses_kernels(tiles) and tiles.is_contiguous() and tiles.data_ptr() % 4 == 0:
+    if launches_directly(tiles) and tiles.is_contiguous() and tiles.data_ptr() % 4 == 0:
         linear = tiles.new_empty(len(tiles), rows, cols)
         ops.unblock_scales.default(tiles, linear.permute(1, 2, 0))
         return linear

@@ -75,3 +75,12 @@ class Layer(NamedTuple):
     epilogue: Epilogue
     static_weight: bool = False
     offsets: torch.Tensor | None = None
+
+
+class Routed(NamedTuple):
+    """For `moe`'s first product. It writes `places` and the layer's offsets (core/routing.py)."""
+
+    layer: Layer
+    ids: torch.Tensor
+    places: torch.Tensor
+    next_weight: Matrix  # which it may prefetch

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import ClassVar, TypeVar
 
 PADDED_N = 128  # the rows of a GEMV's b, as CUTLASS and GPU MODE have it
 MAX_GROUPS = 16  # a launch; kMaxGroups in csrc/params.h
 MAX_EXPERTS = 1024  # kMaxExperts there
+
+
+Kind = TypeVar("Kind")
+
+
+class _Layer:
+    def as_kind(self, kind: type[Kind]) -> Kind:
+        """The same sizes, for a related operation."""
+        return kind(**vars(self))
 
 
 @dataclass(frozen=True)
@@ -21,7 +30,7 @@ class Gemv:
 
 
 @dataclass(frozen=True)
-class Linear:
+class Linear(_Layer):
     """16-bit tokens [tokens, k] times an NVFP4 weight [n, k], for each batch."""
 
     op: ClassVar[str] = "linear"
@@ -56,7 +65,7 @@ class GroupedGemm:
 
 
 @dataclass(frozen=True)
-class Experts:
+class Experts(_Layer):
     """`tokens` counts those of all the experts. Only the device knows how they are shared out."""
 
     op: ClassVar[str] = "grouped_linear"
@@ -65,6 +74,10 @@ class Experts:
     k: int
     experts: int
     blocked: bool = False
+    top_k: int = field(default=0, repr=False)  # in `moe`, how many experts each token picks
+
+    def __str__(self) -> str:
+        return f"{self!r} of top {self.top_k}" if self.top_k else repr(self)
 
     def likely_tokens(self) -> float:
         """A count that most active experts stay under, if tokens pick theirs at random."""
@@ -72,5 +85,36 @@ class Experts:
         return min(self.tokens, mean + 1.5 * math.sqrt(mean))
 
 
+class Nvfp4Linear(Linear):
+    op = "linear_nvfp4"
+
+
+class Nvfp4Experts(Experts):
+    op = "grouped_linear_nvfp4"
+
+
+class Fp8Linear(Linear):
+    op = "linear_fp8"
+
+
+class Fp8Experts(Experts):
+    op = "grouped_linear_fp8"
+
+
+class RoutedExperts(Experts):
+    """The first product of `moe`, on tokens that are not sorted."""
+
+    op = "moe"
+
+
 Problem = Gemv | Gemm | GroupedGemm | Linear | Experts
-OPERATIONS = tuple(kind.op for kind in (Gemv, Gemm, GroupedGemm, Linear, Experts))
+ROUNDED_KINDS: dict[tuple[str, str], type[Linear | Experts]] = {
+    (Linear.op, "nvfp4"): Nvfp4Linear,
+    (Linear.op, "fp8"): Fp8Linear,
+    (Experts.op, "nvfp4"): Nvfp4Experts,
+    (Experts.op, "fp8"): Fp8Experts,
+}
+# Every device has a kernel for each of these, which takes any problem.
+OPERATIONS = tuple(
+    kind.op for kind in (Gemv, Gemm, GroupedGemm, Linear, Experts, Nvfp4Linear, Nvfp4Experts)
+)

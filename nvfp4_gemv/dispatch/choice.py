@@ -58,6 +58,13 @@ def choose(problem: Problem, target: Target, name: str = "auto") -> Choice:
     return Choice(kernel, kernel.configs(problem, target)[0])
 
 
+def choose_if_suited(problem: Problem, target: Target, name: str) -> Choice | None:
+    for kernel in _taking(problem, target):
+        if kernel.name == name or (name == "auto" and kernel.suits(problem, target)):
+            return Choice(kernel, kernel.configs(problem, target)[0])
+    return None
+
+
 def candidates(problem: Problem, target: Target) -> list[Choice]:
     """Every configuration of every kernel that takes the problem."""
     return [

@@ -16,6 +16,7 @@ from ..core.formats import BLOCK, CODE_DTYPES, FLOAT_DTYPES, HALF_DTYPES, SCALE_
 from ..core.layouts import blocked_strides, check_blocked
 from ..core.operands import Operand
 from ..core.overlap import overlaps_itself
+from ..core.problems import MAX_EXPERTS
 
 MAX_K = 2**30
 
@@ -131,7 +132,7 @@ def check_operand(name: str, codes: Metadata, scales: Metadata) -> Operand:
             f"of {name} {list(codes.shape)}, or blocked scales, flat (.view(-1)) or 6-D"
         )
     if rows > 1 and batches > 0 and not _columns_are_contiguous(codes):
-        _warn_of_strided_k(name, len(codes.shape) == 3 and name != "weight")
+        _warn_of_strided_k(name, len(codes.shape) == 3 and name in ("a", "b"))
     return Operand(rows, k, batches, blocked, not _rows_are_aligned(codes, 16), not scales_in_place)
 
 
@@ -156,19 +157,26 @@ def check_weight(codes: Metadata, scales: Metadata) -> Operand:
     return check_operand("weight", codes, scales)
 
 
-def check_activations(x: Signature, weight: Metadata, k: int) -> None:
+def check_experts(name: str, codes: Metadata, scales: Metadata) -> Operand:
+    weight = check_operand(name, codes, scales)
+    if weight.batches > MAX_EXPERTS:
+        raise ValueError(f"{name} has {weight.batches} experts; expected at most {MAX_EXPERTS}")
+    return weight
+
+
+def check_activations(x: Signature, weight: Metadata, k: int, name: str = "weight") -> None:
     shape, dtype, device = x
     require_dtype("x", dtype, HALF_DTYPES)
-    require_device("x", device, "weight", weight.device)
+    require_device("x", device, name, weight.device)
     if len(shape) == 0:
         raise ValueError(f"x has shape []; expected [..., {k}]")
     if shape[-1] != k:
-        raise ValueError(f"x has K = {shape[-1]}; expected {k}, the K of weight")
+        raise ValueError(f"x has K = {shape[-1]}; expected {k}, the K of {name}")
 
 
-def output_columns(n: int, gated: bool) -> int:
+def output_columns(n: int, gated: bool, name: str = "weight") -> int:
     if gated and n % 2:
-        raise ValueError(f"weight has N = {n}; expected an even number, as gated pairs its rows")
+        raise ValueError(f"{name} has N = {n}; expected an even number, as gated pairs its rows")
     return n // 2 if gated else n
 
 

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from .. import dispatch
+from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_device, require_dtype, require_tensor
+from ..core.conversions import fitted_global_scale
 from ..core.epilogue import Epilogue
 from ..core.formats import as_bytes
 from ..core.operands import Layer, Operand
-from ..core.problems import MAX_EXPERTS, Experts
+from ..core.problems import Experts
 from ..core.tensor import NVFP4Tensor, require_nvfp4
-from .checks import Metadata, Signature, check_activations, check_operand, output_columns, signature
+from .checks import Metadata, Signature, check_activations, check_experts, output_columns, signature
 from .linear import aligned_rows, follow_autocast, raw_scales
 
 
@@ -24,6 +26,8 @@ def grouped_linear(
     offsets: torch.Tensor,
     *,
     gated: bool = False,
+    activations: Activations = None,
+    input_scale: torch.Tensor | float | None = None,
     kernel: str = "auto",
 ) -> torch.Tensor:
     """Each expert's rows of `x` times its weight. Only experts that have tokens are read.
@@ -35,6 +39,8 @@ def grouped_linear(
         offsets: int32 [E] on the device: each expert's end row. The kernel reads it, so there is no
             sync. One that falls counts as the largest before it, and one past T as T.
         gated: As in `linear`: pairs of rows give `silu(gate) * value`.
+        activations: As in `linear`.
+        input_scale: As in `linear`; or float32 [E], with one for each expert.
         kernel: "auto", or another of `kernels("grouped_linear", device)`.
 
     Returns:
@@ -44,14 +50,31 @@ def grouped_linear(
     require_tensor("x", x)
     require_tensor("offsets", offsets)
     x = follow_autocast(x)
+    input_scale = checked_input_scale(input_scale, activations, x, len(weight.data))
+    codes, scales = weight.data, raw_scales(weight)
+    run: Any = _run
     # There is no gradient, and as an operator it says so when one is asked for.
     if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()):
-        codes, scales = as_bytes(weight.data), as_bytes(raw_scales(weight))
-        result: torch.Tensor = _experts_op(
-            x, codes, scales, weight.global_scale, offsets, gated, kernel
-        )
-        return result
-    return _run(x, weight.data, raw_scales(weight), weight.global_scale, offsets, gated, kernel)
+        run, codes, scales = _experts_op, as_bytes(codes), as_bytes(scales)
+    result: torch.Tensor = run(
+        x, codes, scales, weight.global_scale, offsets, gated, kernel, activations, input_scale
+    )
+    return result
+
+
+def batch_last(
+    name: str, codes: torch.Tensor, scales: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if codes.dim() != 3:
+        raise ValueError(f"{name} has {codes.dim()} dimensions; expected [E, N, K]")
+    return codes.permute(1, 2, 0), scales.permute(1, 2, 0) if scales.dim() == 3 else scales
+
+
+def by_expert(factors: torch.Tensor | None) -> torch.Tensor | None:
+    """Input scales [E] or global scales [E, N, 1], with the experts last. Others stay."""
+    if factors is None or factors.dim() in (0, 2):
+        return factors
+    return factors[None, None] if factors.dim() == 1 else factors.permute(1, 2, 0)
 
 
 def _run(
@@ -62,23 +85,26 @@ def _run(
     offsets: torch.Tensor,
     gated: bool,
     kernel: str,
+    activations: str | None = None,
+    input_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    if codes.dim() != 3:
-        raise ValueError(f"weight has {codes.dim()} dimensions; expected [E, N, K]")
-    codes, scales = codes.permute(1, 2, 0), scales.permute(1, 2, 0) if scales.dim() == 3 else scales
+    codes, scales = batch_last("weight", codes, scales)
     weight, plan = plan_experts(
         (x.shape, x.dtype, x.device),
         signature("weight", codes),
         signature("weight.scales", scales),
         (offsets.shape, offsets.dtype, offsets.device),
         kernel,
+        activations,
     )
     out = x.new_empty((len(x), output_columns(weight.rows, gated)))
     if 0 in (len(x), weight.rows, weight.k, weight.batches):
         return out.zero_()
-    if global_scale is not None and global_scale.dim() == 3:
-        global_scale = global_scale.permute(1, 2, 0)
-    epilogue = Epilogue(out, row_scales=global_scale, gated=bool(gated))
+    if activations == "nvfp4" and input_scale is None:
+        input_scale = fitted_global_scale(x)
+    epilogue = Epilogue(
+        out, 1.0, by_expert(global_scale), by_expert(input_scale), gated=bool(gated)
+    )
     x, matrix = aligned_rows(x, len(x)), weight.matrix(codes, scales)
     plan.launch(Layer(x, matrix, epilogue, offsets=offsets.contiguous()))
     return out
@@ -86,15 +112,18 @@ def _run(
 
 @functools.lru_cache(maxsize=4096)
 def plan_experts(
-    x: Signature, codes: Signature, scales: Signature, offsets: Signature, kernel: str
+    x: Signature,
+    codes: Signature,
+    scales: Signature,
+    offsets: Signature,
+    kernel: str,
+    activations: Activations = None,
 ) -> tuple[Operand, dispatch.Plan]:
     meta = Metadata(*codes)
-    weight = check_operand("weight", meta, Metadata(*scales))
+    weight = check_experts("weight", meta, Metadata(*scales))
     if len(x[0]) != 2:
         raise ValueError(f"x has shape {list(x[0])}; expected [T, {weight.k}]")
     check_activations(x, meta, weight.k)
-    if weight.batches > MAX_EXPERTS:
-        raise ValueError(f"weight has {weight.batches} experts; expected at most {MAX_EXPERTS}")
     shape, dtype, device = offsets
     require_dtype("offsets", dtype, (torch.int32,))
     require_device("offsets", device, "weight", meta.device)
@@ -103,7 +132,7 @@ def plan_experts(
             f"offsets has shape {list(shape)}; expected [{weight.batches}], one an expert"
         )
     problem = Experts(x[0][0], weight.rows, weight.k, weight.batches, weight.blocked)
-    return weight, dispatch.plan(problem, device, kernel)
+    return weight, dispatch.plan_layer(problem, device, kernel, activations)
 
 
 _experts_op = torch.library.custom_op("nvfp4_gemv::grouped_linear", _run, mutates_args=())
@@ -111,5 +140,5 @@ _experts_op = torch.library.custom_op("nvfp4_gemv::grouped_linear", _run, mutate
 
 @_experts_op.register_fake
 def _(x: torch.Tensor, codes: torch.Tensor, *others: Any) -> torch.Tensor:
-    gated = others[-2]
+    gated = others[3]
     return x.new_empty((x.shape[0], codes.shape[1] // (1 + gated)))

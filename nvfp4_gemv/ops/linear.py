@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from .. import dispatch
+from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_tensor
+from ..core.conversions import fitted_global_scale
 from ..core.epilogue import Epilogue, silu_mul
 from ..core.formats import FLOAT_DTYPES, as_bytes
 from ..core.operands import Layer, Operand
@@ -37,6 +39,8 @@ def linear(
     *,
     static_weight: bool = False,
     gated: bool = False,
+    activations: Activations = None,
+    input_scale: torch.Tensor | float | None = None,
     kernel: str = "auto",
 ) -> torch.Tensor:
     """`x @ weight.T + bias`, as `torch.nn.functional.linear`. Gradients reach `x` and `bias`.
@@ -50,6 +54,9 @@ def linear(
             kernel load it while the one before finishes.
         gated: Rows 2i and 2i + 1 of the weight are a gate and its value, and output i is
             `silu(gate) * value`. There are N/2 outputs.
+        activations: "nvfp4" quantises `x` on the way in, as `quantize` would. "fp8" lets both
+            operands be rounded to e4m3, where that is faster. Gradients ignore either rounding.
+        input_scale: The global scale for "nvfp4", which multiplies. By default it is fitted to `x`.
         kernel: "auto", or another of `kernels("linear", device)`.
 
     Returns:
@@ -59,16 +66,19 @@ def linear(
     if bias is not None:
         require_tensor("bias", bias)
     if isinstance(x, NVFP4Tensor):
+        if activations not in (None, "nvfp4") or input_scale is not None:
+            raise ValueError("x is quantised already; expected no activations or input_scale")
         if x.data.dim() != 2:  # blocked scales pad each matrix, so its rows cannot be joined
             x = x.to_layout("linear")
         product: torch.Tensor = quantized_linear_op(*_parts(x), *_parts(weight), bias, kernel)
         return _gate_afterwards(product) if gated else product
     require_tensor("x", x)
     x = follow_autocast(x)
+    if activations is not None or input_scale is not None:
+        input_scale = checked_input_scale(input_scale, activations, x)
     needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
     needs_grad = needs_grad and torch.is_grad_enabled()
-    if gated and needs_grad:
-        return _gate_afterwards(linear(x, weight, bias, static_weight=static_weight, kernel=kernel))
+    gates_afterwards = gated and needs_grad
     codes, scales = weight.data, raw_scales(weight)
     if weight.scale_layout == "blocked" and not weight.scales.is_contiguous():
         static_weight = False  # that may have been a copy
@@ -76,9 +86,10 @@ def linear(
     if needs_grad or torch.compiler.is_compiling():
         run, codes, scales = _linear_op, as_bytes(codes), as_bytes(scales)
     result: torch.Tensor = run(
-        x, codes, scales, weight.global_scale, bias, static_weight, gated, kernel
+        *(x, codes, scales, weight.global_scale, bias, static_weight),
+        *(gated and not needs_grad, kernel, activations, input_scale),
     )
-    return result
+    return _gate_afterwards(result) if gates_afterwards else result
 
 
 def raw_scales(tensor: NVFP4Tensor) -> torch.Tensor:
@@ -110,6 +121,8 @@ def _run(
     static_weight: bool,
     gated: bool,
     kernel: str,
+    activations: str | None = None,
+    input_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
     weight, tokens, shape, plan = plan_linear(
         (x.shape, x.dtype, x.device),
@@ -118,6 +131,7 @@ def _run(
         None if bias is None else (bias.shape, bias.dtype, bias.device),
         gated,
         kernel,
+        activations,
     )
     out = x.new_empty(shape)
     if weight.k == 0 or tokens == 0 or weight.rows == 0:
@@ -125,7 +139,9 @@ def _run(
     # A copy that is made here is work in flight.
     static_weight = bool(static_weight) and not (weight.copy_codes or weight.copy_scales)
     rows = out if len(shape) == 2 else out.view(tokens, -1)
-    epilogue = Epilogue(rows, 1.0, global_scale, None, bias, 0.0, bool(gated))
+    if activations == "nvfp4" and input_scale is None:
+        input_scale = fitted_global_scale(x)
+    epilogue = Epilogue(rows, 1.0, global_scale, input_scale, bias, 0.0, bool(gated))
     plan.launch(
         Layer(aligned_rows(x, tokens), weight.matrix(codes, scales), epilogue, static_weight)
     )
@@ -150,6 +166,7 @@ def plan_linear(
     bias: Signature | None,
     gated: bool,
     kernel: str,
+    activations: Activations = None,
 ) -> tuple[Operand, int, tuple[int, ...], dispatch.Plan]:
     """The weight, the number of tokens, the result's shape, and the launch."""
     meta = Metadata(*codes)
@@ -159,7 +176,7 @@ def plan_linear(
         check_bias(bias, weight.rows, meta.device)
     tokens = math.prod(x[0][:-1])
     problem = Linear(tokens, weight.rows, weight.k, blocked=weight.blocked)
-    plan = dispatch.plan(problem, meta.device, kernel)
+    plan = dispatch.plan_layer(problem, meta.device, kernel, activations)
     return weight, tokens, (*x[0][:-1], output_columns(weight.rows, gated)), plan
 
 
@@ -168,7 +185,7 @@ _linear_op = torch.library.custom_op("nvfp4_gemv::linear", _run, mutates_args=()
 
 @_linear_op.register_fake
 def _(x: torch.Tensor, codes: torch.Tensor, *others: Any) -> torch.Tensor:
-    gated = others[-2]
+    gated = others[4]
     return x.new_empty((*x.shape[:-1], codes.shape[0] // (1 + gated)))
 
 
@@ -192,7 +209,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         grad_x = torch.cat(parts, dim=1).view(*grad.shape[:-1], k)
     if bias is not None and ctx.needs_input_grad[4]:
         grad_bias = rows.sum(0, dtype=torch.float32).to(bias.dtype)
-    return grad_x, None, None, None, grad_bias, None, None, None
+    return (grad_x, None, None, None, grad_bias, *[None] * 5)[: len(ctx.needs_input_grad)]
 
 
 _linear_op.register_autograd(_backward, setup_context=_keep_for_backward)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 
 from ..core.arguments import require_dtype, require_tensor, require_whole_blocks
-from ..core.conversions import quantize_op
-from ..core.formats import E2M1_MAX, E4M3_MAX, FLOAT_DTYPES
-from ..core.scale_search import SEARCH_TOP_SCALE
+from ..core.conversions import fitted_global_scale, quantize_op
+from ..core.formats import FLOAT_DTYPES
 from ..core.tensor import NVFP4Tensor, checked_global_scale
 
 
@@ -33,13 +32,3 @@ def quantize(
     global_scale = checked_global_scale(global_scale, "x", x).detach()
     data, scales = quantize_op(x, global_scale, bool(search))
     return NVFP4Tensor(data, scales.view(torch.float8_e4m3fn), global_scale)
-
-
-def fitted_global_scale(x: torch.Tensor, search: bool = False) -> torch.Tensor:
-    if x.numel() == 0:
-        return x.new_ones((), dtype=torch.float32)
-    lowest, highest = torch.aminmax(x)
-    amax = torch.maximum(-lowest, highest).float()
-    # A tensor as the divisor: on a GPU, torch multiplies by a number's reciprocal instead.
-    scale = amax / torch.full_like(amax, E2M1_MAX * (SEARCH_TOP_SCALE if search else E4M3_MAX))
-    return torch.where(scale == 0, 1.0, scale)

@@ -5,14 +5,24 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..backends.target import Target
 from ..core.formats import FLOAT_DTYPES, HALF_DTYPES
 from ..core.layouts import from_blocked, to_blocked
-from ..core.problems import OPERATIONS, Experts, Gemm, Gemv, GroupedGemm, Linear, Problem
+from ..core.problems import (
+    OPERATIONS,
+    Experts,
+    Gemm,
+    Gemv,
+    GroupedGemm,
+    Linear,
+    Nvfp4Experts,
+    Nvfp4Linear,
+    Problem,
+)
 from ..core.tensor import NVFP4Tensor
 from ..dispatch.choice import kernels, takes
 from ..ops.grouped_gemm import grouped_gemm
@@ -28,6 +38,7 @@ from .reference import (
     exact_linear,
     exact_norm,
     exact_values,
+    exactly_rounded,
     random_values,
     random_weight,
     safe_alpha,
@@ -112,17 +123,27 @@ def _plain_and_gated(case: Case) -> Iterator[Case]:
         yield Case(f"{case.label} gated", run, case.expected.gated())
 
 
-def _linear_cases(scope: Scope) -> Iterator[Case]:
+def _as_kind_takes(
+    rounds: bool, x: torch.Tensor, weight: NVFP4Tensor
+) -> tuple[NVFP4Tensor, dict[str, Any], torch.Tensor]:
+    """The weight and the options to pass, and the tokens that the product is then of."""
+    if not rounds:
+        return weight, {}, x
+    return weight.to_layout("blocked"), {"activations": "nvfp4"}, exactly_rounded(x)
+
+
+def _linear_cases(scope: Scope, kind: type[Linear] = Linear) -> Iterator[Case]:
     kernel, device, _, quick = scope
     for tokens, n, k in _SMALL_LINEAR + ([] if quick else _LARGE_LINEAR):
-        if not scope.takes(Linear(tokens, n, k)):
+        if not scope.takes(kind(tokens, n, k)):
             continue
         weight = random_weight((n, k), device, per_row=True)
         for dtype in HALF_DTYPES:
             x, bias = random_values((tokens, k), dtype, device), random_values((n,), dtype, device)
-            run = functools.partial(linear, x, weight, bias, kernel=kernel)
+            given, options, values = _as_kind_takes(kind is Nvfp4Linear, x, weight)
+            run = functools.partial(linear, x, given, bias, kernel=kernel, **options)
             label = f"tokens={tokens} N={n} K={k} {dtype}"
-            yield from _plain_and_gated(Case(label, run, exact_linear(x, weight, bias)))
+            yield from _plain_and_gated(Case(label, run, exact_linear(values, weight, bias)))
 
 
 _GEMM_ALPHA = safe_alpha(4096)
@@ -184,18 +205,19 @@ _SMALL_EXPERTS = [
 _LARGE_EXPERTS = [((1, 0, 0, 0) * 8, 1536, 2048), ((300, 17, 0, 129), 2048, 4096)]
 
 
-def _expert_cases(scope: Scope) -> Iterator[Case]:
+def _expert_cases(scope: Scope, kind: type[Experts] = Experts) -> Iterator[Case]:
     kernel, device, _, quick = scope
     for counts, n, k in _SMALL_EXPERTS + ([] if quick else _LARGE_EXPERTS):
-        if not scope.takes(Experts(sum(counts), n, k, len(counts))):
+        if not scope.takes(kind(sum(counts), n, k, len(counts))):
             continue
         weight = random_weight((len(counts), n, k), device, per_row=True)
         offsets = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
         for dtype in HALF_DTYPES:
             x = random_values((sum(counts) + 2, k), dtype, device)
-            run = functools.partial(grouped_linear, x, weight, offsets, kernel=kernel)
+            given, options, values = _as_kind_takes(kind is Nvfp4Experts, x, weight)
+            run = functools.partial(grouped_linear, x, given, offsets, kernel=kernel, **options)
             label = f"tokens={counts} N={n} K={k} {dtype}"
-            yield from _plain_and_gated(Case(label, run, exact_experts(x, weight, offsets)))
+            yield from _plain_and_gated(Case(label, run, exact_experts(values, weight, offsets)))
 
 
 def _round_trip(x: torch.Tensor) -> torch.Tensor:
@@ -226,6 +248,8 @@ CASES: dict[str, Callable[[Scope], Iterator[Case]]] = {
     GroupedGemm.op: _grouped_gemm_cases,
     Linear.op: _linear_cases,
     Experts.op: _expert_cases,
+    Nvfp4Linear.op: functools.partial(_linear_cases, kind=Nvfp4Linear),
+    Nvfp4Experts.op: functools.partial(_expert_cases, kind=Nvfp4Experts),
     "conversions": _conversion_cases,
     "rms_norm": _norm_cases,
 }

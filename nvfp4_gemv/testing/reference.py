@@ -14,6 +14,7 @@ import torch
 
 from ..core.layouts import to_blocked
 from ..core.tensor import NVFP4Tensor
+from ..ops.quantize import quantize
 
 _CHUNK_VALUES = 1 << 24
 
@@ -166,3 +167,9 @@ def exact_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> Expected:
     wide = x.double()
     values = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.double()
     return Expected(values, torch.zeros_like(values))
+
+
+def exactly_rounded(x: torch.Tensor, scale: torch.Tensor | float | None = None) -> torch.Tensor:
+    """In float64, what `activations="nvfp4"` makes of `x`: the values of the CPU's `quantize`."""
+    packed = quantize(x.cpu(), scale.cpu() if isinstance(scale, torch.Tensor) else scale)
+    return (exact_values(packed.data, packed.scales) * packed.scale_or_one().double()).to(x.device)

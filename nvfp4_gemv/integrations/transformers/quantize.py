@@ -11,11 +11,12 @@ from typing import Any
 import torch
 import transformers
 
+from ...core.conversions import fitted_global_scale
 from ...core.formats import BLOCK, HALF_DTYPES
 from ...core.tensor import NVFP4Tensor
 from ...core.weight_readers import is_written
 from ...nn import NVFP4Linear, decode_weights_that_are_read
-from ...ops.quantize import fitted_global_scale, quantize
+from ...ops.quantize import quantize
 from .experts import NVFP4Experts, expert_parts
 from .fused_groups import sharing_an_input
 from .fusion import GATE_UP, fuse

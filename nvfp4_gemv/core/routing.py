@@ -1,0 +1,44 @@
+"""A mixture's way from tokens to rows sorted by expert, and back.
+
+A pair is one token and one of its ids. Pairs are sorted by expert, and then by their own order.
+`places` [T, top_k] has each one's row, or -1 if its id names no expert.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from .._native import has_kernels, ops
+from .formats import CHUNK_VALUES, FLOAT_DTYPES
+
+
+def sort_tokens(
+    x: torch.Tensor, ids: torch.Tensor, offsets: torch.Tensor, places: torch.Tensor
+) -> torch.Tensor:
+    """Writes `offsets` and `places`. The rows past the last offset may hold anything."""
+    if has_kernels(x):
+        rows = x.new_empty((ids.numel(), x.shape[1]))
+        ops.sort_tokens.default(x, ids, offsets, places, rows)
+        return rows
+    experts = len(offsets)
+    keys = ids.flatten().long()
+    keys = keys.where((keys >= 0) & (keys < experts), experts)
+    order = keys.argsort(stable=True)
+    offsets.copy_(keys.bincount(minlength=experts + 1)[:experts].cumsum(0))
+    places.view(-1).copy_(order.argsort().where(keys < experts, -1))
+    return x[order // ids.shape[1]]
+
+
+def weighted_sums(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Each token's rows times their weights, added in float32 and in the order of its ids."""
+    if weights.dtype not in FLOAT_DTYPES:
+        weights = weights.float()
+    out = rows.new_empty((len(places), rows.shape[1]))
+    if has_kernels(rows):
+        ops.weighted_sums.default(rows, places, weights.contiguous(), out)
+        return out
+    step = max(1, CHUNK_VALUES // (places.shape[1] * rows.shape[1]))
+    for part, where, factors in zip(*(x.split(step) for x in (out, places, weights)), strict=True):
+        terms = rows[where.long()].float() * factors.float()[..., None]
+        part.copy_(terms.where(where[..., None] >= 0, 0).sum(1))
+    return out
