@@ -4,7 +4,7 @@ project(nvfp4_gemv LANGUAGES CXX CUDA)
 
 set(NVFP4_GEMV_ARCHS "" CACHE STRING "Some of the targets in nvfp4_gemv/targets.json")
 set(CUTLASS_INCLUDE_DIR "${PROJECT_SOURCE_DIR}/third_party/cutlass/include"
-    CACHE PATH "CUTLASS 4.2's include folder, needed for 100f")
+    CACHE PATH "CUTLASS 4.2's include folder, needed for 100f and 120f")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -60,10 +60,10 @@ foreach(folder ${folders})
   target_compile_definitions(nvfp4_kernels INTERFACE NVFP4_WITH_${name})
 endforeach()
 
-if("sm100" IN_LIST folders)
+if("sm100" IN_LIST folders OR "sm120" IN_LIST folders)
   if(NOT EXISTS "${CUTLASS_INCLUDE_DIR}/cutlass/cutlass.h")
-    message(FATAL_ERROR "sm_100f needs CUTLASS. Run `git submodule update --init --checkout`, "
-                        "set CUTLASS_INCLUDE_DIR, or leave 100f out of NVFP4_GEMV_ARCHS.")
+    message(FATAL_ERROR "Blackwell needs CUTLASS. Run `git submodule update --init --checkout`, "
+                        "set CUTLASS_INCLUDE_DIR, or leave 100f and 120f out of NVFP4_GEMV_ARCHS.")
   endif()
   target_include_directories(nvfp4_kernels SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
   # A CUTLASS file takes about 5 GB to compile. Ninja honours the pool.

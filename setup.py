@@ -18,7 +18,7 @@ import toolchain  # noqa: E402
 # The stable ABI as of torch 2.11, the first with the FP4 dtype: one binary serves every later one.
 TORCH_TARGET = "-DTORCH_TARGET_VERSION=0x020B000000000000"
 COMMON_FLAGS = ["-O3", "-std=c++17", "-DNDEBUG"]
-MEMORY_PER_JOB = {"sm100": 5.5e9}
+MEMORY_PER_JOB = dict.fromkeys(toolchain.CUTLASS_FOLDERS, 5.5e9)
 
 
 def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, Any]:
@@ -76,7 +76,9 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
             self.compiler.include_dirs = []
             objects = []
             for folder, built in folder_archs.items():
-                includes = [str(toolchain.find_cutlass())] if folder == "sm100" else []
+                includes = (
+                    [str(toolchain.find_cutlass())] if folder in toolchain.CUTLASS_FOLDERS else []
+                )
                 gencodes = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in built]
                 objects += self.compile_group(
                     folder, toolchain.sources_in(folder), includes, gencodes

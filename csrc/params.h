@@ -14,7 +14,7 @@ namespace nvfp4 {
 constexpr int kBlockSize = 16;  // values that share one scale
 
 enum class ScaleLayout : int { kLinear, kBlocked };
-enum class FloatType : int { kFloat16, kBFloat16, kFloat32 };
+enum class FloatType : int { kFloat16, kBFloat16, kFloat32, kFloat8 };  // e4m3, only within kernels
 
 // A batch of NVFP4 matrices with K contiguous. Strides are in bytes.
 struct Fp4Matrix {
@@ -72,9 +72,13 @@ struct RowValues {
   int64_t batch_stride = 0;
 };
 
+// The first two are a gate's, and do nothing where there is none.
+enum class Activation : uint8_t { kSilu, kGeluTanh, kSquaredRelu };
+
 // What turns a product's sums [tokens, n, batches] into outputs:
 // out = alpha * row_scales[n] * token_scales[tokens] * sum + bias[n] + beta * out. If `gated`,
-// columns 2i and 2i + 1 of that are a gate and a value, and column i of out is silu(gate) * value.
+// columns 2i and 2i + 1 of that are a gate and a value, and column i of out is
+// activation(gate) * value.
 struct Epilogue {
   OutputMatrix out;
   RowValues row_scales;
@@ -83,9 +87,12 @@ struct Epilogue {
   float alpha = 1.0f;
   float beta = 0.0f;
   bool gated = false;  // needs an even n, and is_by_row()
+  Activation activation = Activation::kSilu;
 
-  // Whether one scale and one bias serve all of a weight row's outputs.
-  NVFP4_ANYWHERE bool is_by_row() const { return beta == 0 && !token_scales.data; }
+  // Whether one scale and one bias make all of a weight row's outputs, before any gating.
+  NVFP4_ANYWHERE bool is_by_row() const {
+    return beta == 0 && !token_scales.data && activation != Activation::kSquaredRelu;
+  }
 };
 
 // The epilogue of x[tokens, k, batches] x weight[n, k, batches]^T.
@@ -122,6 +129,42 @@ constexpr int kMaxExperts = 1024;
 struct ExpertParams {
   LinearParams linear;
   const int32_t* offsets;  // each expert's end row, in device memory
+};
+
+// For FP4 tensor cores: the tokens are NVFP4 too, and `x` is not read.
+struct PackedParams : LinearParams {
+  Fp4Matrix packed_x;
+  RowValues input_scales;  // a further factor, with a row stride of 0
+};
+
+// Each expert's scales of packed_x start a band of their own.
+struct PackedExpertParams {
+  PackedParams packed;
+  const int32_t* offsets;
+};
+
+NVFP4_ANYWHERE inline int64_t first_band_of(int expert, int64_t first_token) {
+  return first_token / 128 + expert;
+}
+
+// A mixture's pairs of a token and an id. nvfp4_gemv/core/routing.py defines their order.
+struct Routing {
+  const void* ids;  // [tokens, top_k]
+  bool wide_ids;    // 64 bits, and not 32
+  int top_k;
+  int32_t* offsets;  // written: each expert's end row
+  int32_t* places;   // written: each pair's row, or -1
+};
+
+// Experts that find their rows themselves. `linear.tokens` counts the pairs, and x has the tokens.
+constexpr int kMaxRoutedPairs = 1024;
+
+struct RoutedParams {
+  LinearParams linear;
+  Routing routing;
+  Fp4Matrix next_weight;  // of the same experts, with n and k as below. It is only prefetched.
+  int64_t next_n;
+  int64_t next_k;
 };
 
 }  // namespace nvfp4

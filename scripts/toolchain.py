@@ -28,6 +28,8 @@ FOLDER_ARCHS = {
     for folder in target["folders"]
 }
 
+CUTLASS_FOLDERS = ("sm100", "sm120")
+
 
 @dataclass(frozen=True)
 class Toolkit:
@@ -137,8 +139,8 @@ def find_cutlass() -> Path:
         if (folder / "cutlass/cutlass.h").is_file():
             return folder
     raise SystemExit(
-        "nvfp4_gemv: sm_100f needs CUTLASS. Run `git submodule update --init --checkout` or "
-        f"`pip install nvidia-cutlass==4.2.0.0`, or leave 100f out of {ARCHS_VARIABLE}."
+        "nvfp4_gemv: sm_100f and sm_120f need CUTLASS. Run `git submodule update --init --checkout` or "
+        f"`pip install nvidia-cutlass==4.2.0.0`, or leave them out of {ARCHS_VARIABLE}."
     )
 
 

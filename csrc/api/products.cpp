@@ -7,13 +7,20 @@ namespace nvfp4::api {
 namespace {
 
 using Groups = std::vector<LinearParams>;
+using PackedGroups = std::vector<PackedParams>;
 
 int64_t bind_kernel(std::string problem, std::string name, std::vector<int64_t> config) {
-  if (problem == "gemv") return Registered<ProductParams>::bind(name, config);
-  if (problem == "linear") return Registered<LinearParams>::bind(name, config);
-  if (problem == "experts") return Registered<ExpertParams>::bind(name, config);
-  require(problem == "groups", "expected gemv, linear, experts or groups");
-  return Registered<Groups>::bind(name, config);
+  static const std::map<std::string, decltype(&Registered<Groups>::bind)> binders = {
+      {"gemv", Registered<ProductParams>::bind},
+      {"linear", Registered<LinearParams>::bind},
+      {"experts", Registered<ExpertParams>::bind},
+      {"groups", Registered<Groups>::bind},
+      {"routed", Registered<RoutedParams>::bind},
+      {"packed", Registered<PackedParams>::bind},
+      {"packed_experts", Registered<PackedExpertParams>::bind},
+      {"packed_groups", Registered<PackedGroups>::bind}};
+  require(binders.count(problem), "there is no such kind of problem");
+  return binders.at(problem)(name, config);
 }
 
 template <class Params>
@@ -31,42 +38,89 @@ void launch_gemv(int64_t kernel, Tensor a, Tensor b, Tensor sfa, Tensor sfb, Ten
   launch(kernel, product_params(a, b, sfa, sfb, out, alpha_tensor, alpha), a);
 }
 
-// From `out` on, the arguments are the fields of Python's Epilogue. Experts have `offsets`.
+void set_epilogue(LinearParams& p, const Tensor& out, double alpha, const MaybeTensor& row_scales,
+                  const MaybeTensor& token_scales, const MaybeTensor& bias, double beta,
+                  int64_t activation) {
+  p.alpha = float(alpha);
+  p.row_scales = api::row_scales(row_scales, p.n, p.batches, out);
+  p.token_scales = api::row_scales(token_scales, p.tokens, p.batches, out);
+  p.bias = row_values(bias, p.n, p.batches, out);
+  p.beta = float(beta);
+  p.activation = Activation(activation);
+  require(!p.gated || beta == 0, "a gated product has no beta");
+}
+
+// From `out` on, the arguments of these three are the fields of Python's Epilogue. Experts have
+// `offsets`.
 void launch_linear(int64_t kernel, Tensor x, Tensor codes, Tensor scales, bool static_weight,
                    MaybeTensor offsets, MaybeTensor workspace, Tensor out, double alpha,
                    MaybeTensor row_scales, MaybeTensor token_scales, MaybeTensor bias, double beta,
-                   bool gated) {
+                   bool gated, int64_t activation) {
   LinearParams p = linear_params(x, codes, scales, out, gated, offsets.has_value());
-  p.alpha = float(alpha);
-  p.row_scales = api::row_scales(row_scales, p.n, p.batches, x);
-  p.token_scales = api::row_scales(token_scales, p.tokens, p.batches, x);
-  p.bias = row_values(bias, p.n, p.batches, x);
-  p.beta = float(beta);
+  set_epilogue(p, out, alpha, row_scales, token_scales, bias, beta, activation);
   p.static_weight = static_weight;
-  require(!gated || p.is_by_row(), "a gated product has no beta or token scales");
   if (!offsets) return launch(kernel, p, x, workspace);
+  launch(kernel, ExpertParams{p, int32s(*offsets, p.batches, x)}, x, workspace);
+}
 
-  require_same_device(x, *offsets);
-  require(x.dim() == 2 && out.dim() == 2 && offsets->scalar_type() == ScalarType::Int &&
-              offsets->is_contiguous() && offsets->numel() == p.batches,
-          "expected one x, one out, and a compact int32 offset for each expert");
-  launch(kernel, ExpertParams{p, static_cast<const int32_t*>(offsets->const_data_ptr())}, x,
-         workspace);
+void launch_packed(int64_t kernel, Tensor x_codes, Tensor x_scales, Tensor codes, Tensor scales,
+                   MaybeTensor offsets, MaybeTensor workspace, Tensor out, double alpha,
+                   MaybeTensor row_scales, MaybeTensor token_scales, MaybeTensor bias, double beta,
+                   bool gated, int64_t activation) {
+  PackedParams p = packed_params(x_codes, x_scales, codes, scales, out, gated, offsets.has_value());
+  set_epilogue(p, out, alpha, row_scales, token_scales, bias, beta, activation);
+  if (p.token_scales.row_stride == 0) std::swap(p.token_scales, p.input_scales);
+  if (!offsets) return launch(kernel, p, out, workspace);
+  launch(kernel, PackedExpertParams{p, int32s(*offsets, p.batches, out)}, out, workspace);
+}
+
+void launch_routed(int64_t kernel, Tensor x, Tensor codes, Tensor scales, Tensor ids,
+                   Tensor offsets, Tensor places, Tensor next_codes, Tensor next_scales, Tensor out,
+                   double alpha, MaybeTensor row_scales, MaybeTensor token_scales, MaybeTensor bias,
+                   double beta, bool gated, int64_t activation) {
+  const Routing pairs = routing(ids, offsets, places, x);
+  LinearParams p = linear_params(x, codes, scales, out, gated, true, pairs.top_k);
+  set_epilogue(p, out, alpha, row_scales, token_scales, bias, beta, activation);
+  const MatrixView next = matrix_view(next_codes);
+  require_same_device(x, next_codes);
+  require(offsets.numel() == p.batches && next.batches == p.batches,
+          "the weights and the offsets must have the same experts");
+  launch(kernel,
+         RoutedParams{p, pairs, fp4_matrix(next_codes, next, next_scales), next.rows,
+                      2 * next.columns},
+         x);
+}
+
+// `params_of(i)` gives group i's, which then gets its one factor.
+template <class ParamsOf>
+void launch_each(int64_t kernel, const Tensors& out, const Tensors& alpha_tensors,
+                 const std::vector<int64_t>& alpha_slots, const std::vector<double>& alphas,
+                 double beta, const MaybeTensor& workspace, ParamsOf params_of) {
+  std::vector<decltype(params_of(0))> groups;
+  for (size_t i = 0; i < out.size(); ++i) {
+    require_same_device(out[i], out[0]);
+    LinearParams& p = groups.emplace_back(params_of(i));
+    p.alpha = float(alphas.at(i));
+    p.row_scales = row_scales(alpha_tensor_of(alpha_tensors, alpha_slots.at(i)), 1, 1, out[i]);
+    p.beta = float(beta);
+  }
+  launch(kernel, groups, out.at(0), workspace);
 }
 
 void launch_groups(int64_t kernel, Tensors x, Tensors codes, Tensors scales, Tensors out,
                    Tensors alpha_tensors, std::vector<int64_t> alpha_slots,
                    std::vector<double> alphas, double beta, MaybeTensor workspace) {
-  Groups groups;
-  for (size_t i = 0; i < x.size(); ++i) {
-    require_same_device(x[i], x[0]);
-    LinearParams& p =
-        groups.emplace_back(linear_params(x[i], codes.at(i), scales.at(i), out.at(i)));
-    p.alpha = float(alphas.at(i));
-    p.row_scales = row_scales(alpha_tensor_of(alpha_tensors, alpha_slots.at(i)), 1, 1, x[i]);
-    p.beta = float(beta);
-  }
-  launch(kernel, groups, x.at(0), workspace);
+  launch_each(kernel, out, alpha_tensors, alpha_slots, alphas, beta, workspace,
+              [&](size_t i) { return linear_params(x.at(i), codes.at(i), scales.at(i), out[i]); });
+}
+
+void launch_packed_groups(int64_t kernel, Tensors x_codes, Tensors x_scales, Tensors codes,
+                          Tensors scales, Tensors out, Tensors alpha_tensors,
+                          std::vector<int64_t> alpha_slots, std::vector<double> alphas, double beta,
+                          MaybeTensor workspace) {
+  launch_each(kernel, out, alpha_tensors, alpha_slots, alphas, beta, workspace, [&](size_t i) {
+    return packed_params(x_codes.at(i), x_scales.at(i), codes.at(i), scales.at(i), out[i]);
+  });
 }
 
 #ifdef NVFP4_WITH_SM90A
@@ -83,21 +137,34 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def(
       "launch_gemv(int kernel, Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor(a!) out, "
       "Tensor? alpha_tensor, float alpha) -> ()");
+#define NVFP4_EPILOGUE                                                                    \
+  "Tensor(a!) out, float alpha, Tensor? row_scales, Tensor? token_scales, Tensor? bias, " \
+  "float beta, bool gated, int activation) -> ()"
+#define NVFP4_GROUPS                                                                               \
+  "Tensor[] codes, Tensor[] scales, Tensor(a!)[] out, Tensor[] alpha_tensors, int[] alpha_slots, " \
+  "float[] alphas, float beta, Tensor(b!)? workspace) -> ()"
   m.def(
       "launch_linear(int kernel, Tensor x, Tensor codes, Tensor scales, bool static_weight, "
-      "Tensor? offsets, Tensor(b!)? workspace, Tensor(a!) out, float alpha, Tensor? row_scales, "
-      "Tensor? token_scales, Tensor? bias, float beta, bool gated) -> ()");
+      "Tensor? offsets, Tensor(b!)? workspace, " NVFP4_EPILOGUE);
   m.def(
-      "launch_groups(int kernel, Tensor[] x, Tensor[] codes, Tensor[] scales, Tensor(a!)[] out, "
-      "Tensor[] alpha_tensors, int[] alpha_slots, float[] alphas, float beta, "
-      "Tensor(b!)? workspace) -> ()");
+      "launch_packed(int kernel, Tensor x_codes, Tensor x_scales, Tensor codes, Tensor scales, "
+      "Tensor? offsets, Tensor(b!)? workspace, " NVFP4_EPILOGUE);
+  m.def(
+      "launch_routed(int kernel, Tensor x, Tensor codes, Tensor scales, Tensor ids, "
+      "Tensor(b!) offsets, Tensor(c!) places, Tensor next_codes, Tensor "
+      "next_scales, " NVFP4_EPILOGUE);
+  m.def("launch_groups(int kernel, Tensor[] x, " NVFP4_GROUPS);
+  m.def("launch_packed_groups(int kernel, Tensor[] x_codes, Tensor[] x_scales, " NVFP4_GROUPS);
   m.def("cluster_capacity(int device, int size) -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
   m.impl("launch_gemv", TORCH_BOX(&launch_gemv));
   m.impl("launch_linear", TORCH_BOX(&launch_linear));
+  m.impl("launch_packed", TORCH_BOX(&launch_packed));
+  m.impl("launch_routed", TORCH_BOX(&launch_routed));
   m.impl("launch_groups", TORCH_BOX(&launch_groups));
+  m.impl("launch_packed_groups", TORCH_BOX(&launch_packed_groups));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CompositeExplicitAutograd, m) {

@@ -159,33 +159,80 @@ ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa
           factor};
 }
 
-LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
-                           const Tensor& out, bool gated, bool experts) {
-  require_same_device(x, codes);
-  require_same_device(x, out);
-  MatrixView tokens = matrix_view(x), weight = matrix_view(codes), result = matrix_view(out);
+DenseMatrix dense_matrix(const Tensor& x, const MatrixView& view) {
+  require(x.element_size() == 2 && view.column_stride == 1 &&
+              aligned_to(16, x.const_data_ptr(), 2 * view.row_stride, 2 * view.batch_stride),
+          "x must be 16-bit, with K contiguous and rows aligned to 16 bytes");
+  return {x.const_data_ptr(), float_type(x), view.row_stride, view.batch_stride};
+}
+
+// All but the tokens' memory. `tokens` is changed to what kernels see.
+static LinearParams layer_params(MatrixView& tokens, int64_t k, const Tensor& codes,
+                                 const Tensor& scales, const Tensor& out, bool gated,
+                                 bool experts) {
+  require_same_device(codes, out);
+  MatrixView weight = matrix_view(codes), result = matrix_view(out);
   // Experts share one x and one out.
   if (experts) {
+    require(tokens.batches == 1 && result.batches == 1, "experts have one x and one out");
     tokens.batches = result.batches = weight.batches;
     tokens.batch_stride = result.batch_stride = 0;
   }
-  require(tokens.columns == 2 * weight.columns && tokens.batches == weight.batches &&
+  require(k == 2 * weight.columns && tokens.batches == weight.batches &&
               result.rows == tokens.rows && result.columns << gated == weight.rows &&
               result.batches == weight.batches && out.element_size() == 2,
           "the shapes of x, the weight and out do not match");
-  require(x.element_size() == 2 && tokens.column_stride == 1 &&
-              aligned_to(16, x.const_data_ptr(), 2 * tokens.row_stride, 2 * tokens.batch_stride),
-          "x must be 16-bit, with K contiguous and rows aligned to 16 bytes");
-  LinearParams params{{x.const_data_ptr(), float_type(x), tokens.row_stride, tokens.batch_stride},
+  LinearParams params{DenseMatrix{},
                       fp4_matrix(codes, weight, scales),
                       {out.mutable_data_ptr(), float_type(out), result.row_stride,
                        result.column_stride, result.batch_stride},
                       tokens.rows,
                       weight.rows,
-                      tokens.columns,
+                      k,
                       weight.batches};
   params.gated = gated;
   return params;
+}
+
+LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
+                           const Tensor& out, bool gated, bool experts, int top_k) {
+  require_same_device(x, codes);
+  MatrixView tokens = matrix_view(x);
+  tokens.rows *= top_k;
+  LinearParams params = layer_params(tokens, tokens.columns, codes, scales, out, gated, experts);
+  params.x = dense_matrix(x, tokens);
+  return params;
+}
+
+PackedParams packed_params(const Tensor& x_codes, const Tensor& x_scales, const Tensor& codes,
+                           const Tensor& scales, const Tensor& out, bool gated, bool experts) {
+  require_same_device(x_codes, codes);
+  MatrixView tokens = matrix_view(x_codes);
+  PackedParams params{layer_params(tokens, 2 * tokens.columns, codes, scales, out, gated, experts)};
+  if (experts) {
+    tokens.rows += 128 * tokens.batches;  // a further band of scales for each
+    tokens.batches = 1;
+  }
+  params.packed_x = fp4_matrix(x_codes, tokens, x_scales);
+  if (experts) params.packed_x.scale_batch_stride = 0;
+  return params;
+}
+
+int32_t* int32s(const Tensor& tensor, int64_t count, const Tensor& beside) {
+  require_same_device(tensor, beside);
+  require(tensor.scalar_type() == ScalarType::Int && compact_bytes(tensor) == 4 * count,
+          "expected a compact int32 offset for each expert, or place for each id");
+  return static_cast<int32_t*>(tensor.data_ptr());
+}
+
+Routing routing(const Tensor& ids, const Tensor& offsets, const Tensor& places, const Tensor& x) {
+  require_same_device(ids, x);
+  const bool wide = ids.scalar_type() == ScalarType::Long;
+  require((wide || ids.scalar_type() == ScalarType::Int) && ids.is_contiguous() && ids.dim() == 2 &&
+              ids.size(0) == x.size(0) && ids.numel() <= 1 << 30,
+          "expected compact int32 or int64 ids, with a row for each token");
+  return {ids.const_data_ptr(), wide, int(ids.size(1)), int32s(offsets, offsets.numel(), x),
+          int32s(places, ids.numel(), x)};
 }
 
 DequantizeParams dequantize_params(const Tensor& codes, const Tensor& scales,

@@ -62,9 +62,21 @@ ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa
                              const Tensor& out, const std::optional<Tensor>& alpha_tensor,
                              double alpha);
 
-// Of the epilogue, this sets only what decides the output's shape.
+// 16-bit, with K contiguous and rows aligned to 16 bytes.
+DenseMatrix dense_matrix(const Tensor& x, const MatrixView& view);
+
+// Of the epilogue, these set only what decides the output's shape. Each row of x gives `top_k`.
 LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
-                           const Tensor& out, bool gated = false, bool experts = false);
+                           const Tensor& out, bool gated = false, bool experts = false,
+                           int top_k = 1);
+PackedParams packed_params(const Tensor& x_codes, const Tensor& x_scales, const Tensor& codes,
+                           const Tensor& scales, const Tensor& out, bool gated = false,
+                           bool experts = false);
+
+// Compact, with that many elements.
+int32_t* int32s(const Tensor& tensor, int64_t count, const Tensor& beside);
+
+Routing routing(const Tensor& ids, const Tensor& offsets, const Tensor& places, const Tensor& x);
 
 DequantizeParams dequantize_params(const Tensor& codes, const Tensor& scales,
                                    const MaybeTensor& global_scales, const Tensor& out);

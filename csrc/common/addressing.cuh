@@ -37,9 +37,9 @@ __device__ inline int scale_skew(const Fp4Matrix& matrix, int batch, int row) {
 
 // What a matrix's alignment allows its copies. A K that is no multiple of 64 spoils it.
 struct CopyForms {
-  bool wide_codes;    // 16 bytes at a time, and not just 8
-  bool wide_scales;   // 16 of a row at a time, and not just a word
-  bool loose_scales;  // a row's may start or end within a word
+  bool wide_codes;     // 16 bytes at a time, and not just 8
+  bool wide_scales;    // 16 of a row at a time, and not just a word
+  bool loose_scales;   // a row's may start or end within a word
   bool skewed_scales;  // and may start there, being linear
 
   CopyForms() = default;

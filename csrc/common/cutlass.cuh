@@ -20,5 +20,15 @@ CUresult call_cuTensorMapEncodeTiled(Arguments... arguments) {
 
 }  // namespace nvfp4::cutlass_driver
 
+namespace nvfp4 {
+
+inline void check_cutlass(cutlass::Status status, const char* action) {
+  if (status != cutlass::Status::kSuccess) {
+    throw std::runtime_error(std::string(action) + ": " + cutlassGetStatusString(status));
+  }
+}
+
+}  // namespace nvfp4
+
 #undef CUTLASS_CUDA_DRIVER_WRAPPER_CALL
 #define CUTLASS_CUDA_DRIVER_WRAPPER_CALL(name) nvfp4::cutlass_driver::call_##name

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include "common/math.h"
 #include "common/ptx.cuh"
 #include "params.h"
 
@@ -59,11 +60,18 @@ __device__ inline void store_output(const OutputMatrix& out, int64_t batch, int6
       round_pair(out.type, value, 0);
 }
 
+// Whether two neighbouring rows' outputs make an aligned word that needs no loads.
+__host__ __device__ inline bool has_pairs_of_rows(const LinearParams& p) {
+  return p.is_by_row() && p.out.column_stride == 1 && aligned_to(4, p.out.data) &&
+         aligned_to(2, p.out.batch_stride, p.out.row_stride, p.n);
+}
+
 // A thread's outputs, counted from its first token and its first weight row.
 class Outputs {
  public:
   __device__ Outputs(const Epilogue& epilogue, int64_t batch, int64_t token, int64_t row)
       : out_(epilogue.out),
+        is_gelu_(epilogue.activation == Activation::kGeluTanh),
         first_(static_cast<uint16_t*>(out_.data) +
                output_index(out_, batch, token, row >> epilogue.gated)) {}
 
@@ -73,7 +81,9 @@ class Outputs {
   }
 
   __device__ void store_gated(int token, int row, float gate, float value, bool wanted) const {
-    store(token, row / 2, __fdividef(gate, 1 + __expf(-gate)) * value, wanted);
+    // Both are the gate times a sigmoid.
+    const float argument = is_gelu_ ? gate * fmaf(0.0713548163f * gate, gate, 1.5957691216f) : gate;
+    store(token, row / 2, __fdividef(gate, 1 + __expf(-argument)) * value, wanted);
   }
 
   // For whole warps, in which the next row's value is kLanes lanes on.
@@ -85,6 +95,7 @@ class Outputs {
 
  private:
   const OutputMatrix& out_;
+  bool is_gelu_;
   uint16_t* first_;
 };
 
@@ -130,6 +141,7 @@ struct RowEpilogue {
       const void* old = element_at(p.out.data, p.out.type, output_index(p.out, batch, token, row));
       value += p.beta * float_of(load_bytes<2>(old), p.out.type);
     }
+    if (p.activation == Activation::kSquaredRelu) value = value < 0 ? 0 : value * value;
     store_output(p.out, batch, token, row, value);
   }
 };

@@ -39,7 +39,7 @@ class alignas(16) ExpertTable {
   __device__ void build(const LinearParams& p, const int32_t* offsets, int tile_tokens) {
     prefetch(p, offsets);
     wait_for_earlier_kernels();
-    fill(p, offsets, tile_tokens);
+    fill(p.batches, p.tokens, offsets, tile_tokens);
     zero_the_rest(p);
   }
 
@@ -50,14 +50,14 @@ class alignas(16) ExpertTable {
                               Prepare prepare) {
 #pragma unroll 1
     for (bool guessed = true;; guessed = false) {
-      fill(p, offsets, tile_tokens);
+      fill(p.batches, p.tokens, offsets, tile_tokens);
       prepare();
       if (!guessed) break;
       wait_for_earlier_kernels();
       bool differs = false;
 #pragma unroll 1
       for (int i = threadIdx.x; i < experts_; i += blockDim.x)
-        differs |= ends_[i] != end_of(p, offsets + i);
+        differs |= ends_[i] != end_of(p.tokens, offsets + i);
       if (!__syncthreads_or(differs)) break;
     }
     zero_the_rest(p);
@@ -65,11 +65,13 @@ class alignas(16) ExpertTable {
 
   __device__ int pieces() const { return pieces_before_[experts_]; }
 
+  __device__ int begin_of(int expert) const { return expert == 0 ? 0 : ends_[expert - 1]; }
+
   // Called by a whole warp. How many there would be with another tile.
   __device__ int pieces_of(int tile_tokens) const {
     int count = 0;
     for (int i = threadIdx.x % 32; i < experts_; i += 32)
-      count += ceil_div(unsigned(ends_[i] - (i == 0 ? 0 : ends_[i - 1])), tile_tokens);
+      count += ceil_div(unsigned(ends_[i] - begin_of(i)), tile_tokens);
     return __reduce_add_sync(kWholeWarp, count);
   }
 
@@ -83,22 +85,34 @@ class alignas(16) ExpertTable {
       const int next = min(expert + step, experts_);
       expert = pieces_before_[next] <= piece ? next : expert;
     }
-    const int begin = expert == 0 ? 0 : ends_[expert - 1];
-    return {expert, begin + (piece - pieces_before_[expert]) * tile_tokens_, ends_[expert]};
+    return {expert, begin_of(expert) + (piece - pieces_before_[expert]) * tile_tokens_,
+            ends_[expert]};
   }
 
- private:
-  __device__ static int end_of(const LinearParams& p, const int32_t* offset) {
-    return max(0, min(int(load_afresh<4>(offset)), int(p.tokens)));
-  }
-
-  __device__ void fill(const LinearParams& p, const int32_t* offsets, int tile_tokens) {
-    const int experts = p.batches;
+  // The steps of `build`. Every thread calls them.
+  __device__ void fill(int experts, int tokens, const int32_t* offsets, int tile_tokens) {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < experts; i += blockDim.x) ends_[i] = end_of(p, offsets + i);
+    for (int i = threadIdx.x; i < experts; i += blockDim.x) ends_[i] = end_of(tokens, offsets + i);
     __syncthreads();
     if (warp_index() == 0) number_pieces(experts, tile_tokens);
     __syncthreads();
+  }
+
+  // In place of `fill`: `count(counts)` adds up each expert's tokens, from zeros.
+  template <class Count>
+  __device__ void fill_from_counts(int experts, int tile_tokens, Count count) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < experts; i += blockDim.x) ends_[i] = 0;
+    __syncthreads();
+    count(ends_);
+    __syncthreads();
+    if (warp_index() == 0) number_pieces<true>(experts, tile_tokens);
+    __syncthreads();
+  }
+
+  __device__ void write_offsets(int32_t* offsets) const {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < experts_; i += blockDim.x) offsets[i] = ends_[i];
   }
 
   __device__ void zero_the_rest(const LinearParams& p) const {
@@ -109,6 +123,11 @@ class alignas(16) ExpertTable {
         store_output(p.out, 0, token, row, 0);
     }
     __syncwarp();
+  }
+
+ private:
+  __device__ static int end_of(int tokens, const int32_t* offset) {
+    return max(0, min(int(load_afresh<4>(offset)), tokens));
   }
 
   // The combination of the values of the lanes before this one, from 0.
@@ -125,14 +144,16 @@ class alignas(16) ExpertTable {
   }
 
   // A lane takes a run of experts. An offset that falls counts as the largest one before it.
+  template <bool kFromCounts = false>
   __device__ void number_pieces(int experts, int tile_tokens) {
     const int run = ceil_div(experts, 32);
     const int first = min(int(threadIdx.x) * run, experts), last = min(first + run, experts);
     int end = 0, count = 0;
-    for (int i = first; i < last; ++i) end = max(end, ends_[i]);
-    end = scan_before(end, [](int a, int b) { return max(a, b); });
+    const auto combine = [](int a, int b) { return kFromCounts ? a + b : max(a, b); };
+    for (int i = first; i < last; ++i) end = combine(end, ends_[i]);
+    end = scan_before(end, combine);
     for (int i = first; i < last; ++i) {
-      const int tokens = max(ends_[i] - end, 0);
+      const int tokens = combine(end, ends_[i]) - end;
       count += tokens <= tile_tokens ? tokens > 0 : ceil_div(tokens, tile_tokens);
       ends_[i] = end += tokens;
       pieces_before_[i + 1] = count;

@@ -40,7 +40,7 @@ class Divisor {
 
 // Whether every pointer, stride and size is a multiple of `bytes`, a power of two.
 template <class... T>
-bool aligned_to(int bytes, T... values) {
+__host__ __device__ bool aligned_to(int bytes, T... values) {
   return ((uintptr_t(values) | ...) & (bytes - 1)) == 0;
 }
 

@@ -30,6 +30,16 @@ __device__ inline void add_across(int width, float (&sums)[kCount]) {
   }
 }
 
+// Called by every thread of a CTA, once.
+__device__ inline uint32_t max_in_cta(uint32_t value) {
+  __shared__ uint32_t of_warps[32];
+  const unsigned lane = threadIdx.x % 32;
+  value = __reduce_max_sync(kWholeWarp, value);
+  if (lane == 0) of_warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  return __reduce_max_sync(kWholeWarp, lane < blockDim.x / 32 ? of_warps[lane] : 0);
+}
+
 // These hide how an address was made, or it would be made again in every turn of a loop.
 __device__ inline const uint8_t* kept(const uint8_t* pointer) {
   asm("" : "+l"(pointer));

@@ -14,7 +14,7 @@ enum class Pairs { kNone, kOfRows, kOfTokens };
 inline Pairs pairs_of(const LinearParams& p) {
   const OutputMatrix& out = p.out;
   if (!p.is_by_row() || !aligned_to(4, out.data, 2 * out.batch_stride)) return Pairs::kNone;
-  if (out.column_stride == 1 && aligned_to(2, out.row_stride, p.n)) return Pairs::kOfRows;
+  if (has_pairs_of_rows(p)) return Pairs::kOfRows;
   if (out.row_stride == 1 && out.batch_stride != 0 && aligned_to(2, out.column_stride, p.tokens))
     return Pairs::kOfTokens;
   return Pairs::kNone;

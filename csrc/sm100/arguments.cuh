@@ -12,12 +12,6 @@ namespace nvfp4::sm100 {
 
 constexpr int64_t kGridLimitYZ = 65535;
 
-inline void check_cutlass(cutlass::Status status, const char* action) {
-  if (status != cutlass::Status::kSuccess) {
-    throw std::runtime_error(std::string(action) + ": " + cutlassGetStatusString(status));
-  }
-}
-
 // CUTLASS derives the scales' strides from the problem's shape, and holds them in 32 bits.
 inline int64_t blocked_batch_bytes(int64_t rows, int64_t k) {
   return (rows + 127) / 128 * ((k + 63) / 64) * 512;

@@ -13,7 +13,7 @@ constexpr int kOctets = 4;
 
 __global__ void __launch_bounds__(2 * kRows)
     finish_sums_kernel(const __grid_constant__ LinearParams p, Pairs pairs, const float* all,
-                       int pitch) {
+                       int pitch, const RowValues token_scales) {
   const int row = blockIdx.x * kRows + threadIdx.x % (kRows / 2) * 2;
   const int token = blockIdx.y * 8 * kOctets + threadIdx.x / (kRows / 2) * 2;
   wait_for_earlier_kernels();
@@ -24,23 +24,30 @@ __global__ void __launch_bounds__(2 * kRows)
   for (int i = 0; i < 2 * kOctets; ++i) {
     const int own = token + i / 2 * 8 + i % 2;
     uint32_t two[2] = {};
-    if (row < p.n && own < p.tokens) load_once(two, all + int64_t(own) * pitch + row);
-    sums[i / 2 * 4 + i % 2] = __uint_as_float(two[0]);
-    sums[i / 2 * 4 + i % 2 + 2] = __uint_as_float(two[1]);
+    float scale = 0;
+    if (row < p.n && own < p.tokens) {
+      load_once(two, all + int64_t(own) * pitch + row);
+      scale = read_scale(token_scales, 0, own);
+    }
+    sums[i / 2 * 4 + i % 2] = scale * __uint_as_float(two[0]);
+    sums[i / 2 * 4 + i % 2 + 2] = scale * __uint_as_float(two[1]);
   }
   const int end = min(int(p.tokens) - token, 8 * kOctets);
   RowPair(p, 0, token, row, 0, end, factors, 1).store<true>(pairs, sums);
 }
 
-// The sums are [tokens, n], with n rounded up to 8.
-void launch_call(const LinearParams& p, const Call& call) {
-  const int64_t pitch = ceil_div(p.n, 8) * 8, token_tiles = ceil_div(p.tokens, 8 * kOctets);
+// The sums are [tokens, n], with n rounded up to 16. The tokens' scales come first, so that what is
+// left may be gated.
+void launch_call(const LinearParams& params, const Call& call) {
+  LinearParams p = params;
+  p.token_scales = {};
+  const int64_t pitch = ceil_div(p.n, 16) * 16, token_tiles = ceil_div(p.tokens, 8 * kOctets);
   require(p.batches == 1 && pitch <= 1 << 30 && token_tiles <= 65535 &&
               aligned_to(8, call.workspace) && call.workspace_bytes >= 4 * pitch * p.tokens,
           "expected the sums of one batch in the workspace");
   launch_dependent<finish_sums_kernel>(
       {{unsigned(ceil_div(p.n, kRows)), unsigned(token_tiles)}, 2 * kRows}, call.stream, p,
-      pairs_of(p), static_cast<const float*>(call.workspace), int(pitch));
+      pairs_of(p), static_cast<const float*>(call.workspace), int(pitch), params.token_scales);
 }
 const Registered<LinearParams> kRegistered("finish_sums", launch_call);
 

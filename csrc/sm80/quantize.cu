@@ -1,55 +1,17 @@
 // One thread quantises one block of 16 values.
-#include <cuda_fp8.h>
-
 #include <algorithm>
 #include <climits>
 
-#include "common/decode.cuh"
 #include "common/epilogue.cuh"
 #include "common/launch.cuh"
 #include "common/math.h"
 #include "sm80/convert.h"
+#include "sm80/quantize_block.cuh"
 
 namespace nvfp4 {
 namespace {
 
 constexpr int kThreads = 256;
-
-template <FloatType kType>
-__device__ void load_block(const void* x, int64_t block, float (&values)[kBlockSize]) {
-  constexpr int kLoads = kType == FloatType::kFloat32 ? 4 : 2;
-  uint32_t words[kLoads][4];
-#pragma unroll
-  for (int i = 0; i < kLoads; ++i)
-    load_shared_line(words[i], static_cast<const uint4*>(x) + block * kLoads + i);
-#pragma unroll
-  for (int i = 0; i < 4 * kLoads; ++i) {
-    const uint32_t word = words[i / 4][i % 4];
-    if constexpr (kType == FloatType::kFloat32) {
-      values[i] = __uint_as_float(word);
-    } else if constexpr (kType == FloatType::kFloat16) {
-      values[2 * i] = __low2float(bit_cast<__half2>(word));
-      values[2 * i + 1] = __high2float(bit_cast<__half2>(word));
-    } else {
-      values[2 * i] = __uint_as_float(word << 16);
-      values[2 * i + 1] = __uint_as_float(word & 0xFFFF0000u);
-    }
-  }
-}
-
-__device__ float max_keeping_nan(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
-__device__ uint32_t block_scale(const float (&values)[kBlockSize], float global_scale) {
-  float amax = 0;
-#pragma unroll
-  for (float value : values) amax = max_keeping_nan(amax, fabsf(value));
-  const float ideal = __fdiv_rn(amax, __fmul_rn(6.0f, global_scale));
-  if (amax == 0 || ideal == 0) return 0x38;  // 1
-  return __nv_cvt_float_to_fp8(max_keeping_nan(ideal, 0x1p-9f), __NV_SATFINITE, __NV_E4M3) & 0x7F;
-}
 
 template <int kHalf>
 __device__ float sum_by_halves(float (&terms)[kBlockSize]) {
@@ -94,32 +56,6 @@ __device__ uint32_t best_scale(const float (&values)[kBlockSize], float global_s
   return best;
 }
 
-// The code of a magnitude up to 6. Codes lie on three lines, and each multiply-add rounds its line
-// to a whole number of the smallest subnormal, ties to even.
-__device__ uint32_t magnitude_code(float y) {
-  constexpr float kUnit = 0x1p-149f;
-  return min(
-      min(__float_as_uint(__fmul_rn(y, 2 * kUnit)), __float_as_uint(fmaf(y, kUnit, 2 * kUnit))),
-      __float_as_uint(fmaf(0.5f * y, kUnit, 4 * kUnit)));
-}
-
-// For a step far from overflow and underflow. Two corrections make the product with the rounded
-// reciprocal the correctly rounded quotient, at less than half the cost of a division.
-__device__ uint32_t append_code(uint32_t codes, float x, float step, float reciprocal) {
-  const float magnitude = fminf(fabsf(x), 6 * step);
-  float y = magnitude * reciprocal;
-  y = fmaf(fmaf(-y, step, magnitude), reciprocal, y);
-  y = fmaf(fmaf(-y, step, magnitude), reciprocal, y);
-  // Negative exactly when x / step is, and does not round to zero.
-  const float sign = fmaf(x, 0x1p100f, step * 0x1p-50f);
-  return __funnelshift_l(__float_as_uint(sign), codes, 1) * 8 + magnitude_code(y);
-}
-
-__device__ __noinline__ uint32_t code_by_division(float x, float step) {
-  const float y = __fdiv_rn(x, step);
-  return isnan(y) ? 0 : (y < 0 ? 8 : 0) | magnitude_code(fminf(fabsf(y), 6.0f));
-}
-
 template <FloatType kType, bool kSearch>
 __global__ void __launch_bounds__(kThreads)
     quantize_kernel(const void* x, int64_t blocks, int row_blocks, const RowValues global_scales,
@@ -134,20 +70,7 @@ __global__ void __launch_bounds__(kThreads)
   const float global_scale = read_scale(global_scales, 0, row);
   uint32_t scale = block_scale(values, global_scale);
   if constexpr (kSearch) scale = best_scale(values, global_scale, scale);
-  const float step = __fmul_rn(__low2float(scale_pair(scale)), global_scale);
-
-  uint32_t words[2] = {};
-  if (step >= 0x1p-60f && step <= 0x1p60f) {
-    const float reciprocal = __frcp_rn(step);
-#pragma unroll
-    for (int i = kBlockSize - 1; i >= 0; --i)
-      words[i / 8] = append_code(words[i / 8], values[i], step, reciprocal);
-  } else {
-#pragma unroll
-    for (int i = 0; i < kBlockSize; ++i)
-      words[i / 8] |= code_by_division(values[i], step) << i % 8 * 4;
-  }
-  codes[block] = {words[0], words[1]};
+  codes[block] = block_codes(values, scale, global_scale);
   scales[block] = scale;
 }
 

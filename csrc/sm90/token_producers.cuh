@@ -16,8 +16,7 @@ __device__ void copy_tokens(const Source& source, const LinearParams& p, const L
   bool is_first = true;
   while (!panels.done()) {
     const Job job = panels.next();
-    const uint16_t* x = static_cast<const uint16_t*>(p.x.data) + job.batch * p.x.batch_stride +
-                        job.token * p.x.row_stride;
+    const uint16_t* x = static_cast<const uint16_t*>(p.x.data) + job.batch * p.x.batch_stride;
 #pragma unroll 1
     for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
       const int bytes = 2 * min(source.k - k, source.slab_k());
@@ -26,7 +25,7 @@ __device__ void copy_tokens(const Source& source, const LinearParams& p, const L
       wait();
       const auto load = [&](int token, int offset, int skew, int size) {
         uint8_t* to = slot + token * layout.pitch() + offset + skew;
-        const uint16_t* from = x + token * p.x.row_stride + k + offset / 2;
+        const uint16_t* from = x + panels.row_of_x(job, token) * p.x.row_stride + k + offset / 2;
         if (paired) {
           load_range_for_pair(to, from, size, pipe.full_barrier());
         } else {

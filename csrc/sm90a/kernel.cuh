@@ -101,18 +101,21 @@ __device__ void for_each_tile(const Schedule& schedule, Body body) {
   TileWalk(schedule).take_while([&](const Tile& tile) { return body(tile), true; });
 }
 
-template <int kTokens, class Schedule>
+template <FloatType kType, int kTokens, class Schedule>
 __device__ void produce(const Schedule& schedule, int warp, Pipe weights, Pipe tokens) {
   WaitOnce wait(warp == 0 || !schedule.static_weight());
   if (warp >= 2) {
-    for_each_tile(schedule, [&](const Tile& tile) { copy_scales<Schedule::kAligned>(tile, weights, wait); });
+    for_each_tile(schedule,
+                  [&](const Tile& tile) { copy_scales<Schedule::kAligned>(tile, weights, wait); });
     wait_for_own_copies();
   } else if (warp == 1) {
     if (elect_one())
-      for_each_tile(schedule, [&](const Tile& tile) { copy_codes<Schedule::kAligned>(tile, weights, wait); });
+      for_each_tile(schedule,
+                    [&](const Tile& tile) { copy_codes<Schedule::kAligned>(tile, weights, wait); });
   } else if (elect_one()) {
     for_each_tile(schedule, [&](const Tile& tile) {
-      copy_tokens(tile, kTokens == kOwnTile ? tile.problem->tile_tokens : kTokens, tokens, wait);
+      copy_tokens<kType == FloatType::kFloat8 ? 1 : 2>(
+          tile, kTokens == kOwnTile ? tile.problem->tile_tokens : kTokens, tokens, wait);
     });
   }
 }
@@ -151,7 +154,7 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& we
       } else if (split_count() > 1) {
         exchange_sums(tile, share, sums, inbox, received);
       }
-      output.template store<Schedule::kMayGate>(share, sums, OrderedDecoder<kType>::kRescale);
+      output.template store<Schedule::kMayGate>(share, sums, mainloop.kRescale);
       return true;
     });
   };
@@ -183,7 +186,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = warp_index();
   if (warp >= kConsumerWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-    produce<kTokens>(schedule, warp - kConsumerWarps, weights, tokens);
+    produce<kType, kTokens>(schedule, warp - kConsumerWarps, weights, tokens);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     consume<kType, kTokens>(schedule, weights, tokens, barriers.inbox,
@@ -208,17 +211,25 @@ void launch_tiles(const Schedule& schedule, int64_t works, const WgmmaConfig& co
                                                            token_bytes);
 }
 
-// Runs `works` Works of a schedule's one problem, with the kernel for its type and its tile.
+// Runs `works` Works of a schedule's one problem, with the kernel for its tile.
+template <FloatType kType, class Schedule>
+void launch_schedule_as(const Schedule& schedule, int64_t works, const WgmmaConfig& config,
+                        cudaStream_t stream) {
+  for_each_tile_size([&](auto size) {
+    constexpr int kSize = decltype(size)::kValue;
+    const auto launch = launch_tiles<kType, kSize, Schedule>;
+    if (kSize == config.tile_tokens) launch(schedule, works, config, slot_bytes(kSize), stream);
+  });
+}
+
+// The same for either 16-bit type.
 template <class Schedule>
 void launch_schedule(const Schedule& schedule, int64_t works, const WgmmaConfig& config,
                      cudaStream_t stream) {
-  for_each_tile_size([&](auto size) {
-    constexpr int kSize = decltype(size)::kValue;
-    const auto launch = schedule.problem.params.x.type == FloatType::kFloat16
-                            ? launch_tiles<FloatType::kFloat16, kSize, Schedule>
-                            : launch_tiles<FloatType::kBFloat16, kSize, Schedule>;
-    if (kSize == config.tile_tokens) launch(schedule, works, config, slot_bytes(kSize), stream);
-  });
+  const auto launch = schedule.problem.params.x.type == FloatType::kFloat16
+                          ? launch_schedule_as<FloatType::kFloat16, Schedule>
+                          : launch_schedule_as<FloatType::kBFloat16, Schedule>;
+  launch(schedule, works, config, stream);
 }
 
 }  // namespace nvfp4::sm90a

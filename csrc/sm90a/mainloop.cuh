@@ -14,6 +14,20 @@ namespace nvfp4::sm90a {
 // The first of this consumer thread's two rows in a tile.
 __device__ inline int lane_row() { return threadIdx.x / 4 * 2; }
 
+__device__ inline void release_slot(Pipe& tokens) {
+  tokens.release_as_warp();
+  tokens.advance();
+}
+
+// Where the scales of the lane's row `r` start in a stage.
+template <bool kAligned>
+__device__ int scales_in_stage(const Tile& tile, int r) {
+  const int row = lane_row() + r;
+  if (kAligned || !tile.problem->forms.skewed_scales) return row * kScaleBytes;
+  return row * kSkewedScaleBytes +
+         scale_skew<8>(tile.problem->params.weight, tile.batch, tile.row + row);
+}
+
 template <FloatType kType, bool kAligned>
 class Mainloop {
   using Decoder = OrderedDecoder<kType>;
@@ -26,6 +40,8 @@ class Mainloop {
   };
 
  public:
+  static constexpr float kRescale = Decoder::kRescale;
+
   __device__ Mainloop(const Pipe& weights, const Pipe& tokens)
       : weights_(weights), tokens_(tokens), finished_tokens_(tokens) {
 #pragma unroll
@@ -75,22 +91,20 @@ class Mainloop {
           weights_.advance();
         }
         wgmma_wait<1>();
-        if (step % kSlotSteps == 0 && (step > 0 || k > tile.k_begin)) release_tokens();
+        if (step % kSlotSteps == 0 && (step > 0 || k > tile.k_begin))
+          release_slot(finished_tokens_);
       }
     }
     wgmma_wait<0>();
     pin(sums);
-    release_tokens();
+    release_slot(finished_tokens_);
   }
 
  private:
   // Every lane needs all of its rows' scales. Lane t converts those of step t, for the other three.
   __device__ static int scale_offset(const Tile& tile, int r) {
-    const int row = lane_row() + r, in_row = threadIdx.x % 4 * kStepBlocks;
-    if constexpr (kAligned) return row * kScaleBytes + in_row;
-    if (!tile.problem->forms.skewed_scales) return kept(row * kScaleBytes + in_row);
-    const int skew = scale_skew<8>(tile.problem->params.weight, tile.batch, tile.row + row);
-    return kept(row * kSkewedScaleBytes + skew + in_row);
+    const int offset = scales_in_stage<kAligned>(tile, r) + threadIdx.x % 4 * kStepBlocks;
+    return kAligned ? offset : kept(offset);
   }
 
   __device__ static void convert_scales(const WeightStage& stage, const int (&offsets)[2],
@@ -98,7 +112,8 @@ class Mainloop {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const auto* words = reinterpret_cast<const uint32_t*>(stage.scales + (offsets[r] & ~3));
-      const uint32_t quad = kAligned ? words[0] : __funnelshift_r(words[0], words[1], 8 * offsets[r]);
+      const uint32_t quad =
+          kAligned ? words[0] : __funnelshift_r(words[0], words[1], 8 * offsets[r]);
       scales[r][0] = Decoder::convert_scales(quad);
       scales[r][1] = Decoder::convert_scales(quad >> 16);
     }
@@ -126,11 +141,6 @@ class Mainloop {
                       fragment[2 + r]);
     }
     pin(fragment);
-  }
-
-  __device__ void release_tokens() {
-    finished_tokens_.release_as_warp();
-    finished_tokens_.advance();
   }
 
   Pipe weights_;

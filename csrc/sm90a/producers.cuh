@@ -8,7 +8,8 @@ namespace nvfp4::sm90a {
 
 constexpr int kScaleCopiers = 64;
 
-__device__ inline void copy_tokens(const Tile& tile, int tile_tokens, Pipe& pipe, WaitOnce& wait) {
+template <int kValueBytes>
+__device__ void copy_tokens(const Tile& tile, int tile_tokens, Pipe& pipe, WaitOnce& wait) {
   prefetch_map(tile.problem->x);
 #pragma unroll 1
   for (int k = tile.k_begin; k < tile.k_end; pipe.advance()) {
@@ -17,9 +18,9 @@ __device__ inline void copy_tokens(const Tile& tile, int tile_tokens, Pipe& pipe
                                           step_bytes(tile.problem->loaded_tokens));
     wait();
 #pragma unroll
-    for (int step = 0; step < steps_per_slot(tile_tokens); ++step, k += kStepK) {
+    for (int step = 0; step < steps_per_slot(tile_tokens); ++step, k += kStepK * 2 / kValueBytes) {
       load_box(slot + step * step_bytes(tile_tokens), tile.problem->x,
-               {k / (kWordBytes / 2), tile.token, tile.batch}, pipe.full_barrier());
+               {k / (kWordBytes / kValueBytes), tile.token, tile.batch}, pipe.full_barrier());
     }
   }
 }

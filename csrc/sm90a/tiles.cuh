@@ -15,7 +15,7 @@ constexpr int kTileRows = 128;  // of the weight: 64 for each of two consumer wa
 constexpr int kConsumerWarps = 8;
 constexpr int kConsumers = 32 * kConsumerWarps;
 constexpr int kThreads = kConsumers + 128;
-constexpr int kStepK = 64;    // one swizzled row of x
+constexpr int kStepK = 64;    // one swizzled row of x, which holds twice that in FP8
 constexpr int kStageK = 256;  // one swizzled row of codes
 constexpr int kStageSteps = kStageK / kStepK;
 
@@ -83,6 +83,8 @@ struct Problem {
   int tile_tokens;
   int loaded_tokens;  // of a tile. Its other rows are stale, and their sums are dropped.
   Divisor splits;
+  const float* fp8_token_scales;
+  const float* fp8_row_factors;
 };
 
 // The tokens of each tile, if as few tiles as hold them take equal shares.
@@ -101,8 +103,11 @@ inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config,
   const int64_t share = evenly_cut ? even_share(p.tokens, config.tile_tokens)
                                    : std::min<int64_t>(p.tokens, config.tile_tokens);
   const int loaded_tokens = share + share % 2;  // so that no tile parts a pair of outputs
-  const WordRows x{
-      p.x.data, 2 * p.k, p.tokens, p.batches, 2 * p.x.row_stride, 2 * p.x.batch_stride};
+  // FP8 tokens are permuted, so all of their padded rows count.
+  const bool is_fp8 = p.x.type == FloatType::kFloat8;
+  const int64_t stride = is_fp8 ? p.x.row_stride : 2 * p.x.row_stride;
+  const WordRows x{p.x.data, is_fp8 ? stride : 2 * p.k, p.tokens, p.batches,
+                   stride,   2 * p.x.batch_stride};
   const CopyForms forms(p.weight, p.k);
   return {forms.wide_codes ? map_codes(p.weight, p.n, p.k, p.batches, kStageK / 2, kTileRows,
                                        CU_TENSOR_MAP_SWIZZLE_128B)

@@ -44,20 +44,24 @@ __device__ inline uint64_t swizzled_descriptor(const void* tile) {
 #define NVFP4_BIND_112 NVFP4_BIND_96, NVFP4_BIND(96)
 #define NVFP4_BIND_128 NVFP4_BIND_112, NVFP4_BIND(112)
 
-#define NVFP4_WGMMA(n, type, list, inputs, ...)                                          \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" list \
-               "}, " inputs ", 1, 1, 1, 0;"                                              \
-               : __VA_ARGS__                                                             \
+#define NVFP4_WGMMA(n, form, list, inputs, ...)                                       \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n form " {" list "}, " inputs ";" \
+               : __VA_ARGS__                                                          \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 
-// sums[64 x n] += a[64 x 16] * b[n x 16]^T, in the background.
+// sums[64 x n] += a[64 x k] * b[n x k]^T, in the background. k is 32 bytes.
 #define NVFP4_DEFINE_WGMMA(n, count, inputs)                                               \
   template <FloatType kType>                                                               \
   __device__ inline void wgmma(float (&sums)[count], const uint32_t (&a)[4], uint64_t b) { \
     if constexpr (kType == FloatType::kFloat16) {                                          \
-      NVFP4_WGMMA(n, "f16", NVFP4_SUMS_##count, inputs, NVFP4_BIND_##count);               \
+      NVFP4_WGMMA(n, "k16.f32.f16.f16", NVFP4_SUMS_##count, inputs ", 1, 1, 1, 0",         \
+                  NVFP4_BIND_##count);                                                     \
+    } else if constexpr (kType == FloatType::kBFloat16) {                                  \
+      NVFP4_WGMMA(n, "k16.f32.bf16.bf16", NVFP4_SUMS_##count, inputs ", 1, 1, 1, 0",       \
+                  NVFP4_BIND_##count);                                                     \
     } else {                                                                               \
-      NVFP4_WGMMA(n, "bf16", NVFP4_SUMS_##count, inputs, NVFP4_BIND_##count);              \
+      NVFP4_WGMMA(n, "k32.f32.e4m3.e4m3", NVFP4_SUMS_##count, inputs ", 1, 1, 1",          \
+                  NVFP4_BIND_##count);                                                     \
     }                                                                                      \
   }
 

@@ -1,0 +1,106 @@
+// Operators for what is done to tokens before and after a product (sm80/tokens.h).
+#include "sm80/tokens.h"
+
+#include "api/tensors.h"
+#include "common/math.h"
+
+namespace nvfp4::api {
+namespace {
+
+Tokens tokens_of(const Tensor& x) {
+  require(x.dim() == 2, "expected a matrix of tokens");
+  const MatrixView view = matrix_view(x);
+  return {dense_matrix(x, view), view.rows, view.columns};
+}
+
+ScaledTokens scaled_tokens(const Tensor& x, const Tensor& scales, const MaybeTensor& offsets) {
+  const int experts = offsets ? offsets->numel() : 1;
+  return {tokens_of(x), row_scales(scales, 1, experts, x),
+          offsets ? int32s(*offsets, experts, x) : nullptr, experts};
+}
+
+template <class T = void>
+T* room_of(const Tensor& out, int64_t bytes, const Tensor& beside) {
+  require_same_device(out, beside);
+  require(compact_bytes(out) == bytes && aligned_to(16, out.const_data_ptr()),
+          "an output has the wrong size, or is not aligned to 16 bytes");
+  return static_cast<T*>(out.mutable_data_ptr());
+}
+
+Tensor fit(Tensor x, double top) {
+  require(x.is_contiguous(), "expected a compact tensor");
+  const Tensor scale = torch::stable::new_empty(x, {}, ScalarType::Float);
+  MaybeTensor workspace;
+  if (fit_needs_workspace(x.numel()))
+    workspace = torch::stable::new_empty(x, {kFitWorkspaceFloats}, ScalarType::Float);
+  const LaunchScope scope(x);
+  fit_global_scale(x.const_data_ptr(), float_type(x), x.numel(), float(top),
+                   static_cast<float*>(scale.mutable_data_ptr()),
+                   workspace ? static_cast<float*>(workspace->mutable_data_ptr()) : nullptr,
+                   scope.stream());
+  return scale;
+}
+
+void round(Tensor x, Tensor scales, MaybeTensor offsets, Tensor values, MaybeTensor factors,
+           MaybeTensor products) {
+  ScaleProducts wanted{};
+  if (products) {
+    const int64_t count = products->numel();
+    wanted = {row_scales(factors, count, 1, x), room_of<float>(*products, 4 * count, x), count};
+  }
+  const LaunchScope scope(x);
+  round_tokens(scaled_tokens(x, scales, offsets), room_of(values, 2 * x.numel(), x), wanted,
+               scope.stream());
+}
+
+void pack(Tensor x, Tensor scales, MaybeTensor offsets, Tensor codes, Tensor blocked) {
+  const ScaledTokens tokens = scaled_tokens(x, scales, offsets);
+  const int64_t bands = ceil_div(tokens.count, 128) + (offsets ? tokens.experts : 0);
+  const LaunchScope scope(x);
+  pack_tokens(tokens, room_of<uint8_t>(codes, x.numel() / 2, x),
+              room_of<uint8_t>(blocked, bands * ceil_div(tokens.k, 64) * 512, x), scope.stream());
+}
+
+void sort(Tensor x, Tensor ids, Tensor offsets, Tensor places, Tensor rows) {
+  const Tokens tokens = tokens_of(x);
+  const LaunchScope scope(x);
+  sort_tokens(tokens, routing(ids, offsets, places, x), offsets.numel(),
+              room_of(rows, 2 * ids.numel() * tokens.k, x), scope.stream());
+}
+
+void add_up(Tensor rows, Tensor places, Tensor weights, Tensor out) {
+  const Tokens terms = tokens_of(rows);
+  require_same_device(rows, weights);
+  require(weights.dim() == 2 && weights.is_contiguous(), "expected compact weights [T, top_k]");
+  const int64_t tokens = weights.size(0), top_k = weights.size(1);
+  const LaunchScope scope(rows);
+  weighted_sums(terms, int32s(places, weights.numel(), rows),
+                {weights.const_data_ptr(), float_type(weights), top_k}, tokens, top_k,
+                room_of(out, 2 * tokens * terms.k, rows), scope.stream());
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
+  m.def("fit_global_scale(Tensor x, float top) -> Tensor");
+  m.def(
+      "round_tokens(Tensor x, Tensor scales, Tensor? offsets, Tensor(a!) values, "
+      "Tensor? row_scales, Tensor(b!)? products) -> ()");
+  m.def(
+      "pack_tokens(Tensor x, Tensor scales, Tensor? offsets, Tensor(a!) codes, "
+      "Tensor(b!) blocked) -> ()");
+  m.def(
+      "sort_tokens(Tensor x, Tensor ids, Tensor(a!) offsets, Tensor(b!) places, "
+      "Tensor(c!) rows) -> ()");
+  m.def("weighted_sums(Tensor rows, Tensor places, Tensor weights, Tensor(a!) out) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
+  m.impl("fit_global_scale", TORCH_BOX(&fit));
+  m.impl("round_tokens", TORCH_BOX(&round));
+  m.impl("pack_tokens", TORCH_BOX(&pack));
+  m.impl("sort_tokens", TORCH_BOX(&sort));
+  m.impl("weighted_sums", TORCH_BOX(&add_up));
+}
+
+}  // namespace nvfp4::api

@@ -1,0 +1,161 @@
+// Launches groups, or a mixture's experts, on a grouped CUTLASS kernel.
+//
+// That kernel reads its products from arrays in device memory. A set-up kernel fills them, with a
+// thread for each entry: a batch of a group, or an expert with the tokens that its offsets give it.
+#pragma once
+
+#include "block_scaled/dense.cuh"
+#include "common/experts.cuh"
+#include "common/groups.cuh"
+#include "common/launch.cuh"
+
+namespace nvfp4::block_scaled {
+
+constexpr int kSetUpThreads = 128;
+
+template <class Types>
+struct Entries {
+  using Kernel = typename Types::Kernel;
+  using Side = Operand<Types>;
+
+  struct Arrays {
+    const typename Side::Code** codes;
+    typename Kernel::InternalStrideA* strides;
+    const typename Side::Scale** scales;
+    typename Side::Mainloop::InternalLayoutSFA* layouts;
+
+    __device__ void fill(int entry, const Side& side, int k) const {
+      codes[entry] = side.codes();
+      strides[entry] = {2 * side.matrix.row_stride, cute::_1{}, cute::_0{}};
+      scales[entry] = side.scales();
+      layouts[entry] = side.scale_layout(k, 1);
+    }
+  };
+
+  int count;
+  PackedParams* params;
+  typename Kernel::ProblemShape::UnderlyingProblemShape* shapes;
+  Arrays a, b;
+  uint8_t* end;  // CUTLASS's own workspace follows
+
+  Entries(void* workspace, int count) : count(count), end(static_cast<uint8_t*>(workspace)) {
+    const auto place = [&](auto*&... arrays) {
+      ((arrays = reinterpret_cast<std::remove_reference_t<decltype(arrays)>>(end),
+        end += ceil_div(count * sizeof(*arrays), 128) * 128),
+       ...);
+    };
+    place(params, shapes, a.codes, a.strides, a.scales, a.layouts, b.codes, b.strides, b.scales,
+          b.layouts);
+  }
+
+  __device__ void fill(int entry, const PackedParams& p) const {
+    params[entry] = p;
+    shapes[entry] = {Side::a(p).rows, Side::b(p).rows, int(p.k)};
+    a.fill(entry, Side::a(p), p.k);
+    b.fill(entry, Side::b(p), p.k);
+  }
+
+  // `set_up` is launched only once everything is checked.
+  template <class SetUp>
+  void run_after(const Call& call, SetUp set_up) const {
+    typename Kernel::Arguments arguments{
+        cutlass::gemm::GemmUniversalMode::kGrouped,
+        {count, shapes, nullptr},
+        {a.codes, a.strides, b.codes, b.strides, a.scales, a.layouts, b.scales, b.layouts},
+        {params}};
+    arguments.hw_info.sm_count = current_device().sm_count;
+    const int64_t bytes = end - static_cast<uint8_t*>(call.workspace);
+    require(call.workspace && aligned_to(128, call.workspace) &&
+                call.workspace_bytes >= bytes + int64_t(Kernel::get_workspace_size(arguments)),
+            "the workspace is too small, or misaligned");
+    set_up();
+    run<Types>(arguments, end, call.stream);
+  }
+};
+
+__device__ inline PackedParams one_batch(PackedParams p, int batch) {
+  const auto advance = [&](Fp4Matrix& matrix) {
+    matrix.codes += batch * matrix.batch_stride;
+    matrix.scales += batch * matrix.scale_batch_stride;
+  };
+  const auto advance_values = [&](RowValues& values) {
+    if (values.data) values.data = row_value_at(values, batch, 0);
+  };
+  advance(p.packed_x);
+  advance(p.weight);
+  advance_values(p.row_scales);
+  advance_values(p.token_scales);
+  advance_values(p.input_scales);
+  advance_values(p.bias);
+  p.out.data = static_cast<uint16_t*>(p.out.data) + batch * p.out.batch_stride;
+  p.batches = 1;
+  return p;
+}
+
+template <class Types>
+__global__ void set_up_groups_kernel(const __grid_constant__ GroupList<PackedParams> list,
+                                     const Entries<Types> entries) {
+  const int entry = blockIdx.x * kSetUpThreads + threadIdx.x;
+  wait_for_earlier_kernels();
+  if (entry >= entries.count) return;
+  int batch = entry;
+  const PackedParams& group = list.find(batch);
+  entries.fill(entry, one_batch(group, batch));
+}
+
+// It also zeroes the rows past the last offset.
+template <class Types>
+__global__ void set_up_experts_kernel(const __grid_constant__ PackedExpertParams experts,
+                                      const Entries<Types> entries) {
+  __shared__ ExpertTable table;
+  table.build(experts.packed, experts.offsets, 1);
+  const int expert = blockIdx.x * kSetUpThreads + threadIdx.x;
+  if (expert >= entries.count) return;
+  const int first = table.begin_of(expert);
+  PackedParams p = one_batch(experts.packed, expert);
+  p.tokens = table.begin_of(expert + 1) - first;
+  p.packed_x.codes += first * p.packed_x.row_stride;
+  p.packed_x.scales += first_band_of(expert, first) * p.packed_x.scale_row_stride;
+  p.out.data = static_cast<uint16_t*>(p.out.data) + first * p.out.row_stride;
+  entries.fill(expert, p);
+}
+
+template <class Types>
+void launch_groups(const std::vector<PackedParams>& groups, const Call& call) {
+  GroupList<PackedParams> list{};
+  for (const PackedParams& p : groups) {
+    check_params(p);
+    list.add(p, p.batches);
+  }
+  require(list.size() > 0 && list.size() <= 1 << 20, "expected 1 to 2^20 batches in all");
+  const Entries<Types> entries(call.workspace, list.size());
+  entries.run_after(call, [&] {
+    launch_dependent<set_up_groups_kernel<Types>>(
+        {unsigned(ceil_div(list.size(), kSetUpThreads)), kSetUpThreads}, call.stream, list,
+        entries);
+  });
+}
+
+template <class Types>
+void launch_experts(const PackedExpertParams& experts, const Call& call) {
+  PackedParams one = experts.packed;
+  check_experts({one, experts.offsets});
+  one.batches = 1;
+  check_params(one);
+  const Entries<Types> entries(call.workspace, experts.packed.batches);
+  const int ctas = std::max(ceil_div(entries.count, kSetUpThreads), current_device().sm_count);
+  entries.run_after(call, [&] {
+    launch_dependent<set_up_experts_kernel<Types>>({unsigned(ctas), kSetUpThreads}, call.stream,
+                                                   experts, entries);
+  });
+}
+
+template <class Types>
+struct RegisteredGroups {
+  explicit RegisteredGroups(const char* name) {
+    Registered<std::vector<PackedParams>>(name, launch_groups<Types>);
+    Registered<PackedExpertParams>(name, launch_experts<Types>);
+  }
+};
+
+}  // namespace nvfp4::block_scaled

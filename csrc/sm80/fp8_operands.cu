@@ -1,0 +1,152 @@
+// Operands for FP8 tensor cores.
+//
+// A CTA takes one token, and reads it twice: for its largest magnitude, and to round it. A lane
+// writes eight bytes of each run of 256. Further CTAs take 32 rows of the weight each, with eight
+// lanes for a row. They find its factor (common/fp8.cuh), and round it too if torch is to multiply.
+#include "sm80/fp8_operands.h"
+
+#include <climits>
+
+#include "common/epilogue.cuh"
+#include "common/fp8.cuh"
+#include "common/launch.cuh"
+
+namespace nvfp4 {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kCtaRows = kThreads / 8;
+
+struct Job {
+  LinearParams p;
+  Fp8Operands out;
+  int tokens;
+  bool permuted;
+  uint4* rounded_weight;  // compact, or null
+};
+
+__device__ void round_token(const Job& job, int64_t token) {
+  const FloatType type = job.p.x.type;
+  const auto* x = static_cast<const uint16_t*>(job.p.x.data) + token * job.p.x.row_stride;
+  const int lane = threadIdx.x % 32, k_end = job.p.k, pitch = job.out.pitch;
+  const int own = job.permuted ? lane % 2 * 128 + lane / 16 * 64 + lane % 16 / 2 * 4 : 8 * lane;
+  const int second = job.permuted ? 32 : 4;
+  // Four runs' loads are in flight at a time.
+  const auto for_each_run = [&](auto body) {
+    constexpr int kRuns = 4, kStep = kThreads / 32 * kFp8RunK;
+#pragma unroll 1
+    for (int first = threadIdx.x / 32 * kFp8RunK; first < pitch; first += kRuns * kStep) {
+      uint32_t words[kRuns][2][2] = {};
+#pragma unroll
+      for (int i = 0; i < 2 * kRuns; ++i) {
+        const int k = first + i / 2 * kStep + own + i % 2 * second;
+        if (k < k_end) load_shared_line(words[i / 2][i % 2], x + k);
+      }
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) {
+        if (const int at = first + i * kStep + 8 * lane; at < pitch) body(at, words[i]);
+      }
+    }
+  };
+
+  uint32_t most = 0;
+  for_each_run([&](int, const uint32_t (&words)[2][2]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) most = __vmaxu2(most, words[i / 2][i % 2] & 0x7FFF7FFF);
+  });
+  // The floor keeps the multiplier finite. A NaN reaches the sums as a token, not as a scale.
+  const float largest =
+      fmaxf(float_of(max_in_cta(max(most >> 16, most & 0xFFFF)), type), 0x1p-110f);
+  const float multiplier = 448 / largest;
+  if (threadIdx.x == 0) job.out.token_scales[token] = largest / 448;
+  for_each_run([&](int at, const uint32_t (&words)[2][2]) {
+    const auto two = [&](uint32_t word) -> uint32_t {
+      return __nv_cvt_float2_to_fp8x2(
+          {float_of(word, type) * multiplier, float_of(word >> 16, type) * multiplier},
+          __NV_SATFINITE, __NV_E4M3);
+    };
+    *reinterpret_cast<uint2*>(job.out.tokens + token * pitch + at) = {
+        two(words[0][0]) | two(words[0][1]) << 16, two(words[1][0]) | two(words[1][1]) << 16};
+  });
+}
+
+__device__ void round_rows(const Job& job, int cta) {
+  const LinearParams& p = job.p;
+  const int rows = p.batches * p.n, own = cta * kCtaRows + threadIdx.x / 8,
+            index = min(own, rows - 1);
+  const int batch = index / int(p.n), row = index % int(p.n), blocks = p.k / kBlockSize;
+  const float factor = fp8_row_factor(p.weight, batch, row, blocks);
+  if (own >= rows) return;
+  if (threadIdx.x % 8 == 0) {
+    job.out.row_factors[index] = factor;
+    job.out.row_scales[index] = read_scale(p.row_scales, batch, row) / factor;
+  }
+  if (!job.rounded_weight) return;
+#pragma unroll 4
+  for (int block = threadIdx.x % 8; block < blocks; block += 8) {
+    uint32_t codes[2];
+    load_once(codes, code_row(p.weight, batch, row) + 8 * block);
+    const uint32_t scale =
+        load_bytes<1>(scale_row(p.weight, batch, row) + scale_column(p.weight, block));
+    const Fp8Table table(__hmul2(__low2half2(scale_pair(scale)), __float2half2_rn(factor)));
+    uint4 bytes;
+    table.decode(codes[0], bytes.x, bytes.y);
+    table.decode(codes[1], bytes.z, bytes.w);
+    job.rounded_weight[int64_t(index) * blocks + block] = bytes;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) fp8_operands_kernel(const __grid_constant__ Job job) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  if (blockIdx.x < job.tokens) {
+    round_token(job, blockIdx.x);
+  } else {
+    round_rows(job, blockIdx.x - job.tokens);
+  }
+}
+
+// Lays out the workspace: rows of e4m3, the tokens' scales, the rows' factors and their scales.
+Job launch(const LinearParams& p, const Call& call, int64_t tokens, int64_t rows, int64_t pitch,
+           int64_t rounded_rows, bool permuted) {
+  CopyForms(p.weight, p.k);
+  require(tokens <= 1 << 30 && rows <= 1 << 30 && aligned_to(16, call.workspace) &&
+              call.workspace_bytes >= rounded_rows * pitch + 4 * (tokens + 2 * rows),
+          "the workspace for FP8 operands is too small, or misaligned");
+  auto* bytes = static_cast<uint8_t*>(call.workspace);
+  auto* floats = reinterpret_cast<float*>(bytes + rounded_rows * pitch);
+  const Job job{p,
+                {bytes, pitch, floats, floats + tokens, floats + tokens + rows},
+                int(tokens),
+                permuted,
+                tokens == 0 ? static_cast<uint4*>(call.workspace) : nullptr};
+  launch_dependent<fp8_operands_kernel>({unsigned(tokens + ceil_div(rows, kCtaRows)), kThreads},
+                                        call.stream, job);
+  return job;
+}
+
+// For torch's product, in the natural order of k.
+void launch_tokens(const LinearParams& p, const Call& call) {
+  launch(p, call, p.tokens, 0, p.k, p.tokens, false);
+}
+
+// With room for a multiple of 16 rows.
+void launch_weight(const LinearParams& p, const Call& call) {
+  require(p.batches == 1, "expected one batch");
+  launch(p, call, 0, p.n, p.k, ceil_div(p.n, 16) * 16, false);
+}
+
+const Registered<LinearParams> kRegistered[] = {{"fp8_tokens", launch_tokens},
+                                                {"fp8_weight", launch_weight}};
+
+}  // namespace
+
+Fp8Operands prepare_fp8_operands(const LinearParams& p, const Call& call) {
+  require(p.tokens > 0 && p.n > 0 && (p.batches == 1 || p.x.batch_stride == 0),
+          "FP8 activations need one batch of tokens");
+  return launch(p, call, p.tokens, p.batches * p.n, ceil_div(p.k, kFp8RunK) * kFp8RunK, p.tokens,
+                true)
+      .out;
+}
+
+}  // namespace nvfp4
