@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import cpu, cutlass, portable, ring, wgmma
+from . import block_scaled, cpu, cutlass, fp8, portable, ring, ring_experts, wgmma
 from .kernel import Kernel
 from .rounding import with_rounding
 
@@ -12,9 +12,12 @@ from .rounding import with_rounding
 KERNELS: list[Kernel[Any, Any, Any]] = with_rounding(
     [
         *cpu.KERNELS,
+        *block_scaled.KERNELS,
         *cutlass.KERNELS,
         *ring.KERNELS,
+        *ring_experts.KERNELS,
         *wgmma.KERNELS,
         *portable.KERNELS,
+        *fp8.KERNELS,
     ]
 )

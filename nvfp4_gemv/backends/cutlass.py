@@ -1,4 +1,4 @@
-"""The SM100 kernels (csrc/sm100). Their wrappers pad what CUTLASS cannot take as it is."""
+"""The card's SM100 kernels (csrc/sm100). Their wrappers pad what CUTLASS cannot take as it is."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _risks_a_faulting_map(tensor: torch.Tensor, grouped: bool) -> bool:
     return span < LARGE_TENSOR_BYTES and not mapped.is_contiguous()
 
 
-def _mappable(codes: torch.Tensor, grouped: bool) -> torch.Tensor:
+def mappable(codes: torch.Tensor, grouped: bool) -> torch.Tensor:
     return copy_with_k_contiguous(codes) if _risks_a_faulting_map(codes, grouped) else codes
 
 
@@ -66,7 +66,7 @@ def _arguments(product: Product, n: int, grouped: bool) -> tuple[torch.Tensor, .
         out = out.new_empty((left.batches, left.rows, n)).permute(1, 2, 0)
         if product.epilogue.beta != 0:
             _own_columns(out, product).copy_(product.epilogue.out.detach())
-    a, b = _mappable(product.a.codes, grouped), _mappable(b, grouped)
+    a, b = mappable(product.a.codes, grouped), mappable(b, grouped)
     # Blocked scales have whole bands of 128 rows. What B's extra rows hold stays in their columns.
     return a, b, _mma_scales(product.a), _mma_scales(product.b), out
 

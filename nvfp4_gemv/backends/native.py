@@ -13,16 +13,28 @@ from ..core.operands import Layer, Product
 from ..core.problems import Experts, Gemv, Linear
 from .kernel import Config, Kernel
 
+# The operator that launches each kind of problem.
+_OPERATORS = {
+    "gemv": "launch_gemv",
+    "linear": "launch_linear",
+    "experts": "launch_linear",
+    "routed": "launch_routed",
+    "groups": "launch_groups",
+    "packed": "launch_packed",
+    "packed_experts": "launch_packed",
+    "packed_groups": "launch_packed_groups",
+}
+
 # Autograd has nothing to do for a launch, but finding that out takes it most of a microsecond.
 _library = torch.library.Library("nvfp4_gemv", "IMPL")
-for _kind in ("gemv", "linear", "groups") if ARCHITECTURES else ():
-    _library.impl(f"launch_{_kind}", torch.library.fallthrough_kernel, "Autograd")
+for _operator in set(_OPERATORS.values()) if ARCHITECTURES else ():
+    _library.impl(_operator, torch.library.fallthrough_kernel, "Autograd")
 
 
 @functools.cache
-def _bound(problem: str, name: str, config: tuple[int, ...]) -> Callable[..., None]:
+def bound(problem: str, name: str, config: tuple[int, ...]) -> Callable[..., None]:
     """The operator, with the kernel and its configuration filled in."""
-    operator = getattr(ops, "launch_linear" if problem == "experts" else f"launch_{problem}")
+    operator = getattr(ops, _OPERATORS[problem])
     return functools.partial(operator.default.op, ops.bind_kernel(problem, name, config))
 
 
@@ -31,7 +43,7 @@ class GemvKernel(Kernel[Gemv, Product, Config]):
 
     def launch(self, operands: Product, config: Config) -> None:
         a, b, epilogue = operands.a, operands.b, operands.epilogue
-        _bound("gemv", self.name, config)(
+        bound("gemv", self.name, config)(
             a.codes, b.codes, a.scales, b.scales, epilogue.out, epilogue.row_scales, epilogue.alpha
         )
 
@@ -40,7 +52,7 @@ def launch_layer(
     name: str, layer: Layer, config: tuple[int, ...], workspace: torch.Tensor | None = None
 ) -> None:
     x, (_, codes, scales), epilogue, static_weight, offsets = layer
-    _bound("linear" if offsets is None else "experts", name, config)(
+    bound("linear" if offsets is None else "experts", name, config)(
         x, codes, scales, static_weight, offsets, workspace, *epilogue
     )
 
@@ -79,7 +91,7 @@ def launch_groups(
     name: str, layers: Sequence[Layer], config: tuple[int, ...], workspace: torch.Tensor | None
 ) -> None:
     """Each epilogue has only its one scale, and they share their beta."""
-    _bound("groups", name, config)(
+    bound("groups", name, config)(
         [layer.x for layer in layers],
         [layer.weight.codes for layer in layers],
         [layer.weight.scales for layer in layers],

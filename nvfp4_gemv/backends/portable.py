@@ -19,7 +19,6 @@ from .portable_tiles import GROUP_TILES, TILES, TileConfig, ranked_configs
 from .target import Target, target_of
 
 MAX_STAGED_K = 28672  # kMaxStagedK in csrc/sm80/gemv_portable.cu
-SLICED_TOKENS = 1024  # from here on, decoding the weight once costs little beside the product
 
 
 class Portable(Kernel[Any, Any, Any]):
@@ -96,13 +95,18 @@ def _tiles_for(problem: Linear, target: Target) -> list[TileConfig]:
     return ranked_configs(list(TILES.values()), [problem], target)
 
 
+def sliced_tokens(target: Target) -> int:
+    """From here on, decoding the weight once costs little beside the product."""
+    # On a B200 only torch's product reaches the full rate of the tensor cores.
+    return 256 if target.runs_folder("sm100") else 1024
+
+
 class PortableLinear(Portable):
     op = Linear.op
 
     def configs(self, problem: Linear, target: Target) -> list[TileConfig | slices.SlicesConfig]:
         tiles, sliced = _tiles_for(problem, target), slices.configs(problem)
-        # On a B200 only torch's product reaches the full rate of the tensor cores.
-        enough = SLICED_TOKENS // 4 if target.runs_folder("sm100") else SLICED_TOKENS
+        enough = sliced_tokens(target)
         if problem.tokens >= enough:
             return [*sliced, *tiles]
         return [*tiles, *sliced] if problem.tokens >= enough // 4 else [*tiles]

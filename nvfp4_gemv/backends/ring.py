@@ -6,10 +6,10 @@ import math
 from typing import Any, NamedTuple
 
 from ..core.formats import ceil_div
-from ..core.problems import Experts, Gemv, Linear
+from ..core.problems import Gemv, Linear
 from .decoding import DecodingGemm
 from .kernel import Kernel
-from .native import ExpertsKernel, GemvKernel, LinearKernel
+from .native import GemvKernel, LinearKernel
 from .portable_tiles import is_tiny
 from .target import Target
 
@@ -18,7 +18,6 @@ WARP_K = 128
 MAX_WARPS = 16
 PANEL_OCTETS = 8
 SPLIT_COST = 2.5
-SHORT_LAUNCH = 1 << 26  # values of the active experts
 
 
 class RingConfig(NamedTuple):
@@ -37,20 +36,13 @@ class TokenRingConfig(NamedTuple):
     share_tokens: bool = False
 
 
-class ExpertRingConfig(NamedTuple):
-    warps: int
-    stages: int
-    workers: int
-    tile_tokens: int
-
-
-def _is_roomy(target: Target) -> bool:
+def is_roomy(target: Target) -> bool:
     """Whether an SM holds the widest slabs, or two CTAs of half that."""
     return target.shared_bytes >= 200_000
 
 
 def max_warps(target: Target) -> int:
-    return MAX_WARPS if _is_roomy(target) else MAX_WARPS // 2
+    return MAX_WARPS if is_roomy(target) else MAX_WARPS // 2
 
 
 def ring_config(k: int, workers: int, splits: int = 1, max_warps: int = MAX_WARPS) -> RingConfig:
@@ -119,7 +111,7 @@ class RingGemv(Ring, GemvKernel[RingConfig]):
         return problem.k >= 768 and enough_rows and not target.fp4_tensor_cores
 
     def configs(self, problem: Gemv, target: Target) -> list[RingConfig]:
-        if problem.k <= 9 * WARP_K and _is_roomy(target):
+        if problem.k <= 9 * WARP_K and is_roomy(target):
             # Short rows make few warps, and a second CTA hides their latency.
             best = ring_config(problem.k, 2 * target.sm_count)._replace(stages=4)
         else:
@@ -157,14 +149,14 @@ def _best_token_ring(problem: Linear, target: Target) -> TokenRingConfig:
         ring = ring._replace(
             stages=min(ring.stages, 48 // ring.warps), workers=min(panels, ring.workers)
         )
-    elif slabs > 2 * ring.splits and _is_roomy(target):
+    elif slabs > 2 * ring.splits and is_roomy(target):
         # Tokens queue behind the weight's loads, so a short or wide slab asks for them early.
         token_slots += panel_octets <= (PANEL_OCTETS if tokens > 8 else 4)
     # Pairs are clusters, so they are a guess only where it is known how many fit.
     return TokenRingConfig(*ring, token_slots, tokens > 1 and bool(target.cluster_capacity))
 
 
-def _uneven_batches(batches: int, n: int, k: int) -> str | None:
+def uneven_batches(batches: int, n: int, k: int) -> str | None:
     if batches > 1 and k % 64 and n % 8:
         return f"N is {n} and K is {k}; kernel 'ring' expects a multiple of 8, or of 64 for K"
     return None
@@ -174,7 +166,7 @@ class RingLinear(Ring, LinearKernel[TokenRingConfig]):
     def refusal(self, problem: Linear, target: Target) -> str | None:
         if problem.tokens > MAX_TOKENS:
             return f"there are {problem.tokens} tokens; kernel 'ring' expects at most {MAX_TOKENS}"
-        return super().refusal(problem, target) or _uneven_batches(
+        return super().refusal(problem, target) or uneven_batches(
             problem.batches, problem.n, problem.k
         )
 
@@ -193,44 +185,4 @@ class RingLinear(Ring, LinearKernel[TokenRingConfig]):
         return [best, toggled, *(TokenRingConfig(*ring) for ring in plain)]
 
 
-def _expert_ring(problem: Experts, target: Target, tile_tokens: int) -> ExpertRingConfig:
-    ring = ring_config(problem.k, target.sm_count, max_warps=max_warps(target))
-    values = min(problem.tokens, problem.experts) * problem.n * problem.k
-    if tile_tokens <= 8 and _is_roomy(target) and (values <= SHORT_LAUNCH or ring.warps <= 8):
-        # Two small CTAs an SM take half the rounds, and prefetch twice the panels.
-        ring = ring_config(problem.k, 2 * target.sm_count, max_warps=8)._replace(stages=3)
-    warps = max(ring.warps, 4 if tile_tokens <= 8 else 8)
-    return ExpertRingConfig(warps, ring.stages, ring.workers, tile_tokens)
-
-
-def _is_safe(problem: Experts, tile_tokens: int) -> bool:
-    """Whether it keeps up with 16-bit weights even if one expert gets all the tokens.
-
-    That expert is then read once for each tile of them. The times are microseconds on an H100.
-    """
-    millions = problem.n * problem.k / 1e6
-    passes = ceil_div(problem.tokens, tile_tokens)
-    ours = 5 + passes * millions / (5.5 if tile_tokens <= 8 else 4.4)
-    return ours <= 1.15 * max(8 + problem.k / 320, 6 + millions / 1.4)
-
-
-class RingExperts(Ring, ExpertsKernel[ExpertRingConfig]):
-    def refusal(self, problem: Experts, target: Target) -> str | None:
-        return super().refusal(problem, target) or _uneven_batches(
-            problem.experts, problem.n, problem.k
-        )
-
-    def suits(self, problem: Experts, target: Target) -> bool:
-        tile = self.configs(problem, target)[0].tile_tokens
-        return (
-            problem.k >= 512 and problem.likely_tokens() <= MAX_TOKENS and _is_safe(problem, tile)
-        )
-
-    def configs(self, problem: Experts, target: Target) -> list[ExpertRingConfig]:
-        few = max(1, min(problem.tokens, 8))
-        is_enough = problem.likely_tokens() <= 8 and _is_safe(problem, few)
-        tiles = (few, MAX_TOKENS) if is_enough else (MAX_TOKENS, few)
-        return [_expert_ring(problem, target, tile) for tile in tiles]
-
-
-KERNELS = (RingGemv(), RingLinear(), DecodingGemm(RingLinear()), RingExperts())
+KERNELS = (RingGemv(), RingLinear(), DecodingGemm(RingLinear()))

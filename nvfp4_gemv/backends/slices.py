@@ -1,16 +1,20 @@
 """For very many tokens: decodes slices of the weight, and leaves the product to torch.
 
 Codes times block scales are exact in 16 bits. The sums come back in float32, and the epilogue
-applies the global scale to those, so the accuracy is that of the kernels.
+applies the global scale to those, so the accuracy is that of the kernels. With FP8 activations,
+both operands are rounded to e4m3 instead.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from .._native import ops, relaxed_capture
+from ..core.epilogue import Epilogue
 from ..core.formats import BLOCK, ceil_div
 from ..core.layouts import BAND_ROWS, batch_first, blocked_tiles
 from ..core.operands import Layer, Matrix
@@ -59,22 +63,69 @@ def new_scratch(beside: torch.Tensor, *shape: int, dtype: torch.dtype) -> torch.
     return beside.new_empty(shape, dtype=dtype)
 
 
-def launch(layer: Layer, config: SlicesConfig) -> None:
-    x = batch_first(layer.x.detach())[0]
-    (tokens, k), n = x.shape, layer.weight.info.rows
+def _padded(rows: int) -> int:
+    """cuBLAS wants aligned rows of sums. The padding's sums are never read."""
+    return ceil_div(rows, 16) * 16
+
+
+def _in_slices(
+    layer: Layer,
+    x: torch.Tensor,
+    config: SlicesConfig,
+    decode: Callable[[Layer], tuple[torch.Tensor, Epilogue]],
+    multiply: Callable[..., object],
+) -> None:
+    """`decode` gives a slice's padded values, and the epilogue for their sums with `x`."""
+    tokens, n = len(x), layer.weight.info.rows
     token_step = ceil_div(tokens, ceil_div(tokens, config.slice_tokens))
-    # cuBLAS is slow unless rows of sums are aligned. The padding's sums are never read.
-    widest = ceil_div(min(n, config.slice_rows), 8) * 8
-    decoded = new_scratch(x, widest, k, dtype=x.dtype)
-    scratch = new_scratch(x, token_step * widest, dtype=torch.float32)
+    scratch = new_scratch(x, token_step * _padded(min(n, config.slice_rows)), dtype=torch.float32)
     for rows in _cuts(n, config.slice_rows):
         weight = _some_rows(layer.weight, rows)
-        ops.dequantize_rows.default(weight.codes, weight.scales, None, decoded[: weight.info.rows])
-        padded = decoded[: ceil_div(weight.info.rows, 8) * 8]
+        values, epilogue = decode(Layer(layer.x, weight, layer.epilogue.part(slice(tokens), rows)))
         for some in _cuts(tokens, token_step):
-            sums = scratch[: len(x[some]) * len(padded)].view(-1, len(padded))
+            sums = scratch[: len(x[some]) * len(values)].view(-1, len(values))
             # A thread's first product makes cuBLAS's handle, which a graph's capture would forbid.
             with relaxed_capture():
-                torch.mm(x[some], padded.T, out_dtype=torch.float32, out=sums)
-            part = Layer(x[some], weight, layer.epilogue.part(some, rows))
+                multiply(x[some], values.T, out_dtype=torch.float32, out=sums)
+            part = Layer(layer.x[some], weight, epilogue.part(some, slice(0, weight.info.rows)))
             launch_layer("finish_sums", part, (), sums)
+
+
+def launch(layer: Layer, config: SlicesConfig) -> None:
+    x = batch_first(layer.x.detach())[0]
+    widest = _padded(min(layer.weight.info.rows, config.slice_rows))
+    decoded = new_scratch(x, widest, x.shape[1], dtype=x.dtype)
+
+    def decode(part: Layer) -> tuple[torch.Tensor, Epilogue]:
+        info, codes, scales = part.weight
+        ops.dequantize_rows.default(codes, scales, None, decoded[: info.rows])
+        return decoded[: _padded(info.rows)], part.epilogue
+
+    _in_slices(layer._replace(x=x), x, config, decode, torch.mm)
+
+
+def _fp8_rows(room: torch.Tensor, rows: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows of e4m3 that csrc/sm80/fp8_operands.cu has left, and the floats after them."""
+    values, floats = room[: rows * k], room[rows * k :]
+    return values.view(torch.float8_e4m3fn).view(rows, k), floats.view(torch.float32)
+
+
+def launch_fp8(layer: Layer, config: SlicesConfig) -> None:
+    x = layer.x.detach()
+    tokens, k = x.shape
+    room = new_scratch(x, tokens * (k + 4), dtype=torch.uint8)
+    launch_layer("fp8_tokens", layer, (), room)
+    rounded, token_scales = _fp8_rows(room, tokens, k)
+    widest = _padded(min(layer.weight.info.rows, config.slice_rows))
+    slice_room = new_scratch(x, widest * (k + 8), dtype=torch.uint8)
+
+    def decode(part: Layer) -> tuple[torch.Tensor, Epilogue]:
+        launch_layer("fp8_weight", part, (), slice_room)
+        rows = part.weight.info.rows
+        values, floats = _fp8_rows(slice_room, _padded(rows), k)
+        scales = {"row_scales": floats[rows : 2 * rows], "token_scales": token_scales}
+        return values, part.epilogue._replace(**scales)  # type: ignore[arg-type]
+
+    one = token_scales.new_ones(())
+    multiply = functools.partial(torch._scaled_mm, scale_a=one, scale_b=one)
+    _in_slices(layer._replace(x=x), rounded, config, decode, multiply)

@@ -1,0 +1,102 @@
+"""The ring's kernels for a mixture's experts, each of which has few tokens."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..core.formats import ceil_div
+from ..core.operands import Routed
+from ..core.problems import Experts, RoutedExperts
+from .native import ExpertsKernel, bound
+from .ring import MAX_TOKENS, Ring, is_roomy, max_warps, ring_config, uneven_batches
+from .target import Target
+
+SHORT_LAUNCH = 1 << 26  # values of the active experts
+MAX_ROUTED_PAIRS = 1024  # kMaxRoutedPairs in csrc/params.h
+PREFETCHED_BYTES = 8 << 20
+
+
+class ExpertRingConfig(NamedTuple):
+    warps: int
+    stages: int
+    workers: int
+    tile_tokens: int
+
+
+class RoutedRingConfig(NamedTuple):
+    warps: int
+    stages: int
+    workers: int
+    tile_tokens: int
+    prefetched_rows: int  # of the second product's weight
+
+
+def _expert_ring(problem: Experts, target: Target, tile_tokens: int) -> ExpertRingConfig:
+    ring = ring_config(problem.k, target.sm_count, max_warps=max_warps(target))
+    values = min(problem.tokens, problem.experts) * problem.n * problem.k
+    if tile_tokens <= 8 and is_roomy(target) and (values <= SHORT_LAUNCH or ring.warps <= 8):
+        # Two small CTAs an SM take half the rounds, and prefetch twice the panels.
+        ring = ring_config(problem.k, 2 * target.sm_count, max_warps=8)._replace(stages=3)
+    warps = max(ring.warps, 4 if tile_tokens <= 8 else 8)
+    return ExpertRingConfig(warps, ring.stages, ring.workers, tile_tokens)
+
+
+def _narrow_tile(problem: Experts) -> int:
+    return max(1, min(problem.tokens // max(1, problem.top_k), 8))
+
+
+def _is_safe(problem: Experts, tile_tokens: int) -> bool:
+    """Whether it keeps up with 16-bit weights even if one expert gets all the tokens.
+
+    That expert is then read once for each tile of them. The times are microseconds on an H100.
+    """
+    if problem.top_k and tile_tokens <= 8:
+        return True  # a token picks an expert once, so crowding only saves passes
+    millions = problem.n * problem.k / 1e6
+    passes = ceil_div(problem.tokens, tile_tokens)
+    ours = 5 + passes * millions / (5.5 if tile_tokens <= 8 else 4.4)
+    return ours <= 1.15 * max(8 + problem.k / 320, 6 + millions / 1.4)
+
+
+class RingExperts(Ring, ExpertsKernel[ExpertRingConfig]):
+    def refusal(self, problem: Experts, target: Target) -> str | None:
+        return super().refusal(problem, target) or uneven_batches(
+            problem.experts, problem.n, problem.k
+        )
+
+    def suits(self, problem: Experts, target: Target) -> bool:
+        tile = self.configs(problem, target)[0].tile_tokens
+        return (
+            problem.k >= 512 and problem.likely_tokens() <= MAX_TOKENS and _is_safe(problem, tile)
+        )
+
+    def configs(self, problem: Experts, target: Target) -> list[ExpertRingConfig]:
+        few = _narrow_tile(problem)
+        is_enough = problem.likely_tokens() <= 8 and _is_safe(problem, few)
+        tiles = (few, MAX_TOKENS) if is_enough else (MAX_TOKENS, few)
+        return [_expert_ring(problem, target, tile) for tile in tiles]
+
+
+class RoutedRing(Ring):
+    op = RoutedExperts.op
+
+    def refusal(self, problem: Experts, target: Target) -> str | None:
+        if problem.tokens > MAX_ROUTED_PAIRS:
+            return f"there are {problem.tokens} ids; the ring sorts at most {MAX_ROUTED_PAIRS}"
+        return RingExperts().refusal(problem, target)
+
+    def suits(self, problem: Experts, target: Target) -> bool:
+        return problem.k >= 512 and problem.likely_tokens() <= 8
+
+    def configs(self, problem: Experts, target: Target) -> list[RoutedRingConfig]:
+        next_row_bytes = max(1, problem.n // 2 * 9 // 16)
+        ring = _expert_ring(problem, target, _narrow_tile(problem))
+        return [RoutedRingConfig(*ring, PREFETCHED_BYTES // next_row_bytes)]
+
+    def launch(self, operands: Routed, config: RoutedRingConfig) -> None:
+        (x, (_, codes, scales), epilogue, _, offsets), ids, places, (_, *next_weight) = operands
+        launch = bound("routed", self.name, config)
+        launch(x, codes, scales, ids, offsets, places, *next_weight, *epilogue)
+
+
+KERNELS = (RingExperts(), RoutedRing())
