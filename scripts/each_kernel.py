@@ -15,11 +15,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from nvfp4_gemv.backends import portable, slices
+from nvfp4_gemv.backends import block_scaled, portable, slices
 from nvfp4_gemv.backends.portable_tiles import FLAG_BYTES, TileConfig
 from nvfp4_gemv.backends.target import target_of
-from nvfp4_gemv.core.problems import OPERATIONS
-from nvfp4_gemv.testing.cases import CASES, Scope, kernels_to_check
+from nvfp4_gemv.testing.cases import CASES, PRODUCTS, Scope, kernels_to_check
 from nvfp4_gemv.testing.configs import in_each_config
 
 # Each size comes in two or four forms, so this meets nearly every size, and every form.
@@ -38,12 +37,15 @@ def workspace_with_known_flags(config: TileConfig, beside: torch.Tensor) -> torc
 
 def scratch_of_nans(beside: torch.Tensor, *shape: int, dtype: torch.dtype) -> torch.Tensor:
     """The product reads a slice's padding. A value that is used unwritten still shows."""
-    return beside.new_full(shape, torch.nan, dtype=dtype)
+    return beside.new_full(shape, torch.nan if dtype.is_floating_point else 0xFF, dtype=dtype)
 
 
-def product_on_the_cpu(
-    x: torch.Tensor, weight: torch.Tensor, *, out_dtype: torch.dtype, out: torch.Tensor
-) -> None:
+def split_workspace(beside: torch.Tensor, size: int) -> torch.Tensor:
+    """Its counters are read before they are written, by design."""
+    return scratch_of_nans(beside, size, dtype=torch.uint8)
+
+
+def product_on_the_cpu(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, **_: Any) -> None:
     """In place of cuBLAS, in which racecheck crashes, and whose stores initcheck misses."""
     out.copy_(x.cpu().double() @ weight.cpu().double())
 
@@ -62,22 +64,23 @@ def to_gpu(tensor: torch.Tensor) -> torch.Tensor:
 
 def errors_of(op: str, kernel: str) -> Iterator[float]:
     cases = CASES[op](Scope(kernel, torch.device("cpu"), target_of(GPU), quick=True))
-    for case in itertools.islice(cases, 0, None, EVERY if op in OPERATIONS else 1):
+    for case in itertools.islice(cases, 0, None, EVERY if op in PRODUCTS else 1):
         call: Any = case.run
         arguments = tree_map_only(torch.Tensor, to_gpu, call.args)
         run = functools.partial(call.func, *arguments, **call.keywords)
-        results = (x for _, x in in_each_config(run)) if op in OPERATIONS else [run()]
+        results = (x for _, x in in_each_config(run)) if op in PRODUCTS else [run()]
         yield from (case.expected.error(result.cpu()) for result in results)
 
 
 def main(ops: list[str]) -> int:
     portable.new_workspace = workspace_with_known_flags
     slices.new_scratch = scratch_of_nans
-    torch.mm = product_on_the_cpu  # type: ignore[assignment]
+    block_scaled.new_split_workspace = split_workspace
+    torch.mm = torch._scaled_mm = product_on_the_cpu  # type: ignore[assignment]
     failed = False
     for op in ops or CASES:
         for kernel in kernels_to_check(op, GPU):
-            if kernel != "auto" or op not in OPERATIONS:
+            if kernel != "auto" or op not in PRODUCTS:
                 right = max(errors_of(op, kernel)) <= 1
                 print(f"{op}, {kernel}: {'right' if right else 'WRONG'}", flush=True)
                 failed |= not right

@@ -139,8 +139,9 @@ def find_cutlass() -> Path:
         if (folder / "cutlass/cutlass.h").is_file():
             return folder
     raise SystemExit(
-        "nvfp4_gemv: sm_100f and sm_120f need CUTLASS. Run `git submodule update --init --checkout` or "
-        f"`pip install nvidia-cutlass==4.2.0.0`, or leave them out of {ARCHS_VARIABLE}."
+        "nvfp4_gemv: sm_100f and sm_120f need CUTLASS. Run `git submodule update --init "
+        "--checkout` or `pip install nvidia-cutlass==4.2.0.0`, or leave them out of "
+        f"{ARCHS_VARIABLE}."
     )
 
 

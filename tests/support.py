@@ -9,7 +9,15 @@ import nvfp4_gemv as nv
 from nvfp4_gemv._native import EMULATED, Gpu
 from nvfp4_gemv.backends import KERNELS
 from nvfp4_gemv.backends.target import Target, target_of
-from nvfp4_gemv.core.problems import Experts, Gemm, Gemv, GroupedGemm, Linear
+from nvfp4_gemv.core.problems import (
+    Experts,
+    Gemm,
+    Gemv,
+    GroupedGemm,
+    Linear,
+    Nvfp4Experts,
+    Nvfp4Linear,
+)
 from nvfp4_gemv.dispatch import Plan
 from nvfp4_gemv.dispatch.choice import takes
 from nvfp4_gemv.ops import grouped_gemm, grouped_linear, linear, moe, product, quantized_linear
@@ -17,6 +25,7 @@ from nvfp4_gemv.ops import grouped_gemm, grouped_linear, linear, moe, product, q
 NAN_SCALE = 0x7F
 ONE_SCALE = 0x38
 EMULATED_VALUES = 5e9
+CARDS = ("cutlass_1sm", "cutlass_2sm")  # only these have a walk on the host
 B200 = Gpu(10, 0, 148, 232_448)
 
 
@@ -29,30 +38,32 @@ class Backend(NamedTuple):
 
     @property
     def is_host_walk(self):
-        return self.device == "cpu" and self.kernel.startswith("cutlass")
+        return self.device == "cpu" and self.kernel in CARDS
 
     def takes(self, k, tokens=1, n=2, batches=1):
         gemm = Gemm(tokens, max(n, tokens), k, batches)
         problems = (Gemv(1, k), gemm, GroupedGemm((gemm,)), Linear(tokens, n, k))
+        problems += (Nvfp4Linear(tokens, n, k), Nvfp4Experts(tokens, n, k, batches))
         problem = next((x for x in problems if x.op == self.op), Experts(tokens, n, k, batches))
         return takes(self.kernel, problem, target_of(torch.device(self.device)))
 
     def skip_if_too_large_to_emulate(self, values):
         """`values` counts the weights of all the test's launches."""
-        on_cutlass = "cutlass" in self.kernel or (
-            self.kernel == "auto" and "cutlass_1sm" in nv.kernels(self.op, self.device)
-        )
+        names = nv.kernels(self.op, self.device) if self.kernel == "auto" else [self.kernel]
+        on_cutlass = any("cutlass" in name for name in names)
         if EMULATED and on_cutlass and values > EMULATED_VALUES:
             pytest.skip(f"too large to emulate: {values:.1e} values on the tensor cores")
 
     def __call__(self, *args, **kwargs):
-        return getattr(nv, self.op)(*args, kernel=self.kernel, **kwargs)
+        if self.op.endswith("_nvfp4"):
+            kwargs["activations"] = "nvfp4"
+        return getattr(nv, self.op.removesuffix("_nvfp4"))(*args, kernel=self.kernel, **kwargs)
 
 
 def backend_params(op, gpu_only=False):
     names = [kernel.name for kernel in KERNELS if kernel.op == op]
     gpu = [("cuda", name, pytest.mark.gpu) for name in ("auto", *names) if name != "cpu"]
-    walks = [("cpu", name, pytest.mark.sm100_build) for name in names if "cutlass" in name]
+    walks = [("cpu", name, pytest.mark.sm100_build) for name in names if name in CARDS]
     chosen = gpu if gpu_only else [("cpu", "cpu", ()), *walks, *gpu]
     return [pytest.param((d, name), marks=marks, id=f"{d}-{name}") for d, name, marks in chosen]
 
@@ -106,6 +117,25 @@ def padded_scales(scales, byte):
 def with_padding(plain, byte):
     """The operands with blocked scales whose padding holds `byte`."""
     return plain._replace(sfa=padded_scales(plain.sfa, byte), sfb=padded_scales(plain.sfb, byte))
+
+
+def blocked_with_nans(weight):
+    """An NVFP4Tensor in blocked layout, with NaNs in its padding."""
+    scales = weight.scales if weight.scales.dim() == 2 else weight.scales.permute(1, 2, 0)
+    padded = padded_scales(scales.view(torch.uint8), NAN_SCALE)
+    return nv.NVFP4Tensor(weight.data, padded, weight.global_scale, scale_layout="blocked")
+
+
+def launched_kernels(call):
+    """The names of what a warm call runs on the GPU, copies and fills included."""
+    call()
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profile:
+        call()
+        torch.cuda.synchronize()
+    on_gpu = (x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA)
+    return [event.name for event in on_gpu]
 
 
 def capture(call):

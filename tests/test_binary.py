@@ -59,17 +59,29 @@ def test_cutlass_kernels_hold_the_block_scaled_mma(output, grouped):
         code
         for name, code in sass("100f").items()
         if "device_kernel" in name and output in name and ("GroupProblemShape" in name) == grouped
+        if "nvfp4" not in name
     ]
     found = sorted(sorted(set(re.findall(r"UTC\w*MMA[.\w]*", code))) for code in kernels)
     assert found == [["UTCOMMA.2CTA.4X"], ["UTCOMMA.4X"]]
 
 
+@pytest.mark.parametrize(
+    ("arch", "expected"),
+    [("100f", ["UTCOMMA.2CTA"] * 3 + ["UTCOMMA.4X"] * 2), ("120f", ["OMMA.SF"] * 2)],
+)
+def test_our_own_tiles_hold_the_block_scaled_mma(arch, expected):
+    kernels = [code for name, code in sass(arch).items() if re.search("device_kernel.*nvfp4", name)]
+    found = ({*re.findall(r"\b\w*MMA\.\w+", code)} for code in kernels)
+    assert sorted(name for names in found for name in names) == expected
+
+
 def test_wgmma_runs_in_the_background():
     """The assembler makes every wgmma wait if it doubts the registers, and only warns."""
     for code in kernels_named("90a", "wgmma_kernel"):
-        loops = len(set(re.findall(r"HGMMA\.(\w+)", code)))  # one for each size of tile
-        assert code.count("HGMMA") == 16 * loops > 0
-        assert len(re.findall("HGMMA.*gsb0", code)) == 4 * loops
+        loops = len(set(re.findall(r"GMMA\.(\w+)", code)))  # one for each size of tile
+        steps = 2 if "QGMMA" in code else 4  # FP8's take twice the k
+        assert len(re.findall("[HQ]GMMA", code)) == 4 * steps * loops > 0
+        assert len(re.findall("[HQ]GMMA.*gsb0", code)) == steps * loops
 
 
 @pytest.mark.parametrize("arch", ["100f", "120f"])
@@ -90,6 +102,13 @@ def test_blackwells_linear_converts_only_for_float16(arch, kernel):
         if kernel in name
     }
     assert converts == {(True, True), (False, False)}
+
+
+@pytest.mark.parametrize("arch", ["100f", "120f"])
+def test_blackwell_quantises_tokens_in_hardware(arch):
+    assert all(
+        "SATFINITE.E2M1.F32" in code for code in kernels_named(arch, "quantize_tokens_kernel")
+    )
 
 
 @pytest.mark.parametrize("arch", ["90a", "100f", "120f"])

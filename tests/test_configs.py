@@ -5,14 +5,12 @@ import torch
 from support import backend_params
 
 from nvfp4_gemv.backends.target import target_of
-from nvfp4_gemv.core.problems import OPERATIONS
-from nvfp4_gemv.dispatch import kernels
-from nvfp4_gemv.testing.cases import CASES, Scope
+from nvfp4_gemv.testing.cases import CASES, PRODUCTS, Scope, kernels_to_check
 from nvfp4_gemv.testing.configs import in_each_config
 
 NAMED = [
     (op, param.values[0][1])
-    for op in OPERATIONS
+    for op in PRODUCTS
     for param in backend_params(op, gpu_only=True)
     if param.id != "cuda-auto"
 ]
@@ -22,7 +20,7 @@ NAMED = [
 @pytest.mark.parametrize(("op", "kernel"), NAMED)
 def test_matches_float64(op, kernel):
     device = torch.device("cuda")
-    if kernel not in kernels(op, device):
+    if kernel not in kernels_to_check(op, device):
         pytest.skip(f"this GPU cannot run {kernel}")
     errors = {
         (case.label, str(choice)): case.expected.error(result)

@@ -11,8 +11,17 @@ from nvfp4_gemv.backends import KERNELS
 from nvfp4_gemv.backends.ring import ring_config
 from nvfp4_gemv.backends.slices import SlicesConfig
 from nvfp4_gemv.backends.target import Target
-from nvfp4_gemv.core.problems import Experts, Gemm, Gemv, GroupedGemm, Linear
-from nvfp4_gemv.dispatch.choice import candidates, choose
+from nvfp4_gemv.core.problems import (
+    Experts,
+    Fp8Linear,
+    Gemm,
+    Gemv,
+    GroupedGemm,
+    Linear,
+    Nvfp4Experts,
+    Nvfp4Linear,
+)
+from nvfp4_gemv.dispatch.choice import candidates, choose, choose_if_suited
 
 DEFAULT_BUILD = ("80", "90a", "100f", "120f")
 H100_CLUSTERS = (132, 66, 39, 30, 22, 17, 15, 15)
@@ -197,7 +206,7 @@ def test_the_token_ring_splits_k_to_even_out_long_rows():
 
 @pytest.mark.parametrize(
     ("major", "kernel"),
-    [(8, "portable"), (9, "wgmma"), (10, "cutlass_1sm"), (12, "portable")],
+    [(8, "portable"), (9, "wgmma"), (10, "cutlass"), (12, "cutlass")],
 )
 def test_gemms_for_each_gpu(major, kernel):
     problem = Gemm(128, 4096, 7168, blocked=True)
@@ -207,6 +216,47 @@ def test_gemms_for_each_gpu(major, kernel):
     assert name_for(GroupedGemm((problem,) * 4), gpu(major)) == kernel
     mixed = GroupedGemm((problem, replace(problem, k=48)))
     assert name_for(mixed, gpu(major)).startswith(any_k)
+
+
+@pytest.mark.parametrize(
+    ("problem", "choice"),
+    [
+        (Gemm(128, 4096, 7168), "cutlass(tile_rows=128, tile_tokens=64, splits=2)"),
+        (Gemm(1024, 4096, 4096), "cutlass_2sm(sms=2)"),
+        (Gemm(4096, 4096, 4096), "cutlass(tile_rows=256, tile_tokens=256, splits=1)"),
+        (
+            Nvfp4Linear(1, 1024, 8192, blocked=True),
+            "cutlass(tile_rows=128, tile_tokens=64, splits=8)",
+        ),
+        (Nvfp4Linear(1024, 4096, 4096), "cutlass(tile_rows=256, tile_tokens=128, splits=1)"),
+        (
+            Nvfp4Experts(64, 1536, 2048, 128, True),
+            "cutlass(tile_rows=128, tile_tokens=64, splits=1)",
+        ),
+    ],
+)
+def test_tiles_on_sm100(problem, choice):
+    assert str(choose(problem, replace(gpu(10), sm_count=148))) == choice
+
+
+def test_sm120_streams_few_tokens_and_gives_the_rest_to_its_tensor_cores():
+    for tokens, kernel in ((16, "ring"), (17, "cutlass")):
+        assert name_for(Nvfp4Linear(tokens, 4096, 4096, blocked=True), gpu(12)) == kernel
+        assert name_for(Gemm(tokens, 4096, 4096, blocked=True), gpu(12)) == kernel
+        assert name_for(Nvfp4Experts(8 * tokens, 1536, 2048, 128, True, 8), gpu(12)) == kernel
+    assert name_for(Gemm(64, 64, 64, 70000), gpu(12)) == "portable"
+
+
+@pytest.mark.parametrize(
+    ("capability", "kernel"),
+    [((8, 6), None), ((8, 9), "portable"), ((9, 0), "wgmma"), ((12, 0), "portable")],
+)
+def test_fp8_needs_its_tensor_cores_and_many_tokens(capability, kernel):
+    few, many = (
+        choose_if_suited(Fp8Linear(tokens, 4096, 4096), gpu(*capability), "auto")
+        for tokens in (64, 4096)
+    )
+    assert (few, many and many.kernel.name) == (None, kernel)
 
 
 def test_groups_of_mixed_sizes_get_the_tile_that_cuts_none():

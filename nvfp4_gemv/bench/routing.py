@@ -9,7 +9,7 @@ import torch
 from ..core.formats import ceil_div
 from ..core.tensor import NVFP4Tensor
 from ..ops.grouped_linear import grouped_linear
-from ..testing.reference import exact_linear, random_weight
+from ..testing.reference import exact_linear, expert_of, random_weight
 from . import timing
 from .linear import random_tokens
 from .suite import Row, Suite, worst
@@ -42,13 +42,11 @@ def _dense_layer(experts: int, n: int, k: int) -> torch.Tensor:
     return _layer(experts, n, k).dequantize(torch.bfloat16).mT
 
 
-def calls_on(
-    x: torch.Tensor, layer: NVFP4Tensor, offsets: list[torch.Tensor], kernel: str = "auto"
-) -> list[timing.Call]:
-    calls = [functools.partial(grouped_linear, x, layer, ends, kernel=kernel) for ends in offsets]
+def calls_on(x: torch.Tensor, layer: NVFP4Tensor, offsets: list[torch.Tensor]) -> list[timing.Call]:
+    calls = [functools.partial(grouped_linear, x, layer, ends) for ends in offsets]
     # float64 is slow, so only the last row, which is the last busy expert's.
     expert = int(offsets[0].argmax())
-    own = NVFP4Tensor(layer.data[expert], layer.scales[expert], layer.global_scale)
+    own = expert_of(layer, expert)
     timing.require_correct("grouped_linear", exact_linear(x[-1:], own), calls[0]()[-1:])
     return [*calls]
 

@@ -11,14 +11,25 @@ from typing import Any
 import torch
 
 from .._native import require_real_timings
-from ..bench import ampere, chart, decode, gemm, gemv, linear, odd_shapes, routing
+from ..bench import (
+    activations,
+    ampere,
+    chart,
+    decode,
+    gemm,
+    gemv,
+    linear,
+    mixture,
+    odd_shapes,
+    routing,
+)
 from ..bench.suite import Row, Suite, format_table
 from ..dispatch import kernels
 from .info import describe_build, describe_device
 
 SUITES = {
     name: suite
-    for module in (gemv, linear, gemm, ampere, odd_shapes, routing, decode)
+    for module in (gemv, linear, gemm, mixture, activations, ampere, odd_shapes, routing, decode)
     for name, suite in module.SUITES.items()
 }
 

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends.target import Target
+from ..backends.target import Target, target_of
 from ..core.formats import FLOAT_DTYPES, HALF_DTYPES
 from ..core.layouts import from_blocked, to_blocked
 from ..core.problems import (
     OPERATIONS,
     Experts,
+    Fp8Experts,
+    Fp8Linear,
     Gemm,
     Gemv,
     GroupedGemm,
@@ -24,18 +26,21 @@ from ..core.problems import (
     Problem,
 )
 from ..core.tensor import NVFP4Tensor
-from ..dispatch.choice import kernels, takes
+from ..dispatch.choice import kernels, kernels_on, takes
 from ..ops.grouped_gemm import grouped_gemm
 from ..ops.grouped_linear import grouped_linear
 from ..ops.linear import linear
+from ..ops.moe import moe
 from ..ops.norm import rms_norm
 from ..ops.product import gemm, gemv
 from ..ops.quantize import quantize
+from .fp8_reference import exact_fp8_linear
 from .reference import (
     Expected,
     Operands,
     exact_experts,
     exact_linear,
+    exact_moe,
     exact_norm,
     exact_values,
     exactly_rounded,
@@ -124,26 +129,27 @@ def _plain_and_gated(case: Case) -> Iterator[Case]:
 
 
 def _as_kind_takes(
-    rounds: bool, x: torch.Tensor, weight: NVFP4Tensor
+    kind: type[Problem], x: torch.Tensor, weight: NVFP4Tensor
 ) -> tuple[NVFP4Tensor, dict[str, Any], torch.Tensor]:
     """The weight and the options to pass, and the tokens that the product is then of."""
-    if not rounds:
-        return weight, {}, x
-    return weight.to_layout("blocked"), {"activations": "nvfp4"}, exactly_rounded(x)
+    if kind in (Nvfp4Linear, Nvfp4Experts):
+        return weight.to_layout("blocked"), {"activations": "nvfp4"}, exactly_rounded(x)
+    return weight, {"activations": "fp8"} if kind in (Fp8Linear, Fp8Experts) else {}, x
 
 
 def _linear_cases(scope: Scope, kind: type[Linear] = Linear) -> Iterator[Case]:
     kernel, device, _, quick = scope
+    exact = exact_fp8_linear if kind is Fp8Linear else exact_linear
     for tokens, n, k in _SMALL_LINEAR + ([] if quick else _LARGE_LINEAR):
         if not scope.takes(kind(tokens, n, k)):
             continue
         weight = random_weight((n, k), device, per_row=True)
         for dtype in HALF_DTYPES:
             x, bias = random_values((tokens, k), dtype, device), random_values((n,), dtype, device)
-            given, options, values = _as_kind_takes(kind is Nvfp4Linear, x, weight)
+            given, options, values = _as_kind_takes(kind, x, weight)
             run = functools.partial(linear, x, given, bias, kernel=kernel, **options)
             label = f"tokens={tokens} N={n} K={k} {dtype}"
-            yield from _plain_and_gated(Case(label, run, exact_linear(values, weight, bias)))
+            yield from _plain_and_gated(Case(label, run, exact(values, weight, bias)))
 
 
 _GEMM_ALPHA = safe_alpha(4096)
@@ -207,6 +213,7 @@ _LARGE_EXPERTS = [((1, 0, 0, 0) * 8, 1536, 2048), ((300, 17, 0, 129), 2048, 4096
 
 def _expert_cases(scope: Scope, kind: type[Experts] = Experts) -> Iterator[Case]:
     kernel, device, _, quick = scope
+    product = exact_fp8_linear if kind is Fp8Experts else exact_linear
     for counts, n, k in _SMALL_EXPERTS + ([] if quick else _LARGE_EXPERTS):
         if not scope.takes(kind(sum(counts), n, k, len(counts))):
             continue
@@ -214,10 +221,37 @@ def _expert_cases(scope: Scope, kind: type[Experts] = Experts) -> Iterator[Case]
         offsets = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
         for dtype in HALF_DTYPES:
             x = random_values((sum(counts) + 2, k), dtype, device)
-            given, options, values = _as_kind_takes(kind is Nvfp4Experts, x, weight)
+            given, options, values = _as_kind_takes(kind, x, weight)
             run = functools.partial(grouped_linear, x, given, offsets, kernel=kernel, **options)
             label = f"tokens={counts} N={n} K={k} {dtype}"
-            yield from _plain_and_gated(Case(label, run, exact_experts(values, weight, offsets)))
+            expected = exact_experts(values, weight, offsets, product)
+            yield from _plain_and_gated(Case(label, run, expected))
+
+
+# T, top_k, E, H, I, and the activation.
+_MIXTURES = [
+    (1, 2, 4, 512, 96, "silu"),
+    (9, 3, 11, 1088, 64, "gelu_tanh"),
+    (150, 2, 3, 256, 160, "relu2"),
+    (5, 2, 3, 48, 16, "silu"),
+]
+
+
+def _moe_cases(scope: Scope) -> Iterator[Case]:
+    kernel, device, _, _ = scope
+    for (tokens, top_k, experts, h, i, activation), dtype in itertools.product(
+        _MIXTURES, HALF_DTYPES
+    ):
+        if not all(scope.takes(Experts(tokens * top_k, h, k, experts)) for k in (h, i)):
+            continue
+        up = random_weight((experts, i if activation == "relu2" else 2 * i, h), device)
+        down = random_weight((experts, h, i), device, 1, per_row=True)
+        weights = random_values((tokens, top_k), torch.float32, device)
+        ids = (weights.abs() * 1000).long() % (experts + 1) - 1
+        arguments = (random_values((tokens, h), dtype, device), up, down, ids, weights)
+        run = functools.partial(moe, *arguments, activation=activation, kernel=kernel)
+        label = f"tokens={tokens} H={h} I={i} {activation} {dtype}"
+        yield Case(label, run, exact_moe(*arguments, activation))
 
 
 def _round_trip(x: torch.Tensor) -> torch.Tensor:
@@ -250,11 +284,21 @@ CASES: dict[str, Callable[[Scope], Iterator[Case]]] = {
     Experts.op: _expert_cases,
     Nvfp4Linear.op: functools.partial(_linear_cases, kind=Nvfp4Linear),
     Nvfp4Experts.op: functools.partial(_expert_cases, kind=Nvfp4Experts),
+    Fp8Linear.op: functools.partial(_linear_cases, kind=Fp8Linear),
+    Fp8Experts.op: functools.partial(_expert_cases, kind=Fp8Experts),
+    "moe": _moe_cases,
     "conversions": _conversion_cases,
     "rms_norm": _norm_cases,
 }
 
 
+# Each call of these is one product, which `in_each_config` can vary.
+PRODUCTS = (*OPERATIONS, Fp8Linear.op, Fp8Experts.op)
+
+
 def kernels_to_check(op: str, device: torch.device) -> list[str]:
-    """The conversions and the norm offer no choice."""
-    return kernels(op, device) if op in OPERATIONS else ["auto"]
+    if op in (Fp8Linear.op, Fp8Experts.op):  # "auto" may take the exact path instead
+        return list(kernels_on(op, target_of(device)))
+    if op in (*OPERATIONS, "moe"):
+        return kernels(Experts.op if op == "moe" else op, device)
+    return ["auto"]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -38,12 +39,11 @@ class Expected(NamedTuple):
         shares = (result.double() - values).abs() / bound
         return float(shares.nan_to_num(nan=math.inf, posinf=math.inf).max())
 
-    def gated(self) -> Expected:
-        """`silu(gate) * value` for pairs of columns. SiLU's slope stays under 1.1."""
-        gate, value = self.values[..., 0::2], self.values[..., 1::2]
+    def gated(self, function: Callable[..., torch.Tensor] = torch.nn.functional.silu) -> Expected:
+        """`function(gate) * value` for pairs of columns. SiLU's slope stays under 1.1."""
+        gate, value = function(self.values[..., 0::2]), self.values[..., 1::2]
         gate_sizes, value_sizes = self.magnitudes[..., 0::2], self.magnitudes[..., 1::2]
-        silu = gate * gate.sigmoid()
-        return Expected(silu * value, 1.1 * gate_sizes * value.abs() + silu.abs() * value_sizes)
+        return Expected(gate * value, 1.1 * gate_sizes * value.abs() + gate.abs() * value_sizes)
 
 
 def _minifloat(bits: int, mantissa_bits: int, bias: int) -> float:
@@ -149,18 +149,58 @@ def exact_linear(
     return Expected((scale * values).T + offset, (scale.abs() * magnitudes).T + offset.abs())
 
 
-def exact_experts(x: torch.Tensor, weight: NVFP4Tensor, offsets: torch.Tensor) -> Expected:
+def expert_of(weight: NVFP4Tensor, expert: int) -> NVFP4Tensor:
+    scales = weight.scale_or_one().expand(*weight.shape[:2], 1)
+    return NVFP4Tensor(weight.data[expert], weight.scales[expert], scales[expert])
+
+
+def exact_experts(
+    x: torch.Tensor,
+    weight: NVFP4Tensor,
+    offsets: torch.Tensor,
+    product: Callable[[torch.Tensor, NVFP4Tensor], Expected] = exact_linear,
+) -> Expected:
     """[T, N], for offsets that rise and stay within T."""
-    experts, n, _ = weight.shape
-    expected = Expected(*x.new_zeros((2, len(x), n), dtype=torch.float64))
-    scales = weight.scale_or_one().expand(experts, n, 1)
+    expected = Expected(*x.new_zeros((2, len(x), weight.shape[1]), dtype=torch.float64))
     for expert, (begin, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
         if end > begin:
-            own = NVFP4Tensor(weight.data[expert], weight.scales[expert], scales[expert])
-            expected.values[begin:end], expected.magnitudes[begin:end] = exact_linear(
-                x[begin:end], own
-            )
+            part = product(x[begin:end], expert_of(weight, expert))
+            expected.values[begin:end], expected.magnitudes[begin:end] = part
     return expected
+
+
+def _activated(sums: Expected, activation: str) -> Expected:
+    if activation == "relu2":
+        positive = sums.values.relu()
+        return Expected(positive**2, 2 * (positive + 2.0**-18 * sums.magnitudes) * sums.magnitudes)
+    gelu = functools.partial(torch.nn.functional.gelu, approximate="tanh")
+    return sums.gated(gelu) if activation == "gelu_tanh" else sums.gated()
+
+
+def exact_moe(
+    x: torch.Tensor,
+    gate_up: NVFP4Tensor,
+    down: NVFP4Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    activation: str = "silu",
+) -> Expected:
+    """[T, H]. Both products round to the dtype of `x`, so the magnitudes carry that too."""
+    info = torch.finfo(x.dtype)
+
+    def rounded(exact: Expected) -> torch.Tensor:
+        return exact.magnitudes + 2.0**17 * info.eps * exact.values.abs().clamp(min=info.tiny)
+
+    total = Expected(*x.new_zeros((2, *x.shape), dtype=torch.float64))
+    for expert in set(ids.flatten().tolist()) & set(range(len(down.data))):
+        tokens, slots = (ids == expert).nonzero().T
+        hidden = _activated(exact_linear(x[tokens], expert_of(gate_up, expert)), activation)
+        own, factors = expert_of(down, expert), weights[tokens, slots, None].double()
+        result = exact_linear(hidden.values, own)
+        magnitudes = rounded(result) + exact_linear(rounded(hidden), own).magnitudes
+        total.values.index_add_(0, tokens, factors * result.values)
+        total.magnitudes.index_add_(0, tokens, factors.abs() * magnitudes)
+    return total
 
 
 def exact_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> Expected:

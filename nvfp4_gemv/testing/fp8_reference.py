@@ -1,0 +1,36 @@
+"""What `activations="fp8"` makes of its operands, in float64. docs/api.md states the bound."""
+
+from __future__ import annotations
+
+import torch
+
+from ..core.tensor import NVFP4Tensor
+from .reference import Expected, exact_values
+
+# FP8 tensor cores keep fewer bits of a sum than float32. `Expected` allows 2^-18 of the magnitudes.
+_SUM_SLACK = 2.0**11
+
+
+def _e4m3(values: torch.Tensor) -> torch.Tensor:
+    return values.float().clamp(-448, 448).to(torch.float8_e4m3fn).double()
+
+
+def fp8_tokens(x: torch.Tensor) -> torch.Tensor:
+    largest = x.float().abs().amax(-1, keepdim=True).clamp(min=2.0**-110)
+    return _e4m3(x.float() * (torch.full_like(largest, 448) / largest)) * largest.double() / 448
+
+
+def fp8_weight(weight: NVFP4Tensor) -> torch.Tensor:
+    scales = weight.scales.view(torch.float8_e4m3fn).double()
+    factors = (448 / (6 * scales.amax(-1, keepdim=True).clamp(min=2.0**-9))).log2().floor().exp2()
+    values = _e4m3(exact_values(weight.data, weight.scales) * factors)
+    return values / factors * weight.scale_or_one().double()
+
+
+def exact_fp8_linear(
+    x: torch.Tensor, weight: NVFP4Tensor, bias: torch.Tensor | None = None
+) -> Expected:
+    tokens, values = fp8_tokens(x), fp8_weight(weight)
+    offset = tokens.new_zeros(()) if bias is None else bias.double()
+    magnitudes = _SUM_SLACK * tokens.abs() @ values.abs().T + offset.abs()
+    return Expected(tokens @ values.T + offset, magnitudes)

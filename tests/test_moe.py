@@ -1,0 +1,164 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support import (
+    assert_accurate,
+    assert_same_bits_over_runs,
+    blocked_with_nans,
+    capture,
+    copy_late,
+    launched_kernels,
+)
+
+import nvfp4_gemv as nv
+from nvfp4_gemv.testing.reference import exact_moe, random_values, random_weight
+
+
+def mixture(device, tokens, top_k, experts, h, i, dtype=torch.bfloat16, gated=True):
+    weights, ids = random_values((tokens, experts), torch.float32, device).softmax(-1).topk(top_k)
+    up = random_weight((experts, i * (1 + gated), h), device, per_row=True)
+    down = random_weight((experts, h, i), device, 1)
+    return [random_values((tokens, h), dtype, device), up, down, ids, weights]
+
+
+def assert_right(result, arguments, activation="silu"):
+    expected = exact_moe(*arguments, activation)
+    assert (result.shape, result.dtype) == (arguments[0].shape, arguments[0].dtype)
+    assert_accurate(result, expected)
+    # The bound adds up every rounding's worst case, so the whole is held to a tighter one.
+    floor = torch.finfo(result.dtype).tiny * result.numel() ** 0.5
+    assert (result - expected.values).norm() <= 0.01 * expected.values.norm() + floor
+
+
+@settings(
+    max_examples=40,
+    deadline=None,
+    derandomize=True,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+@given(data=st.data())
+def test_matches_float64_under_any_routing(experts_backend, data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    device, experts = experts_backend.device, pick(1, 3, 8, 33)
+    tokens, top_k, activation = (
+        pick(0, 1, 2, 7, 40),
+        pick(1, 2, 5),
+        pick("silu", "gelu_tanh", "relu2"),
+    )
+    h, i = pick((64, 32), (544, 96), (128, 512), (48, 80))
+    if not (experts_backend.takes(h) and experts_backend.takes(i)):
+        h, i = 96, 64
+    dtype, id_dtype = pick(torch.bfloat16, torch.float16), pick(torch.int32, torch.int64)
+    x, up, down, *_ = mixture(device, tokens, 1, experts, h, i, dtype, activation != "relu2")
+    strays = [experts, torch.iinfo(id_dtype).min, torch.iinfo(id_dtype).max]
+    some_id = st.integers(-1, pick(0, experts - 1)) | st.sampled_from(strays)
+    ids = data.draw(st.lists(some_id, min_size=tokens * top_k, max_size=tokens * top_k))
+    ids = torch.tensor(ids, dtype=id_dtype, device=device).view(top_k, tokens).T
+    weights = random_values((tokens, top_k), pick(dtype, torch.float32, torch.float64), device)
+    stored = map(blocked_with_nans, (up, down)) if pick(False, True) else (up, down)
+    result = nv.moe(x, *stored, ids, weights, activation=activation, kernel=experts_backend.kernel)
+    assert_right(result, (x, up, down, ids, weights), activation)
+
+
+def test_a_stray_ids_weight_is_never_read(device):
+    arguments = mixture(device, 4, 2, 3, 512, 32)
+    arguments[3][1:, 0], arguments[4][1:, 0] = -1, torch.nan
+    assert_right(nv.moe(*arguments), arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "experts"), [(1, 16), (32, 128), (128, 256), (700, 16), (3000, 64)]
+)
+def test_model_sizes_give_the_same_bits_over_runs(tokens, experts):
+    arguments = mixture("cuda", tokens, 8, experts, 1024, 512)
+    assert_right(nv.moe(*arguments), arguments)
+    assert_same_bits_over_runs(lambda: nv.moe(*arguments), runs=200)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [3, 200])
+def test_follows_late_ids_and_those_of_a_graph(tokens):
+    arguments = mixture("cuda", tokens, 2, 8, 512, 64)
+    graph, result = capture(lambda: nv.moe(*arguments))
+    ids = arguments[3]
+    for _ in range(3):
+        copy_late(ids, (ids * 3 + 2) % 9 - 1)
+        eager = nv.moe(*arguments)
+        graph.replay()
+        assert_right(eager, arguments)
+        assert torch.equal(result, eager)
+
+
+@pytest.mark.gpu
+def test_few_tokens_are_neither_sorted_nor_gathered():
+    if "ring" not in nv.kernels("grouped_linear", "cuda"):
+        pytest.skip("only the ring finds its own rows")
+    arguments = mixture("cuda", 4, 8, 32, 1024, 512)
+    first, second, third = launched_kernels(lambda: nv.moe(*arguments))
+    assert "routed_ring" in first and "experts_ring" in second and "weighted_sums" in third
+
+
+def by_hand(x, up, down, ids, weights, activations, scales, kernel):
+    order = ids.flatten().argsort(stable=True)
+    offsets = ids.flatten().bincount(minlength=len(up.data)).cumsum(0, dtype=torch.int32)
+    options = {"activations": activations, "kernel": kernel}
+    rows = x[order // ids.shape[1]]
+    rows = nv.grouped_linear(rows, up, offsets, gated=True, input_scale=scales[0], **options)
+    rows = nv.grouped_linear(rows, down, offsets, input_scale=scales[1], **options)
+    return (rows[order.argsort()].view(*ids.shape, -1).double() * weights[..., None]).sum(1)
+
+
+def test_nvfp4_activations_round_before_both_products(w4a4_experts_backend):
+    device, kernel = w4a4_experts_backend.device, w4a4_experts_backend.kernel
+    arguments = mixture(device, 50, 2, 4, 256, 96)
+    for scales in ((None, None), (0.002, torch.tensor([0.01, 0.02, 0.03, 0.04], device=device))):
+        result = nv.moe(*arguments, activations="nvfp4", input_scales=scales, kernel=kernel)
+        expected = by_hand(*arguments, "nvfp4", scales, kernel)
+        assert (result - expected).norm() < 0.01 * expected.norm()
+        assert (result - nv.moe(*arguments)).norm() > 0.05 * expected.norm()
+
+
+@pytest.mark.gpu
+def test_fp8_activations_reach_both_products():
+    arguments = mixture("cuda", 600, 2, 4, 1024, 1024)
+    expected = by_hand(*arguments, "fp8", (None, None), "auto")
+    assert (nv.moe(*arguments, activations="fp8") - expected).norm() < 0.005 * expected.norm()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("activations", [None, "nvfp4"])
+def test_compiles_whole(device, activations):
+    def run(x, up, down, ids, weights, dense):
+        mixed = nv.moe(x, up, down, ids, weights, activations=activations)
+        return nv.linear(mixed, dense, activations=activations)
+
+    torch.compiler.reset()
+    arguments = [*mixture(device, 3, 2, 4, 64, 32), random_weight((8, 64), device)]
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(*arguments), run(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"x": torch.zeros(1, 3, 64).half()}, ValueError, r"expected \[T, 64\]"),
+        ({"down": random_weight((4, 64, 16), "cpu")}, ValueError, r"expected \[4, 64, 32\]"),
+        ({"activation": "relu2"}, ValueError, "the activation has no gate"),
+        ({"activation": "gelu"}, ValueError, "expected one of silu, gelu_tanh, relu2"),
+        ({"expert_ids": torch.zeros(3, 2)}, TypeError, "expert_ids must be"),
+        ({"expert_ids": torch.zeros(2, 2).long()}, ValueError, r"expected \[3, top_k\]"),
+        ({"expert_weights": torch.zeros(3, 1)}, ValueError, r"expected \[3, 2\], as expert_ids"),
+        ({"expert_weights": torch.zeros(3, 2).long()}, TypeError, "of a float dtype"),
+        ({"input_scales": 1.0}, TypeError, "input_scales must be a pair"),
+        ({"kernel": "ring"}, ValueError, "kernel is 'ring'"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    names = ("x", "gate_up", "down", "expert_ids", "expert_weights")
+    good = dict(zip(names, mixture("cpu", 3, 2, 4, 64, 32), strict=True))
+    with pytest.raises(error, match=message):
+        nv.moe(**good | change)
