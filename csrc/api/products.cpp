@@ -1,6 +1,7 @@
 // The operators that launch registered kernels (common/registry.h). Tensors are batch last.
 #include "api/tensors.h"
 #include "common/registry.h"
+#include "sm80/single_tokens.h"
 #include "sm90a/linear_wgmma.h"
 
 namespace nvfp4::api {
@@ -16,6 +17,7 @@ int64_t bind_kernel(std::string problem, std::string name, std::vector<int64_t> 
       {"experts", Registered<ExpertParams>::bind},
       {"groups", Registered<Groups>::bind},
       {"routed", Registered<RoutedParams>::bind},
+      {"mixture", Registered<MixtureParams>::bind},
       {"packed", Registered<PackedParams>::bind},
       {"packed_experts", Registered<PackedExpertParams>::bind},
       {"packed_groups", Registered<PackedGroups>::bind}};
@@ -91,6 +93,25 @@ void launch_routed(int64_t kernel, Tensor x, Tensor codes, Tensor scales, Tensor
          x);
 }
 
+void launch_mixture(int64_t kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes,
+                    Tensor up_scales, MaybeTensor up_row_scales, Tensor down_codes,
+                    Tensor down_scales, MaybeTensor down_row_scales, Tensor hidden, Tensor out,
+                    bool gated, int64_t activation) {
+  MixtureParams p{};
+  p.routing = routing_ids(ids, x);
+  p.first = linear_params(x, up_codes, up_scales, hidden, gated, true, p.routing.top_k);
+  set_epilogue(p.first, hidden, 1, up_row_scales, {}, {}, 0, activation);
+  p.second = linear_params(torch::stable::narrow(hidden, 0, 0, x.size(0)), down_codes, down_scales,
+                           out, false, true);
+  set_epilogue(p.second, out, 1, down_row_scales, {}, {}, 0, 0);
+  require_same_device(x, weights);
+  require(p.first.batches == p.second.batches && p.first.x.type == p.second.x.type &&
+              compact_bytes(weights) == ids.numel() * int64_t(weights.element_size()),
+          "expected the same experts in both weights, and a factor for each id");
+  p.weights = {weights.const_data_ptr(), float_type(weights)};
+  launch(kernel, p, x);
+}
+
 // `params_of(i)` gives group i's, which then gets its one factor.
 template <class ParamsOf>
 void launch_each(int64_t kernel, const Tensors& out, const Tensors& alpha_tensors,
@@ -153,6 +174,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
       "launch_routed(int kernel, Tensor x, Tensor codes, Tensor scales, Tensor ids, "
       "Tensor(b!) offsets, Tensor(c!) places, Tensor next_codes, Tensor "
       "next_scales, " NVFP4_EPILOGUE);
+  m.def(
+      "launch_mixture(int kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes, "
+      "Tensor up_scales, Tensor? up_row_scales, Tensor down_codes, Tensor down_scales, "
+      "Tensor? down_row_scales, Tensor(b!) hidden, Tensor(a!) out, bool gated, int activation) -> ()");
   m.def("launch_groups(int kernel, Tensor[] x, " NVFP4_GROUPS);
   m.def("launch_packed_groups(int kernel, Tensor[] x_codes, Tensor[] x_scales, " NVFP4_GROUPS);
   m.def("cluster_capacity(int device, int size) -> int");
@@ -163,6 +188,7 @@ STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
   m.impl("launch_linear", TORCH_BOX(&launch_linear));
   m.impl("launch_packed", TORCH_BOX(&launch_packed));
   m.impl("launch_routed", TORCH_BOX(&launch_routed));
+  m.impl("launch_mixture", TORCH_BOX(&launch_mixture));
   m.impl("launch_groups", TORCH_BOX(&launch_groups));
   m.impl("launch_packed_groups", TORCH_BOX(&launch_packed_groups));
 }

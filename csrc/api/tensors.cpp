@@ -225,14 +225,20 @@ int32_t* int32s(const Tensor& tensor, int64_t count, const Tensor& beside) {
   return static_cast<int32_t*>(tensor.data_ptr());
 }
 
-Routing routing(const Tensor& ids, const Tensor& offsets, const Tensor& places, const Tensor& x) {
+Routing routing_ids(const Tensor& ids, const Tensor& x) {
   require_same_device(ids, x);
   const bool wide = ids.scalar_type() == ScalarType::Long;
   require((wide || ids.scalar_type() == ScalarType::Int) && ids.is_contiguous() && ids.dim() == 2 &&
               ids.size(0) == x.size(0) && ids.numel() <= 1 << 30,
           "expected compact int32 or int64 ids, with a row for each token");
-  return {ids.const_data_ptr(), wide, int(ids.size(1)), int32s(offsets, offsets.numel(), x),
-          int32s(places, ids.numel(), x)};
+  return {ids.const_data_ptr(), wide, int(ids.size(1))};
+}
+
+Routing routing(const Tensor& ids, const Tensor& offsets, const Tensor& places, const Tensor& x) {
+  Routing result = routing_ids(ids, x);
+  result.offsets = int32s(offsets, offsets.numel(), x);
+  result.places = int32s(places, ids.numel(), x);
+  return result;
 }
 
 DequantizeParams dequantize_params(const Tensor& codes, const Tensor& scales,

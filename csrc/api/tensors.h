@@ -76,6 +76,7 @@ PackedParams packed_params(const Tensor& x_codes, const Tensor& x_scales, const 
 // Compact, with that many elements.
 int32_t* int32s(const Tensor& tensor, int64_t count, const Tensor& beside);
 
+Routing routing_ids(const Tensor& ids, const Tensor& x);
 Routing routing(const Tensor& ids, const Tensor& offsets, const Tensor& places, const Tensor& x);
 
 DequantizeParams dequantize_params(const Tensor& codes, const Tensor& scales,

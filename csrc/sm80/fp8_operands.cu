@@ -1,6 +1,6 @@
 // Operands for FP8 tensor cores.
 //
-// A CTA takes one token, and reads it twice: for its largest magnitude, and to round it. A lane
+// A CTA takes one token, finds its largest magnitude, and then rounds it from registers. A lane
 // writes eight bytes of each run of 256. Further CTAs take 32 rows of the weight each, with eight
 // lanes for a row. They find its factor (common/fp8.cuh), and round it too if torch is to multiply.
 #include "sm80/fp8_operands.h"
@@ -16,6 +16,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kCtaRows = kThreads / 8;
+constexpr int kStep = kThreads / 32 * kFp8RunK;
 
 struct Job {
   LinearParams p;
@@ -25,49 +26,55 @@ struct Job {
   uint4* rounded_weight;  // compact, or null
 };
 
+template <FloatType kType, int kRuns>
 __device__ void round_token(const Job& job, int64_t token) {
-  const FloatType type = job.p.x.type;
   const auto* x = static_cast<const uint16_t*>(job.p.x.data) + token * job.p.x.row_stride;
   const int lane = threadIdx.x % 32, k_end = job.p.k, pitch = job.out.pitch;
   const int own = job.permuted ? lane % 2 * 128 + lane / 16 * 64 + lane % 16 / 2 * 4 : 8 * lane;
   const int second = job.permuted ? 32 : 4;
-  // Four runs' loads are in flight at a time.
-  const auto for_each_run = [&](auto body) {
-    constexpr int kRuns = 4, kStep = kThreads / 32 * kFp8RunK;
-#pragma unroll 1
-    for (int first = threadIdx.x / 32 * kFp8RunK; first < pitch; first += kRuns * kStep) {
-      uint32_t words[kRuns][2][2] = {};
+  // A pass has kRuns runs' loads in flight. The last one's values stay for the rounding.
+  constexpr int kPass = kRuns * kStep;
+  uint32_t words[kRuns][2][2];
+  const auto load = [&](int first) {
 #pragma unroll
-      for (int i = 0; i < 2 * kRuns; ++i) {
-        const int k = first + i / 2 * kStep + own + i % 2 * second;
-        if (k < k_end) load_shared_line(words[i / 2][i % 2], x + k);
-      }
-#pragma unroll
-      for (int i = 0; i < kRuns; ++i) {
-        if (const int at = first + i * kStep + 8 * lane; at < pitch) body(at, words[i]);
-      }
+    for (int i = 0; i < 2 * kRuns; ++i) {
+      const int k = first + i / 2 * kStep + own + i % 2 * second;
+      words[i / 2][i % 2][0] = words[i / 2][i % 2][1] = 0;
+      if (k < k_end) load_shared_line(words[i / 2][i % 2], x + k);
     }
   };
 
   uint32_t most = 0;
-  for_each_run([&](int, const uint32_t (&words)[2][2]) {
+  int first = threadIdx.x / 32 * kFp8RunK;
+#pragma unroll 1
+  for (;; first += kPass) {
+    load(first);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) most = __vmaxu2(most, words[i / 2][i % 2] & 0x7FFF7FFF);
-  });
+    for (int i = 0; i < 4 * kRuns; ++i) most = __vmaxu2(most, words[i / 4][i / 2 % 2][i % 2] & 0x7FFF7FFF);
+    if (first + kPass >= pitch) break;
+  }
   // The floor keeps the multiplier finite. A NaN reaches the sums as a token, not as a scale.
   const float largest =
-      fmaxf(float_of(max_in_cta(max(most >> 16, most & 0xFFFF)), type), 0x1p-110f);
+      fmaxf(float_of(max_in_cta(max(most >> 16, most & 0xFFFF)), kType), 0x1p-110f);
   const float multiplier = 448 / largest;
   if (threadIdx.x == 0) job.out.token_scales[token] = largest / 448;
-  for_each_run([&](int at, const uint32_t (&words)[2][2]) {
-    const auto two = [&](uint32_t word) -> uint32_t {
-      return __nv_cvt_float2_to_fp8x2(
-          {float_of(word, type) * multiplier, float_of(word >> 16, type) * multiplier},
-          __NV_SATFINITE, __NV_E4M3);
-    };
-    *reinterpret_cast<uint2*>(job.out.tokens + token * pitch + at) = {
-        two(words[0][0]) | two(words[0][1]) << 16, two(words[1][0]) | two(words[1][1]) << 16};
-  });
+  const auto two = [&](uint32_t word) -> uint32_t {
+    return __nv_cvt_float2_to_fp8x2(
+        {float_of(word, kType) * multiplier, float_of(word >> 16, kType) * multiplier},
+        __NV_SATFINITE, __NV_E4M3);
+  };
+#pragma unroll 1
+  for (;; load(first)) {
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      const int at = first + i * kStep + 8 * lane;
+      if (at >= pitch) break;
+      *reinterpret_cast<uint2*>(job.out.tokens + token * pitch + at) = {
+          two(words[i][0][0]) | two(words[i][0][1]) << 16,
+          two(words[i][1][0]) | two(words[i][1][1]) << 16};
+    }
+    if ((first -= kPass) < 0) break;
+  }
 }
 
 __device__ void round_rows(const Job& job, int cta) {
@@ -96,13 +103,18 @@ __device__ void round_rows(const Job& job, int cta) {
   }
 }
 
+template <int kRuns>
 __global__ void __launch_bounds__(kThreads) fp8_operands_kernel(const __grid_constant__ Job job) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
-  if (blockIdx.x < job.tokens) {
-    round_token(job, blockIdx.x);
+  // The rows go first, since they take longest.
+  const int row_ctas = gridDim.x - job.tokens;
+  if (blockIdx.x < row_ctas) {
+    round_rows(job, blockIdx.x);
+  } else if (job.p.x.type == FloatType::kFloat16) {
+    round_token<FloatType::kFloat16, kRuns>(job, blockIdx.x - row_ctas);
   } else {
-    round_rows(job, blockIdx.x - job.tokens);
+    round_token<FloatType::kBFloat16, kRuns>(job, blockIdx.x - row_ctas);
   }
 }
 
@@ -120,7 +132,8 @@ Job launch(const LinearParams& p, const Call& call, int64_t tokens, int64_t rows
                 int(tokens),
                 permuted,
                 tokens == 0 ? static_cast<uint4*>(call.workspace) : nullptr};
-  launch_dependent<fp8_operands_kernel>({unsigned(tokens + ceil_div(rows, kCtaRows)), kThreads},
+  const auto launcher = pitch <= 2 * kStep ? launch_dependent<fp8_operands_kernel<2>, Job> : launch_dependent<fp8_operands_kernel<8>, Job>;
+  launcher({unsigned(tokens + ceil_div(rows, kCtaRows)), kThreads},
                                         call.stream, job);
   return job;
 }

@@ -19,6 +19,7 @@ _OPERATORS = {
     "linear": "launch_linear",
     "experts": "launch_linear",
     "routed": "launch_routed",
+    "mixture": "launch_mixture",
     "groups": "launch_groups",
     "packed": "launch_packed",
     "packed_experts": "launch_packed",

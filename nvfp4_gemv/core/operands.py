@@ -84,3 +84,12 @@ class Routed(NamedTuple):
     ids: torch.Tensor
     places: torch.Tensor
     next_weight: Matrix  # which it may prefetch
+
+
+class MixtureOperands(NamedTuple):
+    """For all of `moe`. `first` writes a row for each id, in their order, and `second` the result."""
+
+    first: Layer
+    second: Layer
+    ids: torch.Tensor
+    weights: torch.Tensor

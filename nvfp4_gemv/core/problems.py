@@ -107,7 +107,16 @@ class RoutedExperts(Experts):
     op = "moe"
 
 
-Problem = Gemv | Gemm | GroupedGemm | Linear | Experts
+@dataclass(frozen=True)
+class Mixture:
+    """All of `moe`."""
+
+    op: ClassVar[str] = "mixture"
+    first: Experts
+    second: Experts
+
+
+Problem = Gemv | Gemm | GroupedGemm | Linear | Experts | Mixture
 ROUNDED_KINDS: dict[tuple[str, str], type[Linear | Experts]] = {
     (Linear.op, "nvfp4"): Nvfp4Linear,
     (Linear.op, "fp8"): Fp8Linear,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 
 from .._native import has_kernels, ops
-from .formats import CHUNK_VALUES, FLOAT_DTYPES
+from .formats import CHUNK_VALUES
 
 
 def sort_tokens(
@@ -31,11 +31,9 @@ def sort_tokens(
 
 def weighted_sums(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Each token's rows times their weights, added in float32 and in the order of its ids."""
-    if weights.dtype not in FLOAT_DTYPES:
-        weights = weights.float()
     out = rows.new_empty((len(places), rows.shape[1]))
     if has_kernels(rows):
-        ops.weighted_sums.default(rows, places, weights.contiguous(), out)
+        ops.weighted_sums.default(rows, places, weights, out)
         return out
     step = max(1, CHUNK_VALUES // (places.shape[1] * rows.shape[1]))
     for part, where, factors in zip(*(x.split(step) for x in (out, places, weights)), strict=True):

@@ -14,9 +14,9 @@ from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_device, require_dtype, require_tensor
 from ..core.conversions import fitted_global_scale
 from ..core.epilogue import Activation, Epilogue
-from ..core.formats import as_bytes
-from ..core.operands import Layer, Matrix, Operand, Routed
-from ..core.problems import Experts, RoutedExperts
+from ..core.formats import FLOAT_DTYPES, as_bytes
+from ..core.operands import Layer, Matrix, MixtureOperands, Operand, Routed
+from ..core.problems import Experts, Mixture, RoutedExperts
 from ..core.tensor import NVFP4Tensor, require_nvfp4
 from .checks import Metadata, Signature, check_activations, check_experts, output_columns, signature
 from .grouped_linear import batch_last, by_expert
@@ -89,6 +89,7 @@ class Plans(NamedTuple):
     first: dispatch.Plan
     second: dispatch.Plan
     finds_rows: bool  # the first product reads the ids itself
+    whole: dispatch.Plan | None  # in place of both
 
 
 def _check_routing(ids: Signature, weights: Signature, x: Signature) -> None:
@@ -136,17 +137,18 @@ def plan_moe(
         for part in (up, down)
     )
     plans = [dispatch.plan_layer(each, x[2], kernel, activations) for each in (first, second)]
-    routed = None
+    routed = whole = None
     if plans[0].case.problem == first:
         routed = dispatch.plan_if_suited(first.as_kind(RoutedExperts), x[2], kernel)
-    return Plans(up, down, routed or plans[0], plans[1], routed is not None)
+        whole = dispatch.plan_if_suited(Mixture(first, second), x[2], kernel)
+    return Plans(up, down, routed or plans[0], plans[1], routed is not None, whole)
 
 
 def _product(
     x: torch.Tensor,
     weight: Matrix,
     global_scale: torch.Tensor | None,
-    offsets: torch.Tensor,
+    offsets: torch.Tensor | None,
     rows: int,
     activation: Activation | None = None,
 ) -> Layer:
@@ -196,6 +198,13 @@ def _run(
     x, ids = aligned_rows(x.detach(), len(x)), ids.contiguous()
     up, down = plans.up.matrix(*up_parts), plans.down.matrix(*down_parts)
 
+    weights = (weights if weights.dtype in FLOAT_DTYPES else weights.float()).detach().contiguous()
+    if plans.whole:
+        first = _product(x, up, up_global_scale, None, pairs, _ACTIVATIONS[activation])
+        second = _product(first.epilogue.out, down, down_global_scale, None, len(x))
+        plans.whole.launch(MixtureOperands(first, second, ids, weights))
+        return second.epilogue.out
+
     offsets = ids.new_empty(plans.up.batches, dtype=torch.int32)
     places = offsets.new_empty(ids.shape)
     rows = x if plans.finds_rows else routing.sort_tokens(x, ids, offsets, places)
@@ -207,7 +216,7 @@ def _run(
     if activations == "nvfp4":
         second = _under_scale(second, down_input_scale, second.x)
     plans.second.launch(second)
-    return routing.weighted_sums(second.epilogue.out, places, weights.detach())
+    return routing.weighted_sums(second.epilogue.out, places, weights)
 
 
 _moe_op = torch.library.custom_op("nvfp4_gemv::moe", _run, mutates_args=())
