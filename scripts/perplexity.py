@@ -1,22 +1,23 @@
-"""Prints each model's perplexity on a text file: perplexity.py TEXT MODEL..."""
+"""Prints each model's perplexity on a text file."""
 
 from __future__ import annotations
 
+import argparse
 import math
-import sys
 from pathlib import Path
 
 import torch
 
 import nvfp4_gemv as nv
+from nvfp4_gemv.core.activations import Activations
 from nvfp4_gemv.integrations.transformers.tokenizer import load_tokenizer
 
 WINDOW = 1024  # tokens; windows do not overlap
 
 
 @torch.no_grad()
-def report(source: str, text: str) -> str:
-    model = nv.load_model(source)
+def report(source: str, text: str, activations: Activations) -> str:
+    model = nv.load_model(source, activations=activations)
     tokens = torch.tensor(load_tokenizer(source)(text, verbose=False)["input_ids"])
     windows = [x[None].to(model.device) for x in tokens.split(WINDOW) if len(x) > 1]
     loss = sum(float(model(x, labels=x).loss) * (x.numel() - 1) for x in windows)
@@ -25,7 +26,10 @@ def report(source: str, text: str) -> str:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3:
-        sys.exit(__doc__)
-    for name in sys.argv[2:]:
-        print(report(name, Path(sys.argv[1]).read_text()))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("models", nargs="+", metavar="model", help="a folder or a hub id")
+    parser.add_argument("--activations", choices=["nvfp4", "fp8"], help="(default: 16 bits)")
+    args = parser.parse_args()
+    for name in args.models:
+        print(report(name, args.text.read_text(), args.activations))

@@ -1,5 +1,6 @@
 """Tiny models and checkpoints that several test files share."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ from nvfp4_gemv.cli import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CHECKPOINTS = sorted(path.parent.name for path in FIXTURES.glob("*/config.json"))
+CALIBRATED = [name for name in CHECKPOINTS if "a16" not in name]  # they have input scales
 TOKENS = torch.arange(3, 27).view(2, 12)
 _TINY = {
     "vocab_size": 128,
@@ -41,6 +43,12 @@ def tiny_model(kind="llama", dtype=torch.bfloat16, **settings):
 def logits_of(model, tokens=TOKENS):
     with torch.no_grad():
         return model(tokens.to(model.device)).logits.float().cpu()
+
+
+def saved_and_opened(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 def distance(result, expected):

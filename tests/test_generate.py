@@ -9,10 +9,12 @@ import transformers
 from model_support import FIXTURES, logits_of, tiny_model, word_tokenizer
 
 import nvfp4_gemv as nv
+from nvfp4_gemv.bench import decode as decode_suite
 from nvfp4_gemv.checkpoint.files import locate
 from nvfp4_gemv.cli import main
 from nvfp4_gemv.integrations.transformers.decode import Decoder, generate, has_static_step
 from nvfp4_gemv.integrations.transformers.lean_step import lean_step
+from nvfp4_gemv.integrations.transformers.skeleton import build
 
 PROMPT = [5, 9, 77, 3, 14]
 MODELS = {
@@ -111,6 +113,21 @@ def test_experts_never_sync():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert result.isfinite().all()
+
+
+def test_the_benchmarks_mixture_has_the_published_size():
+    model = build(decode_suite.QWEN3_30B_A3B, torch.bfloat16)
+    assert round(sum(x.numel() for x in model.parameters()) / 1e9, 1) == 30.5
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_the_benchmarks_mixture_decodes(quantized):
+    small = {"vocab_size": 128, "hidden_size": 64, "moe_intermediate_size": 32, "head_dim": 16}
+    shape = decode_suite.QWEN3_30B_A3B | small | {"num_hidden_layers": 2, "num_experts": 8}
+    model = decode_suite.random_model(shape, "cpu", quantized)
+    assert ("NVFP4Experts" in str(model)) == quantized
+    tokens = list(Decoder(model, PROMPT, 4, model.generation_config))
+    assert shortfalls(model, tokens).max() < 0.1
 
 
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}

@@ -94,6 +94,68 @@ def test_passes_on_static_weight(monkeypatch):
     assert seen == [False, True]
 
 
+def quantizing(activations="nvfp4", input_scale=0.002, seed=0):
+    plain = layer(seed)
+    return nv.NVFP4Linear(
+        plain.packed, plain.bias, activations=activations, input_scale=input_scale
+    )
+
+
+@pytest.mark.parametrize("input_scale", [None, 0.002])
+def test_activations_are_quantised_above_16_tokens(device, input_scale):
+    module, weight = quantizing(input_scale=input_scale).to(device), layer().packed.to(device)
+    x = random_values((17, 1, 64), torch.bfloat16, device)
+    rounded = nv.quantize(x, input_scale).dequantize(torch.float64)
+    assert_accurate(module(x), exact_linear(rounded, weight, module.bias))
+    assert_accurate(module(x[:16]), exact_linear(x[:16], weight, module.bias))
+
+
+def test_fp8_is_passed_on_without_the_input_scale(monkeypatch):
+    monkeypatch.setattr("nvfp4_gemv.nn.linear", lambda *_, static_weight, **options: options)
+    module = quantizing("fp8")
+    assert module(torch.zeros(17, 64)) == {"activations": "fp8", "input_scale": None}
+    assert module(torch.zeros(16, 64)) == {}
+
+
+def test_a_call_that_needs_a_gradient_keeps_16_bits():
+    x = random_values((40, 64), torch.bfloat16, "cpu").requires_grad_()
+    results = [module(x) for module in (quantizing(), layer())]
+    assert torch.equal(*results)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in results))
+
+
+def test_scales_are_held_once_and_stored_linear(device):
+    module = quantizing().to(device).half()
+    assert module.packed.scale_layout == "blocked"
+    assert [x.numel() for x in module.buffers() if x.dtype == torch.float8_e4m3fn] == [128 * 4]
+    assert module.input_scale == torch.tensor(0.002)
+    assert packed_state(module) == packed_state(quantizing(None))
+    module.activations = None
+    assert torch.equal(module.packed.dequantize().cpu(), layer().packed.dequantize())
+    assert module.weight_scale.shape == (24, 4)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(("old", "new"), [(None, 0.5), (0.25, 0.5), (0.25, None)])
+def test_the_state_decides_the_input_scale(assign, old, new):
+    source, target = quantizing(None, new, seed=1), quantizing("nvfp4", old, seed=2)
+    target.load_state_dict(load(save(source.state_dict())), assign=assign)
+    assert packed_state(target) == packed_state(source)
+    assert target.packed.scale_layout == "blocked"
+
+
+def test_a_wrong_state_leaves_a_quantising_layer_alone():
+    module = quantizing()
+    for name, bad, message in [
+        ("weight_scale", quantizing(seed=1).weight_scale, r"weight_scale has shape \[512\]"),
+        ("input_scale", torch.ones(2), r"input_scale has shape \[2\]"),
+        ("input_scale", torch.ones(()).half(), "input_scale is torch.float16"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            module.load_state_dict(layer(3, per_row=True).state_dict() | {name: bad})
+        assert packed_state(module) == packed_state(quantizing())
+
+
 def test_an_adapter_trains_through_it(device):
     torch.manual_seed(0)
     module = layer().to(device)
@@ -118,6 +180,10 @@ def test_bad_arguments():
         nv.NVFP4Linear(random_weight((4, 16), "cpu"), torch.zeros(3))
     with pytest.raises(TypeError, match="module must be"):
         nv.NVFP4Linear.from_linear(torch.nn.ReLU())
+    with pytest.raises(ValueError, match="activations is 'int8'"):
+        nv.NVFP4Linear.from_linear(torch.nn.Linear(16, 4), activations="int8")
+    with pytest.raises(ValueError, match="input_scale is 0"):
+        nv.NVFP4Linear.from_linear(torch.nn.Linear(16, 4), input_scale=0)
     with pytest.raises(ValueError, match="K = 232"):
         nv.NVFP4Linear.from_linear(torch.nn.Linear(232, 4))
 

@@ -6,7 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-from model_support import CHECKPOINTS, FIXTURES, distance, logits_of, tiny_model, word_tokenizer
+from model_support import (
+    CALIBRATED,
+    CHECKPOINTS,
+    FIXTURES,
+    distance,
+    logits_of,
+    tiny_model,
+    word_tokenizer,
+)
 
 import nvfp4_gemv as nv
 
@@ -38,6 +46,8 @@ def test_two_ranks_give_the_logits_of_one(tmp_path):
         ranks = [json.loads((tmp_path / f"{folder.name}.{rank}").read_text()) for rank in (0, 1)]
         assert all(rank["distance"] < 0.02 and rank["share"] < 0.7 for rank in ranks), ranks
         assert sum(rank["share"] for rank in ranks) < 1.15
+        if folder.name in CALIBRATED:  # without them a rank fits scales to its own columns
+            assert all(rank["nvfp4 distance"] < rank["nvfp4 change"] / 2 for rank in ranks), ranks
 
 
 def test_the_ranks_sample_one_text(tmp_path):
@@ -54,4 +64,14 @@ if __name__ == "__main__":
             "distance": distance(logits_of(part), logits_of(whole)),
             "share": size(part) / size(whole),
         }
+        if folder.name in CALIBRATED:
+            exact = logits_of(whole)
+            part, whole = (
+                logits_of(nv.load_model(folder, tensor_parallel=x, activations="nvfp4"))
+                for x in (True, False)
+            )
+            report |= {
+                "nvfp4 distance": distance(part, whole),
+                "nvfp4 change": distance(whole, exact),
+            }
         Path(sys.argv[1], f"{folder.name}.{os.environ['RANK']}").write_text(json.dumps(report))

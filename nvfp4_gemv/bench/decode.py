@@ -1,8 +1,9 @@
-"""Decoding at batch 1 with a model of Llama-3.1-8B's shape, before and after quantising."""
+"""Decoding at batch 1 with models of two published shapes, before and after quantising."""
 
 from __future__ import annotations
 
 import collections
+import gc
 import importlib.util
 import time
 from typing import Any
@@ -13,6 +14,7 @@ from ..integrations.transformers import quantize_model
 from .suite import Row, Suite
 
 LLAMA_8B = {
+    "model_type": "llama",
     "vocab_size": 128256,
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -21,9 +23,24 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
 }
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+}
 PROMPT_TOKENS = 128
 NEW_TOKENS = 128
 PROFILED_STEPS = 4
+_WORKING_BYTES = 4e9  # beside the weights
 # Words in kernels' names.
 _KINDS = {
     "norms": ("norm",),
@@ -62,21 +79,62 @@ def _measure(model: Any, weights: str) -> Row:
     if not all(layer.values.isfinite().all() for layer in decoder.cache.layers):
         raise RuntimeError(f"the {weights} model's activations are not finite")
     speed = (len(times) - 1) / (times[-1] - times[0])
-    return {"weights": weights, "tokens/s": speed, "ms": 1000 / speed, **_breakdown(decoder.step)}
+    return {"tokens/s": speed, "ms": 1000 / speed, **_breakdown(decoder.step)}
 
 
-def measure() -> list[Row]:
-    import transformers
+def random_model(shape: dict[str, Any], device: str, quantized: bool) -> Any:
+    """Made on the device a layer at a time, so that a quantised one never needs room in 16 bits."""
+    from ..integrations.transformers.skeleton import build
 
-    with torch.device("cuda"):
-        config = transformers.CONFIG_MAPPING["llama"](**LLAMA_8B)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    rows = [_measure(model, "bf16"), _measure(quantize_model(model), "NVFP4")]
-    rows.append(_measure(quantize_model(model, skip=()), "NVFP4, head too"))
-    for row in rows:
-        row["speed-up"] = float(row["tokens/s"] or 0) / float(rows[0]["tokens/s"] or 0)
-    return rows
+    model = build(shape, torch.bfloat16)
+    for part in (*model.model.layers, model):
+        for module in part.modules():
+            for name, empty in list(module.named_parameters(recurse=False)):
+                if empty.is_meta:
+                    values = torch.empty_like(empty, device=device)
+                    values = values.fill_(1) if values.dim() == 1 else values.normal_(std=0.02)
+                    setattr(module, name, torch.nn.Parameter(values, requires_grad=False))
+        if quantized and part is not model:
+            quantize_model(part, search=False)
+    return model.to(device).eval()
 
 
-_TITLE = f"Llama-3.1-8B's shape at batch 1: {NEW_TOKENS} tokens after a prompt of {PROMPT_TOKENS}"
-SUITES = {"decode": Suite(_TITLE, [measure])} if importlib.util.find_spec("transformers") else {}
+def _fits_in_16_bits(shape: dict[str, Any]) -> bool:
+    from ..integrations.transformers.skeleton import build
+
+    size = sum(parameter.nbytes for parameter in build(shape, torch.bfloat16).parameters())
+    return bool(size + _WORKING_BYTES < torch.cuda.mem_get_info()[0])
+
+
+def _free_memory() -> None:
+    gc.collect()  # a decoder and its step refer to each other
+    torch.cuda.empty_cache()
+
+
+def measure(name: str, shape: dict[str, Any]) -> list[Row]:
+    """A GPU that is too small for the 16-bit model has no row for it, and no speed-up."""
+    results: dict[str, Row] = {}
+    _free_memory()
+    if _fits_in_16_bits(shape):
+        results["bf16"] = _measure(random_model(shape, "cuda", quantized=False), "bf16")
+        _free_memory()
+    model = random_model(shape, "cuda", quantized=True)
+    results["NVFP4"] = _measure(model, "NVFP4")
+    results["NVFP4, head too"] = _measure(quantize_model(model, skip=(), search=False), "NVFP4")
+    baseline = float(results.get("bf16", {}).get("ms") or 0)
+    return [
+        {
+            "shape": name,
+            "weights": weights,
+            **row,
+            "speed-up": baseline / float(row["ms"] or 0) or None,
+        }
+        for weights, row in results.items()
+    ]
+
+
+_SUITE = Suite(
+    f"Random weights at batch 1: {NEW_TOKENS} tokens after a prompt of {PROMPT_TOKENS}",
+    [lambda: measure("Llama-3.1-8B", LLAMA_8B), lambda: measure("Qwen3-30B-A3B", QWEN3_30B_A3B)],
+)
+SUITES = {"decode": _SUITE} if importlib.util.find_spec("transformers") else {}

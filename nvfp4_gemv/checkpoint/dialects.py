@@ -24,8 +24,8 @@ Weight = NVFP4Tensor | torch.Tensor
 _LARGEST_SCALE = 0x7E
 _USUAL_FP8_BLOCK = [128, 128]
 _FLOATS = ("F32", "BF16", "F16", "F64")
-# Activations and the KV cache stay in 16 bits, so their scales have no use.
-_UNUSED = re.compile(
+# Scales for activations and the KV cache, which are no part of a weight.
+_NOT_WEIGHTS = re.compile(
     r"(^|\.)((input|input_global|output|prob|q|k|v|kv)_scale|(input|output|q|k|v)_zero_point"
     r"|k_proj\.k_bias|v_proj\.v_bias|\w+_quantizer\._amax)$"
 )
@@ -73,7 +73,7 @@ class Checkpoint:
                 problem = f"belongs to {variant}, which is not supported"
                 self.refused[name] = self.files.error(name, problem)
         for name in self.files.paths:
-            if name.rpartition(".")[2] not in _SCALES and not _UNUSED.search(name):
+            if name.rpartition(".")[2] not in _SCALES and not _NOT_WEIGHTS.search(name):
                 try:
                     weights[re.sub(r"\.weight_packed$", ".weight", name)] = self._stored(name)
                 except ValueError as error:
@@ -158,6 +158,21 @@ class Checkpoint:
         weight = NVFP4Tensor(values, scales, self._multiplier(stored.global_scale))
         self._gaps.see_nvfp4(stored.values, stored.scales, weight)
         return weight
+
+    def input_scale(self, name: str) -> torch.Tensor | None:
+        """The calibrated global scale for the input of the NVFP4 weight `name`. It multiplies.
+
+        Producers write 0 or infinity for a layer that no sample reached, which counts as none.
+        """
+        module = name.rpartition(".")[0]
+        for last, divides in (("input_scale", False), ("input_global_scale", True)):
+            if self.names[name].global_scale and (stored := f"{module}.{last}") in self.files:
+                dtype, shape = self.files.describe(stored)
+                if dtype in _FLOATS and math.prod(shape) == 1:
+                    scale = self.files.read(stored).float().reshape(())
+                    if 0 < scale < math.inf and scale.reciprocal() < math.inf:
+                        return scale.reciprocal() if divides else scale
+        return None
 
     def _block_scales(self, name: str) -> torch.Tensor:
         scales = self.files.read(name)

@@ -1,10 +1,11 @@
-"""Writes compressed-tensors' NVFP4A16 format."""
+"""Writes compressed-tensors' NVFP4 format, which is NVFP4A16 where there are no input scales."""
 
 from __future__ import annotations
 
 import json
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,9 @@ SHARD_BYTES = 5_000_000_000
 _FORMAT = "nvfp4-pack-quantized"
 
 
-def stored_tensors(name: str, weight: Weight) -> dict[str, torch.Tensor]:
+def stored_tensors(
+    name: str, weight: Weight, input_scale: torch.Tensor | None = None
+) -> dict[str, torch.Tensor]:
     """What a file holds for the weight `name`, such as "lm_head.weight"."""
     if not isinstance(weight, NVFP4Tensor):
         return {name: weight.detach()}
@@ -33,26 +36,50 @@ def stored_tensors(name: str, weight: Weight) -> dict[str, torch.Tensor]:
             f"{name} has the global scales {scales[:4].tolist()}; the format holds one positive, "
             "finite scale for each layer"
         )
-    return {
+    tensors = {
         f"{name}_packed": as_bytes(weight.data),
         f"{name}_scale": weight.to_layout("linear").scales.view(torch.float8_e4m3fn),
         f"{name}_global_scale": scales.reciprocal(),
     }
+    if input_scale is not None:
+        if not 0 < input_scale.reciprocal() < torch.inf:
+            problem = f"has the input scale {float(input_scale)}"
+            raise ValueError(f"{name} {problem}; expected a positive, finite number")
+        tensors[f"{name.removesuffix('weight')}input_global_scale"] = input_scale.reciprocal()[None]
+    return tensors
 
 
-def quantization_config(ignored: list[str], head: str | None = None) -> dict[str, Any]:
-    """config.json's label. `ignored` names the layers in 16 bits, and `head` a packed head."""
+def quantization_config(
+    ignored: list[str],
+    head: str | None = None,
+    calibrated: Sequence[str] = (),
+    uncalibrated: Sequence[str] = (),
+) -> dict[str, Any]:
+    """config.json's label. `ignored` names the layers in 16 bits, and `head` a packed head.
+
+    The last two name the packed layers that have an input scale, and those that have none.
+    """
     # vLLM's head is not a Linear, and in a multimodal model it has a prefix of vLLM's own.
     heads = [head, rf"re:.*\.{re.escape(head.rpartition('.')[2])}$"] if head else []
     weights = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False}
     weights |= {"strategy": "tensor_group", "group_size": BLOCK}
     weights |= {"scale_dtype": str(torch.float8_e4m3fn)}
-    group = {"format": _FORMAT, "targets": ["Linear", *heads], "weights": weights}
+    inputs = weights | {"dynamic": "local"}
+    kinds = [(["Linear", *heads], inputs if calibrated else None)]
+    if calibrated and uncalibrated:  # runtimes disagree on whether a name or a class comes first
+        kinds = [
+            ([*names, *(heads[1:] if head in names else ())], own)
+            for names, own in ((calibrated, inputs), (uncalibrated, None))
+        ]
+    groups = [
+        {"format": _FORMAT, "targets": targets, "weights": weights, "input_activations": own}
+        for targets, own in kinds
+    ]
     return {
         "quant_method": "compressed-tensors",
         "format": _FORMAT,
         "quantization_status": "compressed",
-        "config_groups": {"group_0": group | {"input_activations": None}},
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": ignored,
     }
 

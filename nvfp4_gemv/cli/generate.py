@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..backends.target import target_of
 from ..integrations.transformers import load_model, require_models_extra
 
 
@@ -25,6 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int)
     parser.add_argument("--device", help="(default: a GPU if there is one)")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], help="(default: the model's)")
+    parser.add_argument(
+        "--activations",
+        choices=["nvfp4", "fp8"],
+        help="quantise them too in a prompt of over 16 tokens: quicker, and less exact",
+    )
 
 
 class _TimedStreamer:
@@ -96,6 +102,14 @@ def _seed(model: Any, seed: int | None) -> None:
     torch.manual_seed(shared[0])
 
 
+def _mention_activations(model: Any) -> None:
+    from ..integrations.transformers.save import has_packed_layers
+
+    if target_of(model.device).fp4_tensor_cores and has_packed_layers(model):
+        hint = "--activations nvfp4 reads long prompts on them, at some cost in accuracy"
+        print(f"[This GPU has FP4 tensor cores: {hint}]", file=sys.stderr)
+
+
 def run(args: argparse.Namespace) -> int:
     _check(args)
     require_models_extra()
@@ -106,7 +120,9 @@ def run(args: argparse.Namespace) -> int:
 
     speaks = os.environ.get("RANK", "0") == "0"
     dtype = args.dtype and getattr(torch, args.dtype)
-    model = load_model(args.model, device=args.device, dtype=dtype, progress=speaks)
+    model = load_model(
+        args.model, device=args.device, dtype=dtype, progress=speaks, activations=args.activations
+    )
     if not model.can_generate():
         raise ValueError(f"{args.model} is a {type(model).__name__}, which does not generate text")
     if (tokenizer := load_tokenizer(args.model)) is None:
@@ -116,6 +132,8 @@ def run(args: argparse.Namespace) -> int:
         if len(prompt) >= limit:
             raise ValueError(f"the prompt has {len(prompt)} tokens; the model's context is {limit}")
         count = min(count, limit - len(prompt))
+    if speaks and not args.activations:
+        _mention_activations(model)
     _seed(model, args.seed)
     text = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if speaks else None
     generate(model, prompt, count, _settings(model, tokenizer, args), _TimedStreamer(text))

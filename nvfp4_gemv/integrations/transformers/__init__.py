@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..._extras import require_packages
+from ...core.activations import Activations
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -24,6 +25,7 @@ def load_model(
     dtype: torch.dtype | None = None,
     tensor_parallel: bool | None = None,
     progress: bool = False,
+    activations: Activations = None,
 ) -> Any:
     """A transformers model for inference, whose NVFP4 weights stay packed.
 
@@ -34,11 +36,13 @@ def load_model(
         tensor_parallel: Whether the ranks of `torch.distributed` each load a part. By default they
             do if there are several.
         progress: Whether to show a progress bar.
+        activations: "nvfp4" or "fp8" to quantise the inputs of packed layers, in calls of more than
+            16 tokens. "nvfp4" uses the checkpoint's input scales, or fits them where it has none.
     """
     require_models_extra()
     from .load import load
 
-    return load(path_or_hub_id, device, dtype, tensor_parallel, progress)
+    return load(path_or_hub_id, device, dtype, tensor_parallel, progress, activations=activations)
 
 
 def quantize_model(
@@ -65,7 +69,7 @@ def save_model(
     progress: bool = False,
     force: bool = False,
 ) -> None:
-    """Writes a folder in compressed-tensors' NVFP4A16 format.
+    """Writes a folder in compressed-tensors' format: NVFP4 with input scales, else NVFP4A16.
 
     An NVFP4 checkpoint that is there already is replaced, once the new one is complete. Any other
     model is replaced only with `force`. Files that belong to no model stay.

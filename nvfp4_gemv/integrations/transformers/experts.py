@@ -1,4 +1,4 @@
-"""A mixture's experts, on `grouped_linear`."""
+"""A mixture's experts, on `moe`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ import torch
 from ...core.tensor import NVFP4Tensor
 from ...nn import PackedModule
 from ...ops.grouped_linear import grouped_linear
-from .fusion import ALTERNATE_ROWS, copy_rows, empty_weight, is_silu, rows_of
+from ...ops.moe import moe
+from .fusion import ALTERNATE_ROWS, copy_rows, empty_weight, is_silu, largest, rows_of
+
+# transformers' classes for one formula.
+_TANH_GELUS = ("GELUTanh", "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation")
 
 
 def expert_parts(module: Any) -> dict[str, torch.Tensor]:
@@ -25,6 +29,19 @@ def expert_parts(module: Any) -> dict[str, torch.Tensor]:
         return {}
     gate, up = weights["gate_up_proj"].chunk(2, dim=1)
     return {"gate_proj": gate, "up_proj": up, "down_proj": weights["down_proj"]}
+
+
+def _moe_activation(original: Any, has_gate: bool) -> str | None:
+    """`moe`'s name for what the experts do between their layers, if it has one."""
+    function = getattr(original, "act_fn", None)
+    if not has_gate:
+        return "relu2" if type(function).__name__ == "ReLUSquaredActivation" else None
+    if original._apply_gate.__name__ != "_default_apply_gate":
+        return None
+    if is_silu(function):
+        return "silu"
+    is_tanh = isinstance(function, torch.nn.GELU) and function.approximate == "tanh"
+    return "gelu_tanh" if is_tanh or type(function).__name__ in _TANH_GELUS else None
 
 
 class NVFP4Experts(torch.nn.Module):
@@ -48,37 +65,72 @@ class NVFP4Experts(torch.nn.Module):
         for expert, part, place in self.weights():
             copy_rows(place, weight_of(expert, part))
 
-        usual_gate = self.has_gate and original._apply_gate.__name__ == "_default_apply_gate"
-        self.gated_epilogue = usual_gate and is_silu(original.act_fn)
+        self.activation: Any = _moe_activation(original, self.has_gate)
         for name in list(original._parameters):
             delattr(original, name)
         # It stays for its activation, which is the architecture's own code.
-        self.original = None if self.gated_epilogue else original
+        self.original: Any = None if self.activation else original
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "gated_epilogue" in state:  # an older pickle
+            state["activation"] = "silu" if state.pop("gated_epilogue") else None
+        super().__setstate__(state)
+
+    def layer_of(self, part: str) -> PackedModule:
+        return self.down_proj if part == "down_proj" else self.up_proj
+
+    def set_input_scales(self, scale_of: Callable[[int, str], torch.Tensor | None]) -> None:
+        """An expert that calibration never reached has none, and takes the largest of the rest."""
+        first = ("gate_proj", "up_proj") if self.has_gate else ("up_proj",)
+        for layer, parts in ((self.up_proj, first), (self.down_proj, ("down_proj",))):
+            scales = [largest(scale_of(i, x) for x in parts) for i in range(self.num_experts)]
+            if (widest := largest(scales)) is not None:
+                stack = torch.stack([widest if scale is None else scale for scale in scales])
+                layer.input_scale = stack.to(layer.packed.device)
 
     def weights(self) -> Iterator[tuple[int, str, NVFP4Tensor]]:
-        """Each expert's projections, as views."""
+        """Each expert's projections, as views but for blocked scales."""
+        ups, downs = (x.packed.to_layout("linear") for x in (self.up_proj, self.down_proj))
         for expert in range(self.num_experts):
-            up = rows_of(self.up_proj.packed, expert)
+            up = rows_of(ups, expert)
             if self.has_gate:
                 gate, up = (rows_of(up, rows) for rows in ALTERNATE_ROWS)
                 yield expert, "gate_proj", gate
             yield expert, "up_proj", up
-            yield expert, "down_proj", rows_of(self.down_proj.packed, expert)
+            yield expert, "down_proj", rows_of(downs, expert)
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
+        if self.activation is None:
+            return self._with_own_activation(hidden_states, top_k_index, top_k_weights)
+        up, down = (x.activation_options(hidden_states) for x in (self.up_proj, self.down_proj))
+        return moe(
+            hidden_states,
+            self.up_proj.packed,
+            self.down_proj.packed,
+            top_k_index,
+            top_k_weights,
+            activation=self.activation,
+            activations=up.get("activations"),
+            input_scales=(up.get("input_scale"), down.get("input_scale")),
+        ).to(hidden_states.dtype)
+
+    def _with_own_activation(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        up, down = (x.activation_options(hidden_states) for x in (self.up_proj, self.down_proj))
         tokens, top_k = top_k_index.shape
         experts, order = top_k_index.flatten().sort(stable=True)
         each = torch.arange(self.num_experts, device=experts.device, dtype=experts.dtype)
         offsets = torch.searchsorted(experts, each, right=True, out_int32=True)
         x = hidden_states[order // top_k]
-        x = grouped_linear(x, self.up_proj.packed, offsets, gated=self.gated_epilogue)
-        if self.original is not None and self.has_gate:
+        x = grouped_linear(x, self.up_proj.packed, offsets, **up)
+        if self.has_gate:
             x = self.original._apply_gate(torch.cat([x[:, rows] for rows in ALTERNATE_ROWS], 1))
-        elif self.original is not None:
+        else:
             x = self.original.act_fn(x)
-        x = grouped_linear(x, self.down_proj.packed, offsets)
+        x = grouped_linear(x, self.down_proj.packed, offsets, **down)
         # index_add_ would be shorter, but its atomics change the bits from run to run.
         x = torch.empty_like(x).index_copy_(0, order, x).unflatten(0, (tokens, top_k))
         return torch.sum(x * top_k_weights.unsqueeze(-1), 1).to(hidden_states.dtype)

@@ -9,11 +9,12 @@ from __future__ import annotations
 import copy
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from ...core.activations import Activations
 from ...core.formats import BLOCK, as_bytes
 from ...core.tensor import NVFP4Tensor
 from ...nn import NVFP4Linear
@@ -43,8 +44,14 @@ def rows_of(weight: NVFP4Tensor, rows: int | slice) -> NVFP4Tensor:
 
 def copy_rows(place: NVFP4Tensor, weight: NVFP4Tensor) -> None:
     place.data.copy_(as_bytes(weight.data))
-    as_bytes(place.scales).copy_(as_bytes(weight.scales))
+    as_bytes(place.scales).copy_(as_bytes(weight.to_layout("linear").scales))
     place.scale_or_one().copy_(weight.scale_or_one())
+
+
+def largest(input_scales: Iterable[torch.Tensor | None]) -> torch.Tensor | None:
+    """One scale for layers that read one input. A smaller one would clip it for some of them."""
+    known = [scale for scale in input_scales if scale is not None]
+    return torch.stack(known).amax(0) if known else None
 
 
 def is_silu(activation: object) -> bool:
@@ -63,7 +70,8 @@ class Joined(NVFP4Linear):
             copy_rows(rows_of(weight, own), layer.packed)
             if bias is not None and layer.bias is not None:
                 bias[own] = layer.bias.detach()
-        super().__init__(weight, bias)
+        scale = largest(layer.input_scale for layer in layers)
+        super().__init__(weight, bias, activations=layers[0].activations, input_scale=scale)
         self.sharing = False
         self.last: tuple[torch.Tensor, torch.Tensor] | None = None
 
@@ -80,13 +88,25 @@ class Part(NVFP4Linear):
         self.out_features, self.in_features = self.packed.shape
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("weight", "weight_scale", "weight_scale_2", "bias"):
+        if name not in ("weight", "weight_scale", "weight_scale_2", "input_scale", "bias"):
             return super().__getattr__(name)
+        if name == "weight_scale":  # blocked scales have no view of some rows
+            return self.whole.packed.to_layout("linear").scales[self.rows]
         tensor = getattr(self.whole, name)
         return tensor if tensor is None or tensor.dim() == 0 else tensor[self.rows]
 
+    @property
+    def activations(self) -> Activations:
+        return self.whole.activations
+
+    @activations.setter
+    def activations(self, activations: Activations) -> None:
+        self.whole.activations = activations
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         whole, last = self.whole, self.whole.last
+        if not whole.sharing and whole.activations:
+            return whole.forward(x)[..., self.rows]
         if not whole.sharing:
             return linear(x, self.packed, self.bias, static_weight=whole.static_weight)
         if last is None or last[0] is not x:
@@ -122,9 +142,13 @@ class GatedMLP(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> Any:
         whole = self.gate_up_proj
         if _is_untouched(self.gate_proj) and _is_untouched(self.up_proj):
-            x = linear(x, whole.packed, whole.bias, static_weight=whole.static_weight, gated=True)
-        else:
+            options = whole.activation_options(x) | {"static_weight": whole.static_weight}
+            return self.down_proj(linear(x, whole.packed, whole.bias, gated=True, **options))
+        whole.sharing = whole.activations is not None  # each part would compute the whole
+        try:
             x = torch.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x)
+        finally:
+            whole.sharing, whole.last = False, None
         return self.down_proj(x)
 
 
@@ -151,7 +175,7 @@ def _joinable(module: torch.nn.Module, names: Sequence[str]) -> list[Any]:
     layers: list[Any] = [getattr(module, name, None) for name in names]
     if any(type(x) is not NVFP4Linear or _has_hooks(x) for x in layers):
         return []
-    kinds = {(layer.in_features, layer.bias is None, layer.packed.device) for layer in layers}
+    kinds = {(x.in_features, x.bias is None, x.packed.device, x.activations) for x in layers}
     return layers if len(kinds) == 1 else []
 
 

@@ -15,11 +15,12 @@ from tqdm.auto import tqdm
 from ...backends.target import target_of
 from ...checkpoint.dialects import Checkpoint, Weight
 from ...checkpoint.files import CONFIG, locate, whole_checkpoint
+from ...core.activations import Activations, require_activations
 from ...core.arguments import require_dtype
 from ...core.formats import HALF_DTYPES
 from ...core.tensor import NVFP4Tensor
 from ...core.weight_readers import is_written
-from ...nn import NVFP4Linear, decode_weights_that_are_read
+from ...nn import NVFP4Linear, PackedModule, decode_weights_that_are_read
 from . import parallel
 from .experts import NVFP4Experts, expert_parts
 from .fusion import fuse
@@ -56,10 +57,12 @@ def load(
     tensor_parallel: bool | None,
     progress: bool,
     convert: Callable[[Any, list[str]], object] = lambda model, names: None,
+    activations: Activations = None,
 ) -> Any:
     """`convert` is given the names of each layer's modules, before the next layer is read."""
     if dtype is not None:
         require_dtype("dtype", dtype, HALF_DTYPES)
+    require_activations(activations)
     device = chosen_device(device)
     ranks = 1 if tensor_parallel is False else parallel.world_size()
     if ranks > 1:
@@ -96,6 +99,9 @@ def load(
     # Plain types, since a pickled model holds them.
     model.nvfp4_spare = (str(path.absolute()), spare)
     decode_weights_that_are_read(model, dtype)
+    for module in model.modules():
+        if isinstance(module, PackedModule):
+            module.activations = activations
     model.nvfp4_ranks = ranks
     guard_save_pretrained(model)
     return model.eval().requires_grad_(False)
@@ -152,6 +158,9 @@ class Loader:
     def _is_nvfp4(self, name: str) -> bool:
         return name in self.stored and bool(self.checkpoint.names[self.stored[name]].global_scale)
 
+    def _input_scale(self, name: str) -> torch.Tensor | None:
+        return self.checkpoint.input_scale(self.stored[name])
+
     def _dense(self, name: str, like: torch.Tensor, cut: parallel.Cut | None) -> torch.Tensor:
         wide = like.is_floating_point() and any(re.search(x, name) for x in self.in_float32)
         dtype = torch.float32 if wide else like.dtype
@@ -175,7 +184,10 @@ class Loader:
         ):
             weight: Any = self._read(f"{prefix}weight", module.weight.shape, cut)
             bias = None if module.bias is None else self._dense(f"{prefix}bias", module.bias, cut)
-            self.model.set_submodule(path, NVFP4Linear(weight.to(self.device), bias))
+            scale = self._input_scale(f"{prefix}weight")
+            scale = None if scale is None else scale.to(self.device)
+            layer = NVFP4Linear(weight.to(self.device), bias, input_scale=scale)
+            self.model.set_submodule(path, layer)
         else:
             for name, empty in list(module.named_parameters(recurse=False)):
                 if prefix + name in self.stored or not any(prefix + name in x for x in self.tied):
@@ -200,7 +212,9 @@ class Loader:
             return self._read(name, like.shape, cut)
 
         if all(self._is_nvfp4(place(expert, part)[0]) for expert in experts for part in parts):
-            self.model.set_submodule(path, NVFP4Experts(module, packed, self.device))
+            replacement = NVFP4Experts(module, packed, self.device)
+            replacement.set_input_scales(lambda *which: self._input_scale(place(*which)[0]))
+            self.model.set_submodule(path, replacement)
             return
         for name in list(module._parameters):
             own = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,)

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,9 @@ from ...checkpoint.writing import quantization_config, stored_tensors, write_sha
 from ...core.tensor import NVFP4Tensor
 from ...nn import NVFP4Linear, PackedModule
 from .experts import NVFP4Experts, expert_parts
-from .fused_groups import fusing_problems
+from .fused_groups import fused_with, fusing_problems
 from .fusion import Joined
-from .names import Names
+from .names import EXPERT_WEIGHT, Names
 from .spare import spare_weights
 from .tokenizer import save_tokenizer
 
@@ -70,6 +70,16 @@ def _weights(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, W
             yield from _weights(child, f"{prefix}{name}.")
 
 
+def _input_scale(modules: Mapping[str, torch.nn.Module], name: str) -> torch.Tensor | None:
+    """That of the weight `name`, as `_weights` calls it."""
+    expert = EXPERT_WEIGHT.fullmatch(name)
+    if expert and isinstance(experts := modules.get(expert["module"]), NVFP4Experts):
+        scales = experts.layer_of(expert["part"]).input_scale
+        return None if scales is None else scales[int(expert["index"])]
+    layer = modules.get(name.removesuffix(".weight"))
+    return layer.input_scale if isinstance(layer, NVFP4Linear) else None
+
+
 def _ignored(weights: Iterable[tuple[str, Weight]]) -> list[str]:
     """The layers that are not quantised."""
     dense = (name for name, x in weights if isinstance(x, torch.Tensor) and x.dim() == 2)
@@ -83,6 +93,7 @@ def _contents(model: Any) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         raise ValueError("model has no NVFP4 layer; call quantize_model first")
     modules = dict(model.named_modules())
     stored: dict[str, Weight] = {}
+    input_scales: dict[str, torch.Tensor | None] = {}
     ignored, seen, head = [], set(), None
     for name, weight in weights.items():
         own, module = names.in_checkpoint(name), modules.get(name.removesuffix(".weight"))
@@ -91,18 +102,30 @@ def _contents(model: Any) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         if isinstance(module, NVFP4Linear) and module is model.get_output_embeddings():
             head = own.removesuffix(".weight")
         if id(weight) not in seen:  # a tied weight is stored once
-            stored[own] = weight
+            stored[own], input_scales[own] = weight, _input_scale(modules, name)
         seen.add(id(weight))
-    spare = spare_weights(model, names, stored)
+    spare, spare_scales = spare_weights(model, names, stored)
     ignored += _ignored(spare.items())
     # Stacked experts, which vLLM asks about one by one.
     stacks = (x for x, weight in spare.items() if len(weight.shape) == 3 and ".experts." in x)
     ignored += [rf"re:{re.escape(name.rpartition('.')[0])}\..*" for name in stacks]
     stored |= spare
-    tensors = {k: v for name, x in stored.items() for k, v in stored_tensors(name, x).items()}
+    for name, scale in spare_scales.items():  # vLLM needs one format for a whole group
+        scales = (scale, *map(input_scales.get, fused_with(name)))
+        input_scales[name] = next((x for x in scales if x is not None), None)
+    tensors: dict[str, torch.Tensor] = {}
+    calibrated: list[str] = []
+    uncalibrated: list[str] = []
+    for name, weight in stored.items():
+        tensors |= stored_tensors(name, weight, scale := input_scales[name])
+        if isinstance(weight, NVFP4Tensor):
+            aliases = dict.fromkeys(x.removesuffix(".weight") for x in (name, names.in_model(name)))
+            (uncalibrated if scale is None else calibrated).extend(aliases)
     for problem in fusing_problems(stored):
         warnings.warn(problem, stacklevel=4)
-    return tensors, quantization_config(list(dict.fromkeys(ignored)), head)
+    return tensors, quantization_config(
+        list(dict.fromkeys(ignored)), head, calibrated, uncalibrated
+    )
 
 
 def save(

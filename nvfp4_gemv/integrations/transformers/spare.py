@@ -44,24 +44,31 @@ def _like_its_group(name: str, weight: Weight, stored: Mapping[str, Weight]) -> 
     return weight
 
 
-def spare_weights(model: Any, names: Names, stored: Mapping[str, Weight]) -> dict[str, Weight]:
-    """Those that `stored` lacks. Any that cannot be read are left out, with a warning."""
+def spare_weights(
+    model: Any, names: Names, stored: Mapping[str, Weight]
+) -> tuple[dict[str, Weight], dict[str, torch.Tensor | None]]:
+    """Those that `stored` lacks, and their input scales.
+
+    Any that cannot be read are left out, with a warning.
+    """
     source, spare = getattr(model, "nvfp4_spare", None) or _find_in_source(model, names)
     placed = set(map(names.in_model, stored)) if spare else set()
     spare = [name for name in spare if names.in_model(name) not in placed]
     weights: dict[str, Weight] = {}
+    input_scales: dict[str, torch.Tensor | None] = {}
     if not spare:
-        return weights
+        return weights, input_scales
     cause: object = "it is no longer there"
     try:
         with Checkpoint(Path(source)) as checkpoint:
             for name in spare:
                 if name in checkpoint.names:
                     weights[name] = _like_its_group(name, checkpoint.read(name), stored)
+                    input_scales[name] = checkpoint.input_scale(name)
             cause = next((checkpoint.refused[x] for x in spare if x in checkpoint.refused), cause)
     except (OSError, ValueError) as error:
         cause = error
     if lost := [name for name in spare if name not in weights]:
         others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
         warnings.warn(f"cannot copy {lost[0]}{others} from {source}: {cause}", stacklevel=5)
-    return weights
+    return weights, input_scales
