@@ -53,7 +53,7 @@ class PackedModule(torch.nn.Module):
         self.register_buffer("input_scale", _checked_input_scale(input_scale, weight.data))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._buffers.setdefault("input_scale", None)  # which older pickles lack
 
     def _stored(self, name: str) -> Any:
@@ -83,10 +83,7 @@ class PackedModule(torch.nn.Module):
         """The arguments with which a product quantises `x`. Empty where it stays in 16 bits."""
         if self._activations is None or not isinstance(x, torch.Tensor):
             return {}
-        needs_grad = torch.is_grad_enabled() and any(
-            tensor.requires_grad for tensor in (x, *self.parameters())
-        )
-        if needs_grad or math.prod(x.shape[:-1]) <= MAX_EXACT_TOKENS:
+        if math.prod(x.shape[:-1]) <= MAX_EXACT_TOKENS:
             return {}
         scale = self.input_scale if self._activations == "nvfp4" else None
         return {"activations": self._activations, "input_scale": scale}
@@ -206,8 +203,8 @@ class NVFP4Linear(PackedModule):
     and `bias`. Changing the module's dtype changes only the bias. Set `static_weight` once nothing
     writes the weight any more: see `linear`.
 
-    `activations` and `input_scale` are those of `linear`. A call of up to 16 tokens, or one that
-    needs a gradient, keeps 16-bit activations.
+    `activations` and `input_scale` are those of `linear`. A call of up to 16 tokens keeps 16-bit
+    activations.
 
     The attribute `weight` is the packed bytes, until `decode_weight_as` is called.
     """

@@ -117,10 +117,11 @@ def test_fp8_is_passed_on_without_the_input_scale(monkeypatch):
     assert module(torch.zeros(16, 64)) == {}
 
 
-def test_a_call_that_needs_a_gradient_keeps_16_bits():
+def test_the_gradient_passes_straight_through_the_rounding():
     x = random_values((40, 64), torch.bfloat16, "cpu").requires_grad_()
     results = [module(x) for module in (quantizing(), layer())]
-    assert torch.equal(*results)
+    assert torch.equal(results[0], quantizing()(x.detach()))
+    assert not torch.equal(*results)
     assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in results))
 
 
