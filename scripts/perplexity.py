@@ -16,13 +16,18 @@ WINDOW = 1024  # tokens; windows do not overlap
 
 
 @torch.no_grad()
-def report(source: str, text: str, activations: Activations) -> str:
-    model = nv.load_model(source, activations=activations)
-    tokens = torch.tensor(load_tokenizer(source)(text, verbose=False)["input_ids"])
+def report(source: str, text: str, activations: Activations, device: str | None) -> str:
+    model = nv.load_model(source, device=device, activations=activations)
+    if (tokenizer := load_tokenizer(source)) is None:
+        raise ValueError(f"{source} has no tokenizer files, such as tokenizer.json")
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    if len(tokens) < 2:
+        raise ValueError(f"the text has {len(tokens)} tokens; expected at least 2")
     windows = [x[None].to(model.device) for x in tokens.split(WINDOW) if len(x) > 1]
     loss = sum(float(model(x, labels=x).loss) * (x.numel() - 1) for x in windows)
     predicted = sum(x.numel() - 1 for x in windows)
-    return f"{source}: {math.exp(loss / predicted):.2f} over {predicted:,} tokens"
+    perplexity = math.exp(loss / predicted)
+    return f"{source}: {perplexity:.2f} over {predicted:,} tokens, on {model.device}"
 
 
 if __name__ == "__main__":
@@ -30,6 +35,10 @@ if __name__ == "__main__":
     parser.add_argument("text", type=Path)
     parser.add_argument("models", nargs="+", metavar="model", help="a folder or a hub id")
     parser.add_argument("--activations", choices=["nvfp4", "fp8"], help="(default: 16 bits)")
+    parser.add_argument("--device", help="(default: a GPU if there is one)")
     args = parser.parse_args()
-    for name in args.models:
-        print(report(name, args.text.read_text(), args.activations))
+    try:
+        for name in args.models:
+            print(report(name, args.text.read_text(), args.activations, args.device))
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
