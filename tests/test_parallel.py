@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
 from model_support import (
     CALIBRATED,
     CHECKPOINTS,
@@ -47,7 +48,7 @@ def test_two_ranks_give_the_logits_of_one(tmp_path):
         assert all(rank["distance"] < 0.02 and rank["share"] < 0.7 for rank in ranks), ranks
         assert sum(rank["share"] for rank in ranks) < 1.15
         if folder.name in CALIBRATED:  # without them a rank fits scales to its own columns
-            assert all(rank["nvfp4 distance"] < rank["nvfp4 change"] / 2 for rank in ranks), ranks
+            assert all(rank["nvfp4"][0] < 0.01 < 0.05 < rank["nvfp4"][1] for rank in ranks), ranks
 
 
 def test_the_ranks_sample_one_text(tmp_path):
@@ -65,13 +66,12 @@ if __name__ == "__main__":
             "share": size(part) / size(whole),
         }
         if folder.name in CALIBRATED:
-            exact = logits_of(whole)
+            # One layer, since a rounding that differs changes the next layer's codes.
+            x, exact = torch.linspace(-2, 2, 20 * 96).sin().view(1, 20, 96).bfloat16(), whole
             part, whole = (
-                logits_of(nv.load_model(folder, tensor_parallel=x, activations="nvfp4"))
-                for x in (True, False)
+                nv.load_model(folder, tensor_parallel=sharded, activations="nvfp4")
+                for sharded in (True, False)
             )
-            report |= {
-                "nvfp4 distance": distance(part, whole),
-                "nvfp4 change": distance(whole, exact),
-            }
+            results = [model.model.layers[0].mlp(x).float() for model in (part, whole, exact)]
+            report["nvfp4"] = [distance(results[0], other) for other in results[1:]]
         Path(sys.argv[1], f"{folder.name}.{os.environ['RANK']}").write_text(json.dumps(report))

@@ -1,5 +1,7 @@
 """The real producers' W4A4 checkpoints, layer by layer, with `activations="nvfp4"`."""
 
+import re
+
 import pytest
 import torch
 from model_support import CALIBRATED, FIXTURES, logits_of
@@ -10,11 +12,14 @@ import nvfp4_gemv as nv
 from nvfp4_gemv.backends.target import target_of
 from nvfp4_gemv.integrations.transformers.experts import NVFP4Experts
 from nvfp4_gemv.integrations.transformers.fusion import GatedMLP, Joined, Part
+from nvfp4_gemv.nn import PackedModule
 from nvfp4_gemv.testing.reference import Expected, exact_linear, exact_values
 
 # Well above the token counts that stream.
 TOKENS = (torch.arange(4 * 64) * 37 % 127).view(4, 64)
 RELAYOUT = "scale_layout_kernel"
+# The kernels that prepare groups have CUTLASS's types in their names too.
+BLOCK_SCALED = re.compile(r"^(?!.*(set_up_|fill_group)).*cutlass")
 
 
 class Reference:
@@ -97,6 +102,10 @@ def test_each_layer_matches_float64_on_the_same_quantised_inputs(checkpoint, dev
     assert checked == sum(isinstance(x, nv.NVFP4Tensor) for x in reference.weights.values())
 
 
+def owns_a_weight(module):
+    return isinstance(module, PackedModule) and not isinstance(module, Part)
+
+
 def kernels_of(run):
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -112,12 +121,14 @@ def test_a_profile_shows_block_scaled_kernels_and_no_relayout(checkpoint):
     calls = recorded_calls(model)
     # Only these run, since attention and cuBLAS have kernels with CUTLASS's name too.
     own = [x for name, x in calls.items() if not (isinstance(x[0], Part) or "down_proj" in name)]
-    products = sum(1 + isinstance(module, GatedMLP | NVFP4Experts) for module, _, _ in own)
+    weights = [x.packed for module, _, _ in own for x in module.modules() if owns_a_weight(x)]
     names = kernels_of(lambda: [module(*arguments) for module, arguments, _ in own])
-    assert len(names) >= products > 0
+    assert len(names) >= len(weights) > 0
     assert not [name for name in names if RELAYOUT in name]
     if target_of(model.device).fp4_tensor_cores:
-        block_scaled = [name for name in names if "cutlass" in name and "fill_" not in name]
-        assert len(block_scaled) >= products, sorted({name[:80] for name in names})
+        # The other layers run on the 16-bit kernels, with rounded tokens.
+        aligned = [weight for weight in weights if weight.shape[-1] % 32 == 0]
+        block_scaled = [name for name in names if BLOCK_SCALED.search(name)]
+        assert len(block_scaled) >= len(aligned) > 0, sorted({name[:80] for name in names})
     # A state dict has linear scales, so making one shows that a relayout would have been seen.
     assert any(RELAYOUT in name for name in kernels_of(model.state_dict))

@@ -74,7 +74,7 @@ class NVFP4Experts(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "gated_epilogue" in state:  # an older pickle
             state["activation"] = "silu" if state.pop("gated_epilogue") else None
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def layer_of(self, part: str) -> PackedModule:
         return self.down_proj if part == "down_proj" else self.up_proj

@@ -142,7 +142,8 @@ class GatedMLP(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> Any:
         whole = self.gate_up_proj
         if _is_untouched(self.gate_proj) and _is_untouched(self.up_proj):
-            options = whole.activation_options(x) | {"static_weight": whole.static_weight}
+            options = whole.activation_options(x)
+            options["static_weight"] = whole.static_weight
             return self.down_proj(linear(x, whole.packed, whole.bias, gated=True, **options))
         whole.sharing = whole.activations is not None  # each part would compute the whole
         try:
