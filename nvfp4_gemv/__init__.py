@@ -7,7 +7,7 @@ from .checkpoint import load_weights
 from .core.layouts import from_blocked, to_blocked
 from .dispatch import kernels
 from .dispatch.tuning import autotune
-from .integrations.transformers import load_model, quantize_model, save_model
+from .integrations.transformers import load_model, quantize_model, register_transformers, save_model
 from .nn import NVFP4Linear
 from .ops.grouped_gemm import grouped_gemm
 from .ops.grouped_linear import grouped_linear
@@ -35,6 +35,7 @@ __all__ = [
     "moe",
     "quantize",
     "quantize_model",
+    "register_transformers",
     "save_model",
     "set_launch_overlap",
     "to_blocked",

@@ -54,7 +54,7 @@ def test_imports_go_one_way():
 
 
 def test_importing_the_package_loads_no_optional_one():
-    optional = {"transformers", "safetensors", "huggingface_hub"}
+    optional = {"transformers", "safetensors", "huggingface_hub", "peft", "vllm"}
     code = f"import sys, nvfp4_gemv.cli; print({optional} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 

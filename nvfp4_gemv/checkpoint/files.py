@@ -123,7 +123,7 @@ class TensorFiles:
     """The tensors of all a checkpoint's files, as they are stored."""
 
     def __init__(self, path: Path) -> None:
-        self.folder = folder_of(path)
+        self.path, self.folder = path, folder_of(path)
         self.metadata: dict[str, str] = {}
         self.paths: dict[str, Path] = {}
         self._readers: dict[Path, Any] = {}

@@ -66,6 +66,22 @@ def quantization_settings(files: TensorFiles, config: dict[str, Any]) -> dict[st
     return settings
 
 
+def describes_nvfp4(label: dict[str, Any]) -> bool:
+    """Whether a `quantization_config` is of NVFP4 layers, beside at most FP8 ones."""
+    if "compressed" not in str(label.get("quant_method")):
+        is_known = "quant_algo" in label or _KNOWN_PRODUCERS.fullmatch(
+            str(label.get("quant_method"))
+        )
+        return bool(is_known) and "nvfp4" in str(label).lower()
+    groups = _object(label, "config_groups", Path(CONFIG)).values()
+    weights = [x["weights"] for x in groups if isinstance(x, dict) and x.get("weights")]
+    kinds = {(x.get("type"), x.get("num_bits"), x.get("group_size")) for x in weights}
+    is_packed = label.get("format") in ("nvfp4-pack-quantized", "mixed-precision")
+    return (
+        is_packed and kinds - {("float", 8, None)} == {("float", 4, 16)} and not _unsupported(label)
+    )
+
+
 def _unsupported(settings: dict[str, Any]) -> str | None:
     if not _KNOWN_PRODUCERS.fullmatch(str(method := settings.get("quant_method"))):
         return f"quant_method {method}"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..._extras import require_packages
-from ...core.activations import Activations
+from ...core.activations import Activations, require_activations
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -45,14 +45,28 @@ def load_model(
     return load(path_or_hub_id, device, dtype, tensor_parallel, progress, activations=activations)
 
 
+def register_transformers(*, activations: Activations = None) -> None:
+    """Makes `from_pretrained` and `pipeline` load NVFP4 checkpoints as `load_model` does.
+
+    It holds for the process, and a later call replaces `activations`, which is `load_model`'s.
+    """
+    require_activations(activations)
+    require_models_extra()
+    from .adapters import enable_lora
+    from .pretrained import register
+
+    register(activations)
+    enable_lora()
+
+
 def quantize_model(
     model: Model, *, skip: Iterable[str] = ("lm_head",), search: bool = True
 ) -> Model:
     """Quantises a model's linear layers and experts in place, and returns it.
 
     `skip` holds globs for modules to leave, with all that is in them. Each matches a whole name or
-    its last parts. Routers, indexers, and vision and audio towers are always left. A float32
-    model becomes bfloat16. `search` is that of `quantize`.
+    its last parts. Routers, indexers, adapters, and vision and audio towers are always left. A
+    float32 model becomes bfloat16. `search` is that of `quantize`.
     """
     require_models_extra()
     from .quantize import quantize_in_place

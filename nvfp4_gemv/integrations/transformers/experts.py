@@ -10,7 +10,9 @@ import torch
 from ...core.tensor import NVFP4Tensor
 from ...nn import PackedModule
 from ...ops.grouped_linear import grouped_linear
+from ...ops.linear import follow_autocast
 from ...ops.moe import moe
+from .experts_gradient import WithGradient
 from .fusion import ALTERNATE_ROWS, copy_rows, empty_weight, is_silu, largest, rows_of
 
 # transformers' classes for one formula.
@@ -102,35 +104,51 @@ class NVFP4Experts(torch.nn.Module):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        if self.activation is None:
-            return self._with_own_activation(hidden_states, top_k_index, top_k_weights)
-        up, down = (x.activation_options(hidden_states) for x in (self.up_proj, self.down_proj))
-        return moe(
-            hidden_states,
-            self.up_proj.packed,
-            self.down_proj.packed,
-            top_k_index,
-            top_k_weights,
-            activation=self.activation,
-            activations=up.get("activations"),
-            input_scales=(up.get("input_scale"), down.get("input_scale")),
-        ).to(hidden_states.dtype)
+        x = follow_autocast(hidden_states)
+        if torch.is_grad_enabled() and (x.requires_grad or top_k_weights.requires_grad):
+            result: torch.Tensor = WithGradient.apply(self, x, top_k_index, top_k_weights)
+        else:
+            up, down = (layer.activation_options(x) for layer in (self.up_proj, self.down_proj))
+            result = self.mix(x, top_k_index, top_k_weights, up, down)
+        return result.to(hidden_states.dtype)
 
-    def _with_own_activation(
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    def activate(self, x: torch.Tensor) -> Any:
+        """What `down_proj` reads, from the result of `up_proj`."""
+        if not self.has_gate:
+            return x.relu().square() if self.activation else self.original.act_fn(x)
+        gate, value = (x[:, rows] for rows in ALTERNATE_ROWS)
+        if self.activation == "silu":
+            return torch.nn.functional.silu(gate) * value
+        if self.activation == "gelu_tanh":
+            return torch.nn.functional.gelu(gate, approximate="tanh") * value
+        return self.original._apply_gate(torch.cat([gate, value], 1))
+
+    def mix(
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        up: dict[str, Any],
+        down: dict[str, Any],
     ) -> torch.Tensor:
-        up, down = (x.activation_options(hidden_states) for x in (self.up_proj, self.down_proj))
-        tokens, top_k = top_k_index.shape
-        experts, order = top_k_index.flatten().sort(stable=True)
+        """`up` and `down` are the two layers' `activation_options`."""
+        if self.activation:
+            return moe(
+                x,
+                self.up_proj.packed,
+                self.down_proj.packed,
+                ids,
+                weights,
+                activation=self.activation,
+                activations=up.get("activations"),
+                input_scales=(up.get("input_scale"), down.get("input_scale")),
+            )
+        tokens, top_k = ids.shape
+        experts, order = ids.flatten().sort(stable=True)
         each = torch.arange(self.num_experts, device=experts.device, dtype=experts.dtype)
         offsets = torch.searchsorted(experts, each, right=True, out_int32=True)
-        x = hidden_states[order // top_k]
-        x = grouped_linear(x, self.up_proj.packed, offsets, **up)
-        if self.has_gate:
-            x = self.original._apply_gate(torch.cat([x[:, rows] for rows in ALTERNATE_ROWS], 1))
-        else:
-            x = self.original.act_fn(x)
-        x = grouped_linear(x, self.down_proj.packed, offsets, **down)
+        x = grouped_linear(x[order // top_k], self.up_proj.packed, offsets, **up)
+        x = grouped_linear(self.activate(x), self.down_proj.packed, offsets, **down)
         # index_add_ would be shorter, but its atomics change the bits from run to run.
         x = torch.empty_like(x).index_copy_(0, order, x).unflatten(0, (tokens, top_k))
-        return torch.sum(x * top_k_weights.unsqueeze(-1), 1).to(hidden_states.dtype)
+        return torch.sum(x * weights.unsqueeze(-1), 1)

@@ -22,6 +22,7 @@ from ...core.tensor import NVFP4Tensor
 from ...core.weight_readers import is_written
 from ...nn import NVFP4Linear, PackedModule, decode_weights_that_are_read
 from . import parallel
+from .adapters import enable_lora
 from .experts import NVFP4Experts, expert_parts
 from .fusion import fuse
 from .names import Names, lookalikes
@@ -67,44 +68,60 @@ def load(
     ranks = 1 if tensor_parallel is False else parallel.world_size()
     if ranks > 1:
         parallel.join_ranks(device)
-    path = whole_checkpoint(locate(source))
-    with Checkpoint(path) as checkpoint, torch.no_grad():
+    with Checkpoint(whole_checkpoint(locate(source))) as checkpoint:
         dtype = dtype or checkpoint.dtype
         model = empty_model(checkpoint.config, os.fspath(source), dtype)
         if settings := generation_settings(checkpoint.files.folder):
             model.generation_config = settings
-        sharding = parallel.Sharding(model, torch.distributed.get_rank() if ranks > 1 else 0, ranks)
-        loader = Loader(checkpoint, model, sharding, device, dtype)
-        layers = blocks(model)
-        modules: dict[str, list[str]] = {layer: [] for layer in ("", *layers)}
-        for name, _ in model.named_modules():
-            owners = (name[: dot.start()] for dot in re.finditer(r"\.|$", name))
-            modules[next((owner for owner in owners if owner in modules), "")].append(name)
-        # The embeddings come first: they are the largest, and converting one takes twice its room.
-        for layer, names in tqdm(modules.items(), "Loading", unit="layer", disable=not progress):
-            for name in names:
-                loader.fill(name)
-            loader.tie()
-            convert(model, names)
-            for name in sharding.hooks.keys() & names:
-                model.get_submodule(name).register_forward_hook(sharding.hooks[name])
-            if layer:
-                fuse(model.get_submodule(layer))
-            _return_freed_memory()
-        loader.require_all_read()
-        unused = [
-            name for name in (*checkpoint.names, *checkpoint.refused) if name not in loader.read
-        ]
-        spare = list(filter(loader.names.is_spare, unused))
+        fill_model(
+            model, checkpoint, lambda name: device, dtype, ranks, progress, convert, activations
+        )
+    return model
+
+
+@torch.no_grad()
+def fill_model(
+    model: Any,
+    checkpoint: Checkpoint,
+    device_of: Callable[[str], torch.device],
+    dtype: torch.dtype,
+    ranks: int = 1,
+    progress: bool = False,
+    convert: Callable[[Any, list[str]], object] = lambda model, names: None,
+    activations: Activations = None,
+) -> None:
+    """`model` has its parameters on the meta device. `device_of` takes a tensor's name."""
+    sharding = parallel.Sharding(model, torch.distributed.get_rank() if ranks > 1 else 0, ranks)
+    loader = Loader(checkpoint, model, sharding, device_of, dtype)
+    layers = blocks(model)
+    modules: dict[str, list[str]] = {layer: [] for layer in ("", *layers)}
+    for name, _ in model.named_modules():
+        owners = (name[: dot.start()] for dot in re.finditer(r"\.|$", name))
+        modules[next((owner for owner in owners if owner in modules), "")].append(name)
+    # The embeddings come first: they are the largest, and converting one takes twice its room.
+    for layer, names in tqdm(modules.items(), "Loading", unit="layer", disable=not progress):
+        for name in names:
+            loader.fill(name)
+        loader.tie()
+        convert(model, names)
+        for name in sharding.hooks.keys() & names:
+            model.get_submodule(name).register_forward_hook(sharding.hooks[name])
+        if layer:
+            fuse(model.get_submodule(layer))
+        _return_freed_memory()
+    loader.require_all_read()
+    unused = [name for name in (*checkpoint.names, *checkpoint.refused) if name not in loader.read]
+    spare = list(filter(loader.names.is_spare, unused))
     # Plain types, since a pickled model holds them.
-    model.nvfp4_spare = (str(path.absolute()), spare)
+    model.nvfp4_spare = (str(checkpoint.files.path.absolute()), spare)
     decode_weights_that_are_read(model, dtype)
     for module in model.modules():
         if isinstance(module, PackedModule):
             module.activations = activations
     model.nvfp4_ranks = ranks
     guard_save_pretrained(model)
-    return model.eval().requires_grad_(False)
+    enable_lora()
+    model.eval().requires_grad_(False)
 
 
 class Loader:
@@ -113,11 +130,11 @@ class Loader:
         checkpoint: Checkpoint,
         model: Any,
         sharding: parallel.Sharding,
-        device: torch.device,
+        device_of: Callable[[str], torch.device],
         dtype: torch.dtype,
     ) -> None:
         self.checkpoint, self.model, self.cuts = checkpoint, model, sharding.cuts
-        self.device, self.dtype = device, dtype
+        self.device_of, self.dtype = device_of, dtype
         self.names = Names(model)
         self.stored, self.strays = self.names.match(checkpoint.names)
         checkpoint.require_supported(lambda name: not self.names.may_be_left_over(name))
@@ -164,7 +181,7 @@ class Loader:
     def _dense(self, name: str, like: torch.Tensor, cut: parallel.Cut | None) -> torch.Tensor:
         wide = like.is_floating_point() and any(re.search(x, name) for x in self.in_float32)
         dtype = torch.float32 if wide else like.dtype
-        weight = self._read(name, like.shape, cut).to(self.device)
+        weight = self._read(name, like.shape, cut).to(self.device_of(name))
         return weight.dequantize(dtype) if isinstance(weight, NVFP4Tensor) else weight.to(dtype)
 
     def fill(self, path: str) -> None:
@@ -184,9 +201,9 @@ class Loader:
         ):
             weight: Any = self._read(f"{prefix}weight", module.weight.shape, cut)
             bias = None if module.bias is None else self._dense(f"{prefix}bias", module.bias, cut)
-            scale = self._input_scale(f"{prefix}weight")
-            scale = None if scale is None else scale.to(self.device)
-            layer = NVFP4Linear(weight.to(self.device), bias, input_scale=scale)
+            scale, device = self._input_scale(f"{prefix}weight"), self.device_of(f"{prefix}weight")
+            scale = None if scale is None else scale.to(device)
+            layer = NVFP4Linear(weight.to(device), bias, input_scale=scale)
             self.model.set_submodule(path, layer)
         else:
             for name, empty in list(module.named_parameters(recurse=False)):
@@ -196,7 +213,7 @@ class Loader:
             for name, buffer in list(module.named_buffers(recurse=False)):
                 computed = name in module._non_persistent_buffers_set
                 value = buffer if computed else self._dense(prefix + name, buffer, None)
-                module._buffers[name] = value.to(self.device)
+                module._buffers[name] = value.to(self.device_of(prefix + name))
             if cut is not None and not module.weight.is_meta:
                 module.out_features, module.in_features = module.weight.shape
 
@@ -212,7 +229,7 @@ class Loader:
             return self._read(name, like.shape, cut)
 
         if all(self._is_nvfp4(place(expert, part)[0]) for expert in experts for part in parts):
-            replacement = NVFP4Experts(module, packed, self.device)
+            replacement = NVFP4Experts(module, packed, self.device_of(f"{path}.down_proj"))
             replacement.set_input_scales(lambda *which: self._input_scale(place(*which)[0]))
             self.model.set_submodule(path, replacement)
             return
@@ -241,7 +258,7 @@ class Loader:
                 own = parameters.get(name)
                 if own is not None and not loaded:
                     raise self._missing(name)
-                if own is not None and (own.is_meta or torch.equal(own, loaded[0])):
+                if own is not None and (own.is_meta or torch.equal(own, loaded[0].to(own.device))):
                     path, _, last = name.rpartition(".")
                     setattr(self.model.get_submodule(path), last, loaded[0])
                 else:

@@ -17,6 +17,7 @@ from ...core.tensor import NVFP4Tensor
 from ...core.weight_readers import is_written
 from ...nn import NVFP4Linear, decode_weights_that_are_read
 from ...ops.quantize import quantize
+from .adapters import adapters_own_modules, enable_lora, is_adapted
 from .experts import NVFP4Experts, expert_parts
 from .fused_groups import sharing_an_input
 from .fusion import GATE_UP, fuse
@@ -59,7 +60,7 @@ def skipped_modules(model: Any, skip: Iterable[str]) -> set[str]:
     stored = Names(model).in_checkpoint if is_transformers else str
     head = model.get_output_embeddings() if is_transformers else None
     aliases = {x: (x, stored(f"{x}.weight").removesuffix(".weight")) for x in modules}
-    skipped = set()
+    skipped = adapters_own_modules(model)
     for pattern in [skip] if isinstance(skip, str) else skip:
         found = {x for x in modules if any(_matches(alias, pattern) for alias in aliases[x])}
         if pattern == "lm_head":
@@ -154,6 +155,10 @@ def load_quantized(source: str, device: str, skip: Sequence[str], search: bool) 
 def quantize_in_place(model: torch.nn.Module, skip: Iterable[str], search: bool) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if any(is_adapted(x) and getattr(x, "merged_adapters", None) for x in model.modules()):
+        raise ValueError(
+            "model has a merged adapter; call merge_and_unload or unmerge_adapter first"
+        )
     skipped = skipped_modules(model, skip)
     names = [name for name, _ in model.named_modules() if name not in skipped]
     wide = any(x.dtype == torch.float32 for module in model.modules() for x in _weights(module))
@@ -162,9 +167,12 @@ def quantize_in_place(model: torch.nn.Module, skip: Iterable[str], search: bool)
         raise _nothing_to_do(model)
     if wide and not narrow:
         # Not .bfloat16(), which would round the buffers too: rotary frequencies need their bits.
-        for parameter in model.parameters():
-            if parameter.dtype == torch.float32:
+        # LoRA's layers stay, since they cast their own inputs.
+        kept = {name for name in adapters_own_modules(model) if ".lora_" in name}
+        for name, parameter in model.named_parameters():
+            if parameter.dtype == torch.float32 and name.rpartition(".")[0] not in kept:
                 parameter.data = parameter.data.bfloat16()
     fuse(model)
     decode_weights_that_are_read(model, narrow or torch.bfloat16)
     guard_save_pretrained(model)
+    enable_lora()

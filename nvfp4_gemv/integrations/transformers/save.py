@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import re
 import shutil
@@ -27,6 +28,7 @@ from ...checkpoint.staging import staged_checkpoint
 from ...checkpoint.writing import quantization_config, stored_tensors, write_shards
 from ...core.tensor import NVFP4Tensor
 from ...nn import NVFP4Linear, PackedModule
+from .adapters import is_adapted
 from .experts import NVFP4Experts, expert_parts
 from .fused_groups import fused_with, fusing_problems
 from .fusion import Joined
@@ -39,14 +41,26 @@ def _refuse_save_pretrained(*args: object, **kwargs: object) -> None:
     raise ValueError("save_pretrained cannot write NVFP4 layers; use nvfp4_gemv.save_model")
 
 
+def _save_only_adapters(model: Any, *arguments: Any, **options: Any) -> Any:
+    """After `add_adapter` or `load_adapter`, transformers writes no weight of the model's."""
+    if not model._hf_peft_config_loaded:
+        _refuse_save_pretrained()
+    return type(model).save_pretrained(model, *arguments, **options)
+
+
 def has_packed_layers(model: torch.nn.Module) -> bool:
     return any(isinstance(module, PackedModule) for module in model.modules())
 
 
 def guard_save_pretrained(model: Any) -> None:
     """transformers would write the packed buffers under names that nothing reads back."""
-    if has_packed_layers(model) and isinstance(model, transformers.PreTrainedModel):
-        vars(model)["save_pretrained"] = _refuse_save_pretrained
+    model = next((x for x in model.modules() if isinstance(x, transformers.PreTrainedModel)), None)
+    if model is None or not has_packed_layers(model):
+        return
+    # Only where it is needed, since the reference cycle delays freeing the weights.
+    allow = any(map(is_adapted, model.modules()))
+    guard = functools.partial(_save_only_adapters, model) if allow else _refuse_save_pretrained
+    vars(model)["save_pretrained"] = guard
 
 
 def _weights(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Weight]]:
@@ -141,6 +155,11 @@ def save(
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
     if getattr(model, "nvfp4_ranks", 1) > 1:
         raise ValueError("this rank holds only a part of the model; load it whole to save it")
+    if any(map(is_adapted, model.modules())):
+        raise ValueError(
+            "model has an adapter, which a checkpoint cannot hold; save that with save_pretrained, "
+            "and the model once it is unloaded"
+        )
     target = real_folder(path)
     require_replaceable(target, force)
     config: Any = copy.deepcopy(model.config)

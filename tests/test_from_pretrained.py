@@ -1,0 +1,201 @@
+"""transformers' own entry points, after `register_transformers`."""
+
+import pytest
+import torch
+import transformers
+from model_support import (
+    CHECKPOINTS,
+    FAMILIES,
+    FIXTURES,
+    copy_of,
+    distance_from_expected,
+    edit_json,
+    edit_tensors,
+    logits_of,
+    saved_and_opened,
+    split_in_two,
+    tiny_model,
+    word_tokenizer,
+)
+from safetensors.torch import load_file
+
+import nvfp4_gemv as nv
+from nvfp4_gemv.checkpoint.labels import describes_nvfp4
+from nvfp4_gemv.integrations.patching import wrap
+
+pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
+# Two names for the CPU are two devices to accelerate, which then hooks each module.
+TWO_PLACES = {"model": torch.device("cpu"), "lm_head": "cpu"}
+from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
+
+
+@pytest.fixture(autouse=True)
+def registered(restored_transformers):
+    nv.register_transformers()
+
+
+def assert_as_load_model(model, folder, **options):
+    expected = nv.load_model(folder, device=model.device, **options)
+    assert any(isinstance(module, nv.NVFP4Linear) for module in model.modules())
+    assert str(model) == str(expected)
+    assert torch.equal(logits_of(model), logits_of(expected))
+
+
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+def test_every_dialect_stays_packed(checkpoint, device):
+    if device == "cuda":
+        pytest.importorskip("accelerate")
+    options = {"device_map": device} if device == "cuda" else {}
+    model, report = from_pretrained(FIXTURES / checkpoint, output_loading_info=True, **options)
+    assert model.device.type == device
+    assert not any(report.values())
+    assert distance_from_expected(model, checkpoint) < 0.03
+    assert_as_load_model(model, FIXTURES / checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gemma3_text", {"head_dim": 16}),  # tied, and with buffers that no checkpoint holds
+        ("mixtral", {}),
+        ("deepseek_v3", FAMILIES["deepseek_v3"]),
+    ],
+)
+def test_other_architectures(tmp_path, kind, settings):
+    nv.save_model(nv.quantize_model(tiny_model(kind, **settings)), tmp_path)
+    model = from_pretrained(tmp_path)
+    assert_as_load_model(model, tmp_path)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == (kind == "gemma3_text")
+
+
+def test_a_label_that_is_only_in_modelopts_own_file(tmp_path):
+    folder = copy_of("qwen3moe-modelopt", tmp_path)
+    edit_json(folder / "config.json", lambda config: config.pop("quantization_config"))
+    split_in_two(folder)
+    edit_json(folder / "model.safetensors.index.json", lambda index: index.update(metadata={}))
+    assert_as_load_model(from_pretrained(folder), folder)
+
+
+def test_options_reach_the_model(tmp_path):
+    folder = copy_of("llama-ct-nvfp4", tmp_path)
+    nv.register_transformers(activations="nvfp4")
+    model = from_pretrained(tmp_path, subfolder=folder.name, dtype=torch.float16)
+    assert_as_load_model(model, folder, dtype=torch.float16, activations="nvfp4")
+    model = from_pretrained(folder, attn_implementation="eager", rms_norm_eps=0.5)
+    assert (model.config._attn_implementation, model.model.norm.variance_epsilon) == ("eager", 0.5)
+    with pytest.warns(UserWarning, match="bfloat16 replaces torch.float32"):
+        assert from_pretrained(folder, dtype=torch.float32).dtype == torch.bfloat16
+
+
+def test_a_pipeline(tmp_path):
+    folder = copy_of("qwen3moe-ct-nvfp4a16", tmp_path)
+    word_tokenizer().save_pretrained(folder)
+    pipeline = transformers.pipeline("text-generation", str(folder), device="cpu")
+    assert_as_load_model(pipeline.model, folder)
+    text = pipeline("w7 w8", max_new_tokens=4, min_new_tokens=4, do_sample=False)
+    assert text[0]["generated_text"].count("w") == 6
+
+
+def test_it_is_saved_and_pickled(tmp_path):
+    model = from_pretrained(FIXTURES / "llama-modelopt")
+    assert torch.equal(logits_of(saved_and_opened(model)), logits_of(model))
+    with pytest.raises(ValueError, match=r"use nvfp4_gemv\.save_model"):
+        model.save_pretrained(tmp_path)
+    nv.save_model(model, tmp_path)
+    assert distance_from_expected(from_pretrained(tmp_path), "llama-modelopt") < 0.03
+
+
+def test_device_maps():
+    pytest.importorskip("accelerate")
+    folder = FIXTURES / "qwen3moe-modelopt"
+    model = from_pretrained(folder, device_map=TWO_PLACES)
+    assert hasattr(model.model.layers[0].self_attn.qkv_proj, "_hf_hook")
+    assert_as_load_model(model, folder)
+    for device_map, message in [
+        ({"model": "cpu", "lm_head": "disk"}, "cannot be offloaded"),
+        ({"model": "cpu"}, r"no device for lm_head\.weight"),
+        ({"": "cpu:0", "model.layers.1.self_attn.k_proj": "cpu:1"}, r"name model\.layers\.1$"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            from_pretrained(folder, device_map=device_map)
+
+
+def test_a_model_that_reads_its_weights_needs_one_device(tmp_path):
+    pytest.importorskip("accelerate")
+    layers = {"attn_layer_period": 2, "attn_layer_offset": 1}
+    model = tiny_model("jamba", num_experts=1, mamba_dt_rank=16, **layers)
+    nv.save_model(nv.quantize_model(model, search=False), tmp_path)
+    assert_as_load_model(from_pretrained(tmp_path), tmp_path)
+    with pytest.raises(ValueError, match="expected a device_map of one device"):
+        from_pretrained(tmp_path, device_map=TWO_PLACES)
+
+
+@pytest.mark.parametrize("checkpoint", ["llama-modelopt", "qwen3moe-ct-nvfp4a16"])
+def test_auto_plans_with_the_packed_size(checkpoint):
+    pytest.importorskip("accelerate")
+    folder = FIXTURES / checkpoint
+    size = (folder / "model.safetensors").stat().st_size  # under half of that in 16 bits
+    options = {"device_map": "auto", "max_memory": {"cpu": int(1.5 * size)}}
+    assert_as_load_model(from_pretrained(folder, **options), folder)
+    with pytest.raises(ValueError, match="cannot be offloaded"):
+        from_pretrained(folder, **options | {"max_memory": {"cpu": int(0.7 * size)}})
+
+
+def test_a_damaged_checkpoint_gets_the_loaders_error(tmp_path):
+    folder, name = copy_of("llama-ct-nvfp4", tmp_path), "model.layers.1.mlp.up_proj.weight_scale"
+    edit_tensors(folder, lambda tensors: tensors.pop(name))
+    with pytest.raises(ValueError, match=f"{name} in .* is missing"):
+        from_pretrained(folder)
+
+
+def test_other_checkpoints_are_left_to_transformers(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    plain, folder = tiny_model(), copy_of("llama-ct-mixed", tmp_path)
+    plain.save_pretrained(tmp_path / "plain")
+    loaded = from_pretrained(tmp_path / "plain")
+    assert torch.equal(logits_of(loaded), logits_of(plain))
+    assert loaded.lm_head.weight.requires_grad
+
+    weights = nv.load_weights(folder)
+    tensors = load_file(folder / "model.safetensors")
+    only_fp8 = {name: x for name, x in tensors.items() if ".mlp." not in name}
+    only_fp8 |= {
+        name: x.dequantize(torch.bfloat16) for name, x in weights.items() if ".mlp." in name
+    }
+    edit_tensors(folder, lambda tensors: (tensors.clear(), tensors.update(only_fp8)))
+
+    def relabel(config):
+        del config["quantization_config"]["config_groups"]["group_1"]
+        config["quantization_config"]["format"] = "float-quantized"
+
+    edit_json(folder / "config.json", relabel)
+    model = from_pretrained(folder)
+    assert type(model.hf_quantizer).__name__ == "CompressedTensorsHfQuantizer"
+    assert distance_from_expected(model, folder.name) < 0.1
+
+
+def test_which_labels_are_ours():
+    def mixed(**weights):
+        nvfp4 = {"type": "float", "num_bits": 4, "group_size": 16}
+        groups = {"a": {"weights": nvfp4}, "b": {"weights": nvfp4 | weights}}
+        return {"quant_method": "compressed-tensors", "format": "mixed-precision"} | {
+            "config_groups": groups
+        }
+
+    assert describes_nvfp4(mixed(num_bits=8, group_size=None))
+    assert not describes_nvfp4(mixed(type="int", group_size=128))
+    assert not describes_nvfp4(mixed(group_size=32))
+    assert not describes_nvfp4(mixed() | {"format": "dense"})
+    assert not describes_nvfp4(mixed() | {"transform_config": {"config_groups": {"R1": {}}}})
+    assert describes_nvfp4({"quant_algo": "NVFP4"})
+    assert not describes_nvfp4({"quant_method": "modelopt", "quant_algo": "FP8"})
+    assert not describes_nvfp4({"quant_method": "nvfp4"})  # transformers' own
+
+
+def test_a_framework_that_lacks_a_function_is_left_whole():
+    class Framework:
+        present = staticmethod(abs)
+
+    with pytest.raises(ImportError, match=r"needs Framework\.absent, which it 1\.0 lacks"):
+        wrap("it 1.0", (Framework, "present", max), (Framework, "absent", max))
+    assert Framework.present is abs

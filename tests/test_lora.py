@@ -1,0 +1,219 @@
+"""peft's LoRA on packed models."""
+
+import copy
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from model_support import (
+    FAMILIES,
+    FIXTURES,
+    TOKENS,
+    distance,
+    logits_of,
+    tiny_model,
+    word_tokenizer,
+)
+
+import nvfp4_gemv as nv
+from nvfp4_gemv.checkpoint.files import locate
+
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
+DENSE, MIXED, MIXTURE = (
+    FIXTURES / name for name in ("llama-modelopt", "llama-ct-mixed", "qwen3moe-modelopt")
+)
+
+
+def adapted(model, targets="all-linear", **settings):
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets, **settings))
+
+
+def train(model, tokens=TOKENS, steps=8, rate=0.01):
+    """The loss before each step."""
+    optimizer = torch.optim.Adam([x for x in model.parameters() if x.requires_grad], lr=rate)
+    losses, tokens = [], tokens.to(model.device)
+    for _ in range(steps):
+        losses.append(model.train()(tokens, labels=tokens).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.eval()
+    return [loss.item() for loss in losses]
+
+
+def gradients_of(model):
+    model(TOKENS, labels=TOKENS).loss.backward()
+    return {name: x.grad.float() for name, x in model.named_parameters() if x.requires_grad}
+
+
+@pytest.mark.parametrize("folder", [DENSE, MIXED, MIXTURE], ids=lambda folder: folder.name)
+def test_it_trains_and_every_way_loads_it_again(tmp_path, folder, device, restored_transformers):
+    model = adapted(nv.load_model(folder, device=device))
+    before, losses = logits_of(model), train(model)
+    assert losses[-1] < 0.8 * losses[0]
+    model.save_pretrained(tmp_path)
+    expected = logits_of(model)
+    with model.disable_adapter():
+        assert torch.equal(logits_of(model), before)
+
+    nv.register_transformers()
+    from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
+    for base in (nv.load_model(folder, device=device), from_pretrained(folder).to(device)):
+        other = copy.deepcopy(base)
+        other.load_adapter(str(tmp_path))  # which rounds an adapter on a 16-bit layer to 16 bits
+        assert distance(logits_of(other), expected) <= (0.03 if folder == MIXED else 0)
+        assert torch.equal(logits_of(peft.PeftModel.from_pretrained(base, tmp_path)), expected)
+    # From the adapter's folder alone, transformers rounds its weights to the model's dtype.
+    assert distance(logits_of(from_pretrained(tmp_path).to(device)), expected) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "targets"),
+    [
+        ("llama", {"attention_bias": True}, r".*_proj"),  # which the fused layers' names match too
+        ("llama", {}, ["k_proj", "up_proj"]),
+        ("phi3", {}, "all-linear"),
+        ("mixtral", {"num_local_experts": 3, "num_experts_per_tok": 3}, ["q_proj", "v_proj"]),
+        ("mixtral", {"num_local_experts": 2, "hidden_act": "gelu_new"}, ["o_proj"]),
+        ("mixtral", {"num_local_experts": 2, "hidden_act": "gelu"}, ["o_proj"]),
+    ],
+)
+def test_names_and_gradients_are_those_of_the_16_bit_model(kind, settings, targets):
+    settings = settings | {"initializer_range": 0.1}
+    packed, plain = nv.quantize_model(tiny_model(kind, **settings)), tiny_model(kind, **settings)
+    for name, module in plain.named_modules():
+        if name.endswith("experts"):
+            for expert, part, weight in packed.get_submodule(name).weights():
+                gate, up = module.gate_up_proj.data[expert].chunk(2)
+                parts = {
+                    "gate_proj": gate,
+                    "up_proj": up,
+                    "down_proj": module.down_proj.data[expert],
+                }
+                parts[part].copy_(weight.dequantize())
+        elif name.endswith("_proj"):
+            module.weight.data.copy_(packed.get_submodule(name).packed.dequantize())
+    packed, plain = (adapted(x, targets, init_lora_weights=False) for x in (packed, plain.float()))
+    peft.set_peft_model_state_dict(packed, peft.get_peft_model_state_dict(plain))
+    ours, theirs = gradients_of(packed), gradients_of(plain)
+    assert ours.keys() == theirs.keys()
+    assert max(distance(ours[name], theirs[name]) for name in theirs) < 0.08
+
+
+def test_shared_experts_take_an_adapter(tmp_path):
+    base = nv.quantize_model(
+        tiny_model("deepseek_v3", **FAMILIES["deepseek_v3"] | {"num_hidden_layers": 3})
+    )
+    model = adapted(copy.deepcopy(base), init_lora_weights=False)
+    assert any("shared_experts.gate_proj.lora_B" in name for name in gradients_of(model))
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits_of(peft.PeftModel.from_pretrained(base, tmp_path)), logits_of(model))
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")  # in 5.27
+def test_transformers_own_adapter_methods_and_trainer(tmp_path, restored_transformers):
+    pytest.importorskip("accelerate")
+    nv.register_transformers(activations="nvfp4")
+    model, other = (transformers.AutoModelForCausalLM.from_pretrained(DENSE) for _ in range(2))
+    model.add_adapter(peft.LoraConfig(target_modules=["v_proj", "gate_proj"]))
+    model.gradient_checkpointing_enable()
+    before, rows = logits_of(model), [{"input_ids": x, "labels": x} for x in TOKENS]
+    options = {"max_steps": 2, "learning_rate": 0.01}
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[], **options)
+    transformers.Trainer(model, arguments, train_dataset=rows).train()
+    assert distance(logits_of(model.eval()), before) > 0.1
+    assert not (tmp_path / "checkpoint-2" / "model.safetensors").exists()
+    other.load_adapter(str(tmp_path / "checkpoint-2"))
+    assert torch.equal(logits_of(other), logits_of(model))
+    with pytest.raises(ValueError, match="model has an adapter"):
+        nv.save_model(model, tmp_path / "out")
+
+
+def test_merging_is_refused_before_any_layer_changes(tmp_path):
+    base = nv.load_model(MIXED, device="cpu")  # its attention is in 16 bits, and comes first
+    before, model = logits_of(base), adapted(base, init_lora_weights=False)
+    for merge in (
+        model.merge_and_unload,
+        model.merge_adapter,
+        base.model.layers[0].mlp.up_proj.merge,
+    ):
+        with pytest.raises(ValueError, match="rounding to 4 bits would lose"):
+            merge()
+    assert torch.equal(logits_of(model.unload()), before)
+    with pytest.raises(ValueError, match=r"use nvfp4_gemv\.save_model"):
+        base.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_quantising_leaves_an_adapters_own_layers(tmp_path, dtype):
+    model = adapted(tiny_model(dtype=dtype), ["q_proj", "down_proj"], init_lora_weights=False)
+    before, state = logits_of(model), copy.deepcopy(peft.get_peft_model_state_dict(model))
+    nv.quantize_model(model)
+    torch.testing.assert_close(peft.get_peft_model_state_dict(model), state, rtol=0, atol=0)
+    assert isinstance(model.model.model.layers[0].self_attn.q_proj.base_layer, nv.NVFP4Linear)
+    assert distance(logits_of(model), before) < 0.3
+    losses = train(model, steps=3)
+    assert losses[-1] < losses[0]
+    with pytest.raises(ValueError, match="cannot be merged"):
+        model.merge_and_unload()
+
+
+def test_quantising_refuses_a_merged_adapter():
+    model = adapted(tiny_model())
+    model.merge_adapter()
+    with pytest.raises(ValueError, match="has a merged adapter"):
+        nv.quantize_model(model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets", "settings", "message"),
+    [
+        ("qwen2", ["q_proj"], {"use_dora": True}, "plain LoRA"),
+        ("qwen2", ["q_proj"], {"init_lora_weights": "pissa"}, "needs a 16-bit weight"),
+        ("qwen2", ["q_proj"], {"bias": "all"}, "biases are frozen"),
+        ("qwen2", ["gate_up_proj"], {}, "not found in the base model"),
+        ("mixtral", ["q_proj", "down_proj"], {}, "experts of an NVFP4 model take no LoRA"),
+        ("mixtral", ["q_proj", "w2"], {}, "experts of an NVFP4 model take no LoRA"),
+        ("mixtral", ["q_proj"], {"target_parameters": ["experts.gate_up_proj"]}, "take no LoRA"),
+    ],
+)
+def test_what_cannot_work_is_refused(kind, targets, settings, message):
+    model = nv.quantize_model(tiny_model(kind, num_hidden_layers=1), search=False)
+    before = str(model)
+    with pytest.raises(ValueError, match=message):
+        adapted(model, targets, **settings)
+    assert str(model) == before
+
+
+def test_the_example(tmp_path, monkeypatch, capsys):
+    folder, text, adapter = (tmp_path / name for name in ("model", "text", "adapter"))
+    nv.save_model(nv.load_model(DENSE), folder, tokenizer=word_tokenizer())
+    text.write_text("w3 w9 w4 w70 w12")
+    monkeypatch.setattr(sys, "argv", ["", *map(str, (folder, text, adapter)), "--steps", "5"])
+    runpy.run_path(Path(__file__).parent.parent / "examples/finetune_lora.py", run_name="__main__")
+    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    model = peft.PeftModel.from_pretrained(nv.load_model(folder), adapter)
+    tokens = torch.tensor([[3, 9, 4, 70, 12]], device=model.device)
+    assert model(tokens, labels=tokens).loss < losses[-1] < losses[0]
+
+
+def test_a_real_model_learns_a_sentence(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        locate(name)
+    except FileNotFoundError:
+        pytest.skip(f"{name} cannot be downloaded")
+    base = nv.quantize_model(nv.load_model(name), search=False)
+    text = "The harbour of Quillmere exports violet turnips."
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    model = adapted(copy.deepcopy(base))
+    losses = train(model, tokens, steps=3, rate=0.002)
+    assert losses[-1] < 0.8 * losses[0]
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path)
+    assert torch.equal(logits_of(loaded, tokens), logits_of(model, tokens))
