@@ -4,30 +4,71 @@ from __future__ import annotations
 
 import argparse
 import math
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.core.activations import Activations
+from nvfp4_gemv.integrations.transformers import experts, fusion
 from nvfp4_gemv.integrations.transformers.tokenizer import load_tokenizer
 
 WINDOW = 1024  # tokens; windows do not overlap
+E4M3 = torch.float8_e4m3fn
+E4M3_MAX, E2M1_MAX = 448.0, 6.0
+
+
+def _rounded(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """To e4m3 times each row's scale, which is 0 for a row of zeros."""
+    scales = torch.where(scales > 0, scales, 1.0)
+    return (values / scales).clamp(-E4M3_MAX, E4M3_MAX).to(E4M3).float() * scales
+
+
+def simulated_fp8_linear(
+    x: torch.Tensor,
+    weight: nv.NVFP4Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    gated: bool = False,
+    **options: Any,
+) -> torch.Tensor:
+    """Rounds both operands as the FP8 kernel does, and sums in float32."""
+    if options.get("activations") != "fp8":
+        return nv.linear(x, weight, bias, gated=gated, **options)
+    tokens = _rounded(x.float(), x.float().abs().amax(-1, keepdim=True) / E4M3_MAX)
+    largest = E2M1_MAX * weight.scales.view(E4M3).float().amax(-1, keepdim=True)
+    values = nv.NVFP4Tensor(weight.data, weight.scales).dequantize(torch.float32)
+    rows = _rounded(values, (largest / E4M3_MAX).log2().ceil().exp2()) * weight.scale_or_one()
+    y = torch.nn.functional.linear(tokens, rows, None if bias is None else bias.float())
+    return (torch.nn.functional.silu(y[..., 0::2]) * y[..., 1::2] if gated else y).to(x.dtype)
 
 
 @torch.no_grad()
-def report(source: str, text: str, activations: Activations, device: str | None) -> str:
+def report(
+    source: str, text: str, activations: Activations, device: str | None, simulate: bool = False
+) -> str:
+    if simulate and activations != "fp8":
+        raise ValueError("--simulate needs --activations fp8")
     model = nv.load_model(source, device=device, activations=activations)
+    if simulate and any(isinstance(x, experts.NVFP4Experts) for x in model.modules()):
+        raise ValueError(f"{source} has experts; --simulate covers only linear layers")
     if (tokenizer := load_tokenizer(source)) is None:
         raise ValueError(f"{source} has no tokenizer files, such as tokenizer.json")
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     if len(tokens) < 2:
         raise ValueError(f"the text has {len(tokens)} tokens; expected at least 2")
     windows = [x[None].to(model.device) for x in tokens.split(WINDOW) if len(x) > 1]
-    loss = sum(float(model(x, labels=x).loss) * (x.numel() - 1) for x in windows)
+    with ExitStack() as stack:
+        for module in (nv.nn, fusion) if simulate else ():
+            stack.enter_context(mock.patch.object(module, "linear", simulated_fp8_linear))
+        loss = sum(float(model(x, labels=x).loss) * (x.numel() - 1) for x in windows)
     predicted = sum(x.numel() - 1 for x in windows)
     perplexity = math.exp(loss / predicted)
-    return f"{source}: {perplexity:.2f} over {predicted:,} tokens, on {model.device}"
+    where = f"{'simulated ' if simulate else ''}on {model.device}"
+    return f"{source}: {perplexity:.2f} over {predicted:,} tokens, {where}"
 
 
 if __name__ == "__main__":
@@ -35,10 +76,15 @@ if __name__ == "__main__":
     parser.add_argument("text", type=Path)
     parser.add_argument("models", nargs="+", metavar="model", help="a folder or a hub id")
     parser.add_argument("--activations", choices=["nvfp4", "fp8"], help="(default: 16 bits)")
+    parser.add_argument(
+        "--simulate",
+        action="store_true",
+        help="round as the FP8 kernel does, in torch; without it, the CPU's fp8 is the exact path",
+    )
     parser.add_argument("--device", help="(default: a GPU if there is one)")
     args = parser.parse_args()
     try:
         for name in args.models:
-            print(report(name, args.text.read_text(), args.activations, args.device))
+            print(report(name, args.text.read_text(), args.activations, args.device, args.simulate))
     except (OSError, ValueError) as error:
         parser.error(str(error))
