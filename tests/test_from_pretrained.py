@@ -57,6 +57,7 @@ def test_every_dialect_stays_packed(checkpoint, device):
     ("kind", "settings"),
     [
         ("gemma3_text", {"head_dim": 16}),  # tied, and with buffers that no checkpoint holds
+        ("gptj", {"rotary_dim": 8}),  # whose rotary table depends on torch's default dtype
         ("mixtral", {}),
         ("deepseek_v3", FAMILIES["deepseek_v3"]),
     ],
@@ -65,7 +66,8 @@ def test_other_architectures(tmp_path, kind, settings):
     nv.save_model(nv.quantize_model(tiny_model(kind, **settings)), tmp_path)
     model = from_pretrained(tmp_path)
     assert_as_load_model(model, tmp_path)
-    assert (model.lm_head.weight is model.model.embed_tokens.weight) == (kind == "gemma3_text")
+    is_tied = model.lm_head.weight is model.get_input_embeddings().weight
+    assert is_tied == (kind == "gemma3_text")
 
 
 def test_a_label_that_is_only_in_modelopts_own_file(tmp_path):

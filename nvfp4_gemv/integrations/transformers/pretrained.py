@@ -69,6 +69,12 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             if expert_parts(module) and f"{path}.0.down_proj.weight" in self._packed:
                 self._packed |= {f"{path}.{name}" for name in module._parameters}
 
+    def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> None:
+        """With this mark, Jamba and others avoid reading a weight, by a less exact formula."""
+        for module in model.modules():
+            if isinstance(module, transformers.PreTrainedModel):
+                vars(module.config).pop("_is_quantized", None)
+
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         """What `device_map="auto"` plans with."""
         return _PACKED_BYTES if param_name in self._packed else param.element_size()

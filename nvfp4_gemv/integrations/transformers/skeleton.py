@@ -42,9 +42,15 @@ def build(settings: dict[str, Any], dtype: torch.dtype) -> Any:
     config = config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(settings)))
     with _parameters_on_meta():
         # A configuration could name a kernel on the hub for these, which is code too.
-        return _model_class(config)._from_config(
+        model = _model_class(config)._from_config(
             config, dtype=dtype, attn_implementation=None, experts_implementation=None
         )
+    # Some tables, such as GPT-J's rotary one, were just computed in `dtype` and not in float32.
+    for module in model.modules():
+        if module._non_persistent_buffers_set:
+            module._is_hf_initialized = False
+    model.initialize_weights()
+    return model
 
 
 def is_plain_linear(module: object) -> TypeGuard[torch.nn.Linear]:
