@@ -77,6 +77,7 @@ def test_it_trains_and_every_way_loads_it_again(tmp_path, folder, device, restor
     [
         ("llama", {"attention_bias": True}, r".*_proj"),  # which the fused layers' names match too
         ("llama", {}, ["k_proj", "up_proj"]),
+        ("qwen2", {}, None),  # peft's default
         ("phi3", {}, "all-linear"),
         ("mixtral", {"num_local_experts": 3, "num_experts_per_tok": 3}, ["q_proj", "v_proj"]),
         ("mixtral", {"num_local_experts": 2, "hidden_act": "gelu_new"}, ["o_proj"]),
@@ -174,7 +175,7 @@ def test_quantising_refuses_a_merged_adapter():
     ("kind", "targets", "settings", "message"),
     [
         ("qwen2", ["q_proj"], {"use_dora": True}, "plain LoRA"),
-        ("qwen2", ["q_proj"], {"init_lora_weights": "pissa"}, "needs a 16-bit weight"),
+        ("qwen2", ["q_proj"], {"modules_to_save": ["mlp"]}, "weights cannot be trained"),
         ("qwen2", ["q_proj"], {"bias": "all"}, "biases are frozen"),
         ("qwen2", ["gate_up_proj"], {}, "not found in the base model"),
         ("mixtral", ["q_proj", "down_proj"], {}, "experts of an NVFP4 model take no LoRA"),
@@ -188,6 +189,24 @@ def test_what_cannot_work_is_refused(kind, targets, settings, message):
     with pytest.raises(ValueError, match=message):
         adapted(model, targets, **settings)
     assert str(model) == before
+
+
+def test_pissa_is_refused_before_it_changes_a_16_bit_layer():
+    model = nv.load_model(MIXED, device="cpu")
+    before = logits_of(model)
+    with pytest.raises(ValueError, match="needs a 16-bit weight"):
+        adapted(model, init_lora_weights="pissa")
+    assert not any("lora" in name for name, _ in model.named_parameters())
+    assert torch.equal(logits_of(model), before)
+
+
+def test_training_rounds_the_experts_activations_as_inference_does(device):
+    model = nv.load_model(MIXTURE, device=device, activations="nvfp4")
+    exact, model = logits_of(nv.load_model(MIXTURE, device=device)), adapted(model)
+    logits = model(TOKENS.to(device)).logits
+    assert logits.requires_grad
+    assert torch.equal(logits.float().cpu(), logits_of(model))
+    assert not torch.equal(logits_of(model), exact)
 
 
 def test_the_example(tmp_path, monkeypatch, capsys):

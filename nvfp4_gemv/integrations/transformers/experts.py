@@ -108,8 +108,7 @@ class NVFP4Experts(torch.nn.Module):
         if torch.is_grad_enabled() and (x.requires_grad or top_k_weights.requires_grad):
             result: torch.Tensor = WithGradient.apply(self, x, top_k_index, top_k_weights)
         else:
-            up, down = (layer.activation_options(x) for layer in (self.up_proj, self.down_proj))
-            result = self.mix(x, top_k_index, top_k_weights, up, down)
+            result = self.mix(x, top_k_index, top_k_weights)
         return result.to(hidden_states.dtype)
 
     def activate(self, x: torch.Tensor) -> Any:
@@ -123,15 +122,9 @@ class NVFP4Experts(torch.nn.Module):
             return torch.nn.functional.gelu(gate, approximate="tanh") * value
         return self.original._apply_gate(torch.cat([gate, value], 1))
 
-    def mix(
-        self,
-        x: torch.Tensor,
-        ids: torch.Tensor,
-        weights: torch.Tensor,
-        up: dict[str, Any],
-        down: dict[str, Any],
-    ) -> torch.Tensor:
-        """`up` and `down` are the two layers' `activation_options`."""
+    def mix(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """The result, with no gradient."""
+        up, down = (layer.activation_options(x) for layer in (self.up_proj, self.down_proj))
         if self.activation:
             return moe(
                 x,

@@ -23,7 +23,10 @@ def _one_by_one(experts: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch
 
 
 class WithGradient(torch.autograd.Function):
-    """The forward pass is the usual one, and keeps only its inputs. The backward one repeats it."""
+    """The forward pass is the usual one, and keeps only its inputs.
+
+    The backward one repeats it with 16-bit activations.
+    """
 
     @staticmethod
     def forward(
@@ -31,7 +34,7 @@ class WithGradient(torch.autograd.Function):
     ) -> Any:
         ctx.experts = experts
         ctx.save_for_backward(x, ids, weights)
-        return experts.mix(x, ids, weights, {}, {})
+        return experts.mix(x, ids, weights)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -29,11 +29,6 @@ class PackedLora(lora.Linear):  # type: ignore[misc]
         return module.in_features, module.out_features
 
     def update_layer(self, *arguments: Any, config: Any, **options: Any) -> None:
-        if config.init_lora_weights not in (True, False, "gaussian"):
-            raise ValueError(
-                f"init_lora_weights is {config.init_lora_weights!r}, which needs a 16-bit weight; "
-                "expected True, False or 'gaussian' for NVFP4 layers"
-            )
         if variant := self.resolve_lora_variant(config=config):
             raise ValueError(f"NVFP4 layers take plain LoRA, and not {type(variant).__name__}")
         super().update_layer(*arguments, config=config, **options)
@@ -81,6 +76,19 @@ def _require_no_experts(model: Any, config: Any) -> None:
 def _require_adaptable(model: Any, config: Any) -> None:
     if getattr(model, "nvfp4_ranks", 1) > 1:
         raise ValueError("this rank holds only a part of the model; load it whole for an adapter")
+    # Before any layer is adapted, since PiSSA and its like change the weights that are in 16 bits.
+    if config.init_lora_weights not in (True, False, "gaussian"):
+        raise ValueError(
+            f"init_lora_weights is {config.init_lora_weights!r}, which needs a 16-bit weight; "
+            "expected True, False or 'gaussian' for an NVFP4 model"
+        )
+    copied = tuple(f".{name}" for name in config.modules_to_save or ())
+    for name, module in model.named_modules():
+        if f".{name}".endswith(copied) and has_packed_layers(module):
+            raise ValueError(
+                f"modules_to_save matches {name}, but NVFP4 weights cannot be trained; "
+                "adapt it with target_modules, or skip it in quantize_model"
+            )
     has_bias = (isinstance(x, Joined) and x.bias is not None for x in model.modules())
     if config.bias != "none" and any(has_bias):
         raise ValueError(

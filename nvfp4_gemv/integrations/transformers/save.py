@@ -168,7 +168,8 @@ def save(
     if any(isinstance(module, NVFP4Experts) for module in model.modules()):
         warnings.warn(
             "transformers' own loader drops the global scales of experts (seen in 5.27), in any "
-            "compressed-tensors checkpoint; load this one with nvfp4_gemv.load_model",
+            "compressed-tensors checkpoint; load this one with nvfp4_gemv.load_model, or after "
+            "nvfp4_gemv.register_transformers()",
             stacklevel=3,
         )
     stale = [*PROCESSOR_FILES] if source else []
