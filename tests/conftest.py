@@ -23,6 +23,16 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def restored_transformers(monkeypatch):
+    """Undoes `register_transformers` afterwards, since other tests need transformers' loader."""
+    from transformers import PreTrainedModel, modeling_utils
+
+    monkeypatch.setattr(modeling_utils, "get_hf_quantizer", modeling_utils.get_hf_quantizer)
+    for name in ("_load_pretrained_model", "_finalize_model_loading"):
+        monkeypatch.setattr(PreTrainedModel, name, vars(PreTrainedModel)[name])
+
+
 def backend_fixture(op, gpu_only=False):
     @pytest.fixture(params=backend_params(op, gpu_only))
     def fixture(request, monkeypatch):
@@ -41,13 +51,3 @@ grouped_backend = backend_fixture("grouped_gemm")
 grouped_gpu = backend_fixture("grouped_gemm", gpu_only=True)
 experts_backend = backend_fixture("grouped_linear")
 experts_gpu = backend_fixture("grouped_linear", gpu_only=True)
-
-
-@pytest.fixture
-def restored_transformers(monkeypatch):
-    """Undoes `register_transformers` afterwards, since other tests need transformers' loader."""
-    from transformers import PreTrainedModel, modeling_utils
-
-    monkeypatch.setattr(modeling_utils, "get_hf_quantizer", modeling_utils.get_hf_quantizer)
-    for name in ("_load_pretrained_model", "_finalize_model_loading"):
-        monkeypatch.setattr(PreTrainedModel, name, vars(PreTrainedModel)[name])

@@ -106,7 +106,8 @@ class NVFP4Experts(torch.nn.Module):
     ) -> torch.Tensor:
         x = follow_autocast(hidden_states)
         if torch.is_grad_enabled() and (x.requires_grad or top_k_weights.requires_grad):
-            result: torch.Tensor = WithGradient.apply(self, x, top_k_index, top_k_weights)
+            mix: Callable[..., torch.Tensor] = WithGradient.apply
+            result = mix(self, x, top_k_index, top_k_weights)
         else:
             result = self.mix(x, top_k_index, top_k_weights)
         return result.to(hidden_states.dtype)

@@ -42,7 +42,7 @@ class Label(QuantizationConfigMixin):  # type: ignore[misc]
     """config.json's `quantization_config` as it is, which needs no producer's package."""
 
     def __init__(self, **fields: Any) -> None:
-        vars(self).update({"quant_method": "modelopt"} | fields)
+        self.__dict__.update({"quant_method": "modelopt"} | fields)
 
 
 class Quantizer(HfQuantizer):  # type: ignore[misc]
@@ -88,7 +88,7 @@ def _choose_quantizer(
     original: Any, config: Any, requested: Any, device_map: Any, *others: Any, **options: Any
 ) -> Any:
     labels = (getattr(x, "quantization_config", None) for x in (config, config.get_text_config()))
-    label = next(filter(None, labels), {})
+    label: Any = next(filter(None, labels), {})
     label = label if isinstance(label, dict) else label.to_dict()
     if requested is not None or not describes_nvfp4(label):
         return original(config, requested, device_map, *others, **options)
