@@ -6,7 +6,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-from model_support import CHECKPOINTS, FIXTURES, distance, logits_of, tiny_model, word_tokenizer
+import torch
+from model_support import (
+    CALIBRATED,
+    CHECKPOINTS,
+    FIXTURES,
+    distance,
+    logits_of,
+    tiny_model,
+    word_tokenizer,
+)
 
 import nvfp4_gemv as nv
 
@@ -38,6 +47,8 @@ def test_two_ranks_give_the_logits_of_one(tmp_path):
         ranks = [json.loads((tmp_path / f"{folder.name}.{rank}").read_text()) for rank in (0, 1)]
         assert all(rank["distance"] < 0.02 and rank["share"] < 0.7 for rank in ranks), ranks
         assert sum(rank["share"] for rank in ranks) < 1.15
+        if folder.name in CALIBRATED:  # without them a rank fits scales to its own columns
+            assert all(rank["nvfp4"][0] < 0.01 < 0.05 < rank["nvfp4"][1] for rank in ranks), ranks
 
 
 def test_the_ranks_sample_one_text(tmp_path):
@@ -54,4 +65,13 @@ if __name__ == "__main__":
             "distance": distance(logits_of(part), logits_of(whole)),
             "share": size(part) / size(whole),
         }
+        if folder.name in CALIBRATED:
+            # One layer, since a rounding that differs changes the next layer's codes.
+            x, exact = torch.linspace(-2, 2, 20 * 96).sin().view(1, 20, 96).bfloat16(), whole
+            part, whole = (
+                nv.load_model(folder, tensor_parallel=sharded, activations="nvfp4")
+                for sharded in (True, False)
+            )
+            results = [model.model.layers[0].mlp(x).float() for model in (part, whole, exact)]
+            report["nvfp4"] = [distance(results[0], other) for other in results[1:]]
         Path(sys.argv[1], f"{folder.name}.{os.environ['RANK']}").write_text(json.dumps(report))

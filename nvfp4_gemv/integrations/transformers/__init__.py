@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..._extras import require_packages
+from ...core.activations import Activations, require_activations
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -24,6 +25,7 @@ def load_model(
     dtype: torch.dtype | None = None,
     tensor_parallel: bool | None = None,
     progress: bool = False,
+    activations: Activations = None,
 ) -> Any:
     """A transformers model for inference, whose NVFP4 weights stay packed.
 
@@ -34,11 +36,27 @@ def load_model(
         tensor_parallel: Whether the ranks of `torch.distributed` each load a part. By default they
             do if there are several.
         progress: Whether to show a progress bar.
+        activations: "nvfp4" or "fp8" to quantise the inputs of packed layers, in calls of more than
+            16 tokens. "nvfp4" uses the checkpoint's input scales, or fits them where it has none.
     """
     require_models_extra()
     from .load import load
 
-    return load(path_or_hub_id, device, dtype, tensor_parallel, progress)
+    return load(path_or_hub_id, device, dtype, tensor_parallel, progress, activations=activations)
+
+
+def register_transformers(*, activations: Activations = None) -> None:
+    """Makes `from_pretrained` and `pipeline` load NVFP4 checkpoints as `load_model` does.
+
+    It holds for the process, and a later call replaces `activations`, which is `load_model`'s.
+    """
+    require_activations(activations)
+    require_models_extra()
+    from .adapters import enable_lora
+    from .pretrained import register
+
+    register(activations)
+    enable_lora()
 
 
 def quantize_model(
@@ -47,8 +65,8 @@ def quantize_model(
     """Quantises a model's linear layers and experts in place, and returns it.
 
     `skip` holds globs for modules to leave, with all that is in them. Each matches a whole name or
-    its last parts. Routers, indexers, and vision and audio towers are always left. A float32
-    model becomes bfloat16. `search` is that of `quantize`.
+    its last parts. Routers, indexers, adapters, and vision and audio towers are always left. A
+    float32 model becomes bfloat16. `search` is that of `quantize`.
     """
     require_models_extra()
     from .quantize import quantize_in_place
@@ -65,7 +83,7 @@ def save_model(
     progress: bool = False,
     force: bool = False,
 ) -> None:
-    """Writes a folder in compressed-tensors' NVFP4A16 format.
+    """Writes a folder in compressed-tensors' format: NVFP4 with input scales, else NVFP4A16.
 
     An NVFP4 checkpoint that is there already is replaced, once the new one is complete. Any other
     model is replaced only with `force`. Files that belong to no model stay.
