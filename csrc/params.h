@@ -162,9 +162,6 @@ constexpr int kMaxRoutedPairs = 1024;
 struct RoutedParams {
   LinearParams linear;
   Routing routing;
-  Fp4Matrix next_weight;  // of the same experts, with n and k as below. It is only prefetched.
-  int64_t next_n;
-  int64_t next_k;
 };
 
 }  // namespace nvfp4

@@ -15,16 +15,9 @@ import nvfp4_gemv as nv
 from nvfp4_gemv.core.activations import Activations
 from nvfp4_gemv.integrations.transformers import experts, fusion
 from nvfp4_gemv.integrations.transformers.tokenizer import load_tokenizer
+from nvfp4_gemv.testing.fp8_reference import fp8_tokens, fp8_weight
 
 WINDOW = 1024  # tokens; windows do not overlap
-E4M3 = torch.float8_e4m3fn
-E4M3_MAX, E2M1_MAX = 448.0, 6.0
-
-
-def _rounded(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """To e4m3 times each row's scale, which is 0 for a row of zeros."""
-    scales = torch.where(scales > 0, scales, 1.0)
-    return (values / scales).clamp(-E4M3_MAX, E4M3_MAX).to(E4M3).float() * scales
 
 
 def simulated_fp8_linear(
@@ -38,10 +31,7 @@ def simulated_fp8_linear(
     """Rounds both operands as the FP8 kernel does, and sums in float32."""
     if options.get("activations") != "fp8":
         return nv.linear(x, weight, bias, gated=gated, **options)
-    tokens = _rounded(x.float(), x.float().abs().amax(-1, keepdim=True) / E4M3_MAX)
-    largest = E2M1_MAX * weight.scales.view(E4M3).float().amax(-1, keepdim=True)
-    values = nv.NVFP4Tensor(weight.data, weight.scales).dequantize(torch.float32)
-    rows = _rounded(values, (largest / E4M3_MAX).log2().ceil().exp2()) * weight.scale_or_one()
+    tokens, rows = fp8_tokens(x).float(), fp8_weight(weight).float()
     y = torch.nn.functional.linear(tokens, rows, None if bias is None else bias.float())
     return (torch.nn.functional.silu(y[..., 0::2]) * y[..., 1::2] if gated else y).to(x.dtype)
 

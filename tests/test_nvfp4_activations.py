@@ -62,7 +62,7 @@ def experts_layer(device, counts, n, k):
 
 @pytest.mark.parametrize("counts", [(0, 3, 0, 0, 1), (0, 0), (129, 0, 127, 260), (0, 1, 2) * 50])
 def test_experts_each_have_their_own_input_scale(w4a4_experts_backend, counts):
-    for n, k in ((6, 96), (136, 576)):
+    for n, k in ((8, 96), (136, 576)):
         x, weight, offsets = experts_layer(w4a4_experts_backend.device, counts, n, k)
         scales = 0.001 + torch.arange(len(counts), device=x.device) % 7 * 0.0003
         parts = zip(x.split([*counts, 3]), [*scales, 1.0], strict=True)
@@ -124,7 +124,7 @@ def test_the_quantisers_bytes_are_the_cpus(dtype, scale):
     expected = nv.quantize(x, scale)
     codes, scales = packed_tokens(x.cuda(), scale_on("cuda", scale), None)
     assert torch.equal(codes.cpu(), expected.data.view(torch.uint8))
-    assert torch.equal(scales.cpu(), nv.to_blocked(expected.scales).view(torch.uint8))
+    assert torch.equal(nv.from_blocked(scales.cpu(), len(x), 10), expected.scales.view(torch.uint8))
     values, _ = rounded_tokens(x.cuda(), scale_on("cuda", scale), None, None)
     assert torch.equal(
         values.cpu(), nv.NVFP4Tensor(expected.data, expected.scales).dequantize(dtype)

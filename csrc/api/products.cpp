@@ -77,20 +77,14 @@ void launch_packed(int64_t kernel, Tensor x_codes, Tensor x_scales, Tensor codes
 }
 
 void launch_routed(int64_t kernel, Tensor x, Tensor codes, Tensor scales, Tensor ids,
-                   Tensor offsets, Tensor places, Tensor next_codes, Tensor next_scales, Tensor out,
+                   Tensor offsets, Tensor places, Tensor out,
                    double alpha, MaybeTensor row_scales, MaybeTensor token_scales, MaybeTensor bias,
                    double beta, bool gated, int64_t activation) {
   const Routing pairs = routing(ids, offsets, places, x);
   LinearParams p = linear_params(x, codes, scales, out, gated, true, pairs.top_k);
   set_epilogue(p, out, alpha, row_scales, token_scales, bias, beta, activation);
-  const MatrixView next = matrix_view(next_codes);
-  require_same_device(x, next_codes);
-  require(offsets.numel() == p.batches && next.batches == p.batches,
-          "the weights and the offsets must have the same experts");
-  launch(kernel,
-         RoutedParams{p, pairs, fp4_matrix(next_codes, next, next_scales), next.rows,
-                      2 * next.columns},
-         x);
+  require(offsets.numel() == p.batches, "expected an offset for each expert");
+  launch(kernel, RoutedParams{p, pairs}, x);
 }
 
 void launch_mixture(int64_t kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes,
@@ -172,8 +166,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
       "Tensor? offsets, Tensor(b!)? workspace, " NVFP4_EPILOGUE);
   m.def(
       "launch_routed(int kernel, Tensor x, Tensor codes, Tensor scales, Tensor ids, "
-      "Tensor(b!) offsets, Tensor(c!) places, Tensor next_codes, Tensor "
-      "next_scales, " NVFP4_EPILOGUE);
+      "Tensor(b!) offsets, Tensor(c!) places, " NVFP4_EPILOGUE);
   m.def(
       "launch_mixture(int kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes, "
       "Tensor up_scales, Tensor? up_row_scales, Tensor down_codes, Tensor down_scales, "

@@ -1,7 +1,8 @@
 // Rounding a weight to e4m3 as it is read.
 //
 // A code times its scale reaches 2,688, and e4m3 ends at 448. So each row has a power of two of its
-// own, which also lifts rows of small scales out of the subnormals.
+// own, which also lifts rows of small scales out of the subnormals. Every value is also taken at two
+// thirds. That makes the codes 6, 3 and 1.5 exact, which hold twice the energy of the others.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -13,8 +14,9 @@ namespace nvfp4 {
 
 // The tokens of the wgmma kernel are permuted within runs of this many k (sm90a/fp8_mainloop.cuh).
 constexpr int kFp8RunK = 256;
+constexpr float kFp8Rescale = 1.5f;
 
-// Called by eight neighbouring lanes. It puts 6 times the row's largest scale in (224, 448].
+// Called by eight neighbouring lanes. It puts 4 times the row's largest scale in (224, 448].
 __device__ inline float fp8_row_factor(const Fp4Matrix& weight, int batch, int row, int blocks) {
   const uint8_t* scales = scale_row(weight, batch, row);
   const int words = uintptr_t(scales) % 4 == 0 ? blocks / 4 : 0;
@@ -29,16 +31,16 @@ __device__ inline float fp8_row_factor(const Fp4Matrix& weight, int batch, int r
 #pragma unroll
   for (int distance = 1; distance < 8; distance *= 2)
     most = max(most, __shfl_xor_sync(kWholeWarp, most, distance));
-  const float room = 448 / (6 * __low2float(scale_pair(min(most, 0x7Eu))));
+  const float room = 448 / (4 * __low2float(scale_pair(min(most, 0x7Eu))));
   return __uint_as_float(__float_as_uint(room) & 0x7F800000);
 }
 
-// A block's eight magnitudes in e4m3.
+// Two thirds of a block's eight magnitudes, in e4m3.
 class Fp8Table {
  public:
-  // Both halves hold the block's scale times the row's factor. Only the conversion rounds.
+  // Both halves hold the block's scale times the row's factor. No third lies near a tie.
   __device__ explicit Fp8Table(__half2 scale)
-      : low_(four(scale, 0x38000000, 0x3E003C00)), high_(four(scale, 0x42004000, 0x46004400)) {}
+      : low_(four(scale, 0x35550000, 0x3C003955)), high_(four(scale, 0x40003D55, 0x44004155)) {}
 
   // A word's eight codes, in order.
   __device__ void decode(uint32_t word, uint32_t& first, uint32_t& second) const {

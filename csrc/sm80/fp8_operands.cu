@@ -86,7 +86,7 @@ __device__ void round_rows(const Job& job, int cta) {
   if (own >= rows) return;
   if (threadIdx.x % 8 == 0) {
     job.out.row_factors[index] = factor;
-    job.out.row_scales[index] = read_scale(p.row_scales, batch, row) / factor;
+    job.out.row_scales[index] = kFp8Rescale * read_scale(p.row_scales, batch, row) / factor;
   }
   if (!job.rounded_weight) return;
 #pragma unroll 4

@@ -1,7 +1,7 @@
 // A mixture for few tokens, in two launches and with no sorting (single_tokens.cuh).
 //
 // In the first, the grid's z is a token, and its y one of that one's ids. In the second, y is a token, whose
-// experts lie end to end along k, so their weighted sum is part of the product. Spare CTAs of the first may prefetch for it.
+// experts lie end to end along k, so their weighted sum is part of the product.
 #include "sm80/single_tokens.cuh"
 #include "sm80/single_tokens.h"
 
@@ -9,8 +9,6 @@ namespace nvfp4 {
 namespace {
 
 using namespace single;
-
-constexpr int kPrefetchedRows = 64;  // by a warp
 
 // -1 if the id names none. Through L1, since thousands of warps want the same few ids.
 __device__ int expert_of(const Routing& routing, unsigned pair, unsigned experts) {
@@ -27,11 +25,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 3)
   wait_for_earlier_kernels();
   let_next_kernel_start();
   const int expert = expert_of(p.routing, pair, p.first.batches);
-  if (expert < 0) return;
-  const int spare = blockIdx.x - unsigned(p.first.n) / kRows;
-  if (spare < 0) return multiply<kType>(p.first, strides, expert, token, pair);
-  const int warp = spare * (blockDim.x / 32) + warp_index();
-  prefetch_rows(p.second, expert, warp * kPrefetchedRows, kPrefetchedRows);
+  if (expert >= 0) multiply<kType>(p.first, strides, expert, token, pair);
 }
 
 template <FloatType kType>
@@ -79,11 +73,10 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 3)
 
 template <FloatType kType>
 void launch_as(const MixtureParams& p, const Call& call) {
-  const auto [first_warps, second_warps, prefetches] = call.config<3>();
+  const auto [first_warps, second_warps] = call.config<2>();
   LaunchShape first = shape_for(p.first, p.routing.top_k, first_warps),
               second = shape_for(p.second, p.second.tokens, second_warps);
   first.grid.z = p.second.tokens;
-  if (prefetches) first.grid.x += ceil_div(p.second.n, first_warps * kPrefetchedRows);
   launch_dependent<first_products_kernel<kType>>(first, call.stream, p, Strides(p.first));
   launch_dependent<second_products_kernel<kType>>(second, call.stream, p, Strides(p.second),
                                                   Divisor(ceil_div(p.second.k, kQuadK)));

@@ -31,7 +31,6 @@ class ExpertJobs {
   }
 
   __device__ int row_of_x(const Job& job, int token) const { return job.token + token; }
-  __device__ void after_last_load() const {}
 
  private:
   __device__ Job look_up() const {

@@ -14,7 +14,6 @@ struct DenseJobs : Panels {
 
   __device__ Job next() { return {Panels::next(), 0, tokens}; }
   __device__ int row_of_x(const Job&, int token) const { return token; }
-  __device__ void after_last_load() const {}
 };
 
 template <FloatType kType, int kTokenTiles, bool kCluster>

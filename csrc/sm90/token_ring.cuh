@@ -203,7 +203,7 @@ struct Consumer {
 };
 
 // The whole kernel. `make_jobs` is called by every thread, and returns this CTA's walk over its
-// Jobs. That also has row_of_x(job, token), and after_last_load() for a producer warp to call.
+// Jobs. That also has row_of_x(job, token).
 template <FloatType kType, int kTokenTiles, bool kCluster, bool kPrefetch, class MakeJobs>
 __device__ void multiply_tokens(const Source& source, const LinearParams& params,
                                 const Layout& layout, uint8_t* shared, MakeJobs make_jobs) {
@@ -229,7 +229,6 @@ __device__ void multiply_tokens(const Source& source, const LinearParams& params
     copy_codes(source, weights, panels, &header.tokens_requested);
   } else if (is_producer(source, 1)) {
     copy_scales(source, weights, panels);
-    panels.after_last_load();
   } else if (is_producer(source, 2)) {
     copy_tokens<kCluster>(source, params, layout, header, tokens, panels);
   } else {

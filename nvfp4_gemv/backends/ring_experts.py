@@ -11,9 +11,7 @@ from .native import ExpertsKernel, bound
 from .ring import MAX_TOKENS, Ring, is_roomy, max_warps, ring_config, uneven_batches
 from .target import Target
 
-SHORT_LAUNCH = 1 << 26  # values of the active experts
 MAX_ROUTED_PAIRS = 1024  # kMaxRoutedPairs in csrc/params.h
-PREFETCHED_BYTES = 8 << 20
 
 
 class ExpertRingConfig(NamedTuple):
@@ -23,20 +21,12 @@ class ExpertRingConfig(NamedTuple):
     tile_tokens: int
 
 
-class RoutedRingConfig(NamedTuple):
-    warps: int
-    stages: int
-    workers: int
-    tile_tokens: int
-    prefetched_rows: int  # of the second product's weight
-
-
 def _expert_ring(problem: Experts, target: Target, tile_tokens: int) -> ExpertRingConfig:
     ring = ring_config(problem.k, target.sm_count, max_warps=max_warps(target))
-    values = min(problem.tokens, problem.experts) * problem.n * problem.k
-    if tile_tokens <= 8 and is_roomy(target) and (values <= SHORT_LAUNCH or ring.warps <= 8):
-        # Two small CTAs an SM take half the rounds, and prefetch twice the panels.
-        ring = ring_config(problem.k, 2 * target.sm_count, max_warps=8)._replace(stages=3)
+    if tile_tokens <= 8 and is_roomy(target):
+        # One of two small CTAs an SM streams while the other ends a panel.
+        stages = 3 if problem.tokens <= 16 else 4
+        ring = ring_config(problem.k, 2 * target.sm_count, max_warps=8)._replace(stages=stages)
     warps = max(ring.warps, 4 if tile_tokens <= 8 else 8)
     return ExpertRingConfig(warps, ring.stages, ring.workers, tile_tokens)
 
@@ -88,15 +78,12 @@ class RoutedRing(Ring):
     def suits(self, problem: Experts, target: Target) -> bool:
         return problem.k >= 512 and problem.likely_tokens() <= 8
 
-    def configs(self, problem: Experts, target: Target) -> list[RoutedRingConfig]:
-        next_row_bytes = max(1, problem.n // 2 * 9 // 16)
-        ring = _expert_ring(problem, target, _narrow_tile(problem))
-        return [RoutedRingConfig(*ring, PREFETCHED_BYTES // next_row_bytes)]
+    def configs(self, problem: Experts, target: Target) -> list[ExpertRingConfig]:
+        return [_expert_ring(problem, target, _narrow_tile(problem))]
 
-    def launch(self, operands: Routed, config: RoutedRingConfig) -> None:
-        (x, (_, codes, scales), epilogue, _, offsets), ids, places, (_, *next_weight) = operands
-        launch = bound("routed", self.name, config)
-        launch(x, codes, scales, ids, offsets, places, *next_weight, *epilogue)
+    def launch(self, operands: Routed, config: ExpertRingConfig) -> None:
+        (x, (_, codes, scales), epilogue, _, offsets), ids, places = operands
+        bound("routed", self.name, config)(x, codes, scales, ids, offsets, places, *epilogue)
 
 
 KERNELS = (RingExperts(), RoutedRing())

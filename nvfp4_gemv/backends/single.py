@@ -15,6 +15,7 @@ CHUNK_K = 1024
 QUAD_K = 128
 MAX_WARPS = 8
 MAX_TOKENS = 1024
+SET_UP_VALUES = 60e6  # as many as an H100 reads while the other kernels sort and start
 
 
 def _warps(k: int) -> list[int]:
@@ -68,7 +69,6 @@ class SingleExperts(Single, ExpertsKernel[SingleConfig]):
 class MixtureConfig(NamedTuple):
     first_warps: int
     second_warps: int
-    prefetches: bool
 
 
 class SingleMixture(Single):
@@ -78,13 +78,19 @@ class SingleMixture(Single):
         return super().refusal(problem.first, target) or super().refusal(problem.second, target)
 
     def suits(self, problem: Mixture, target: Target) -> bool:
-        first = problem.first
-        return first.tokens <= max(first.top_k, first.experts // 2)
+        """An expert is read again for each of its tokens, which the saved set-up must pay for."""
+        first, second = problem.first, problem.second
+        odds = min(1, first.top_k / max(1, first.experts))
+        busy = first.experts * (1 - (1 - odds) ** (first.tokens // max(1, first.top_k)))
+        values = first.n * first.k + second.n * second.k
+        # The other kernels fall well short of a pure read where K is short.
+        slowdown = 1.05 if second.k >= 512 else 1.7
+        return first.tokens * values <= slowdown * busy * values + SET_UP_VALUES
 
     def configs(self, problem: Mixture, target: Target) -> list[MixtureConfig]:
         first, second = problem.first, problem.second
         joined_k = first.top_k * ceil_div(second.k, QUAD_K) * QUAD_K
-        return [MixtureConfig(_warps(first.k)[0], _warps(joined_k)[0], False)]
+        return [MixtureConfig(_warps(first.k)[0], _warps(joined_k)[0])]
 
     def launch(self, operands: MixtureOperands, config: MixtureConfig) -> None:
         (x, up, first, *_), (hidden, down, second, *_), ids, weights = operands

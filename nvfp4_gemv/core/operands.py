@@ -83,7 +83,6 @@ class Routed(NamedTuple):
     layer: Layer
     ids: torch.Tensor
     places: torch.Tensor
-    next_weight: Matrix  # which it may prefetch
 
 
 class MixtureOperands(NamedTuple):

@@ -212,7 +212,7 @@ def _run(
     second = _product(first.epilogue.out, down, down_global_scale, offsets, pairs)
     if activations == "nvfp4":
         first = _under_scale(first, up_input_scale, x)
-    plans.first.launch(Routed(first, ids, places, down) if plans.finds_rows else first)
+    plans.first.launch(Routed(first, ids, places) if plans.finds_rows else first)
     if activations == "nvfp4":
         second = _under_scale(second, down_input_scale, second.x)
     plans.second.launch(second)

@@ -22,7 +22,7 @@ def fp8_tokens(x: torch.Tensor) -> torch.Tensor:
 
 def fp8_weight(weight: NVFP4Tensor) -> torch.Tensor:
     scales = weight.scales.view(torch.float8_e4m3fn).double()
-    factors = (448 / (6 * scales.amax(-1, keepdim=True).clamp(min=2.0**-9))).log2().floor().exp2()
+    factors = (112 / scales.amax(-1, keepdim=True).clamp(min=2.0**-9)).log2().floor().exp2() / 1.5
     values = _e4m3(exact_values(weight.data, weight.scales) * factors)
     return values / factors * weight.scale_or_one().double()
 
