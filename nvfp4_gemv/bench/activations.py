@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -43,8 +44,8 @@ def measure_fp8(n: int, k: int, tokens: int) -> Row:
 
 def _scaled_mm(x: NVFP4Tensor, weight: NVFP4Tensor) -> torch.Tensor:
     a, b = (part.data.view(torch.float4_e2m1fn_x2) for part in (x, weight))
-    scales = (part.scales.view(torch.float8_e4m3fn) for part in (x, weight))
-    return torch._scaled_mm(a, b.T, *scales, out_dtype=torch.bfloat16)  # type: ignore[arg-type]
+    sfa, sfb = (part.scales.view(torch.float8_e4m3fn) for part in (x, weight))
+    return torch._scaled_mm(a, b.T, sfa, sfb, out_dtype=torch.bfloat16)
 
 
 def measure_nvfp4(n: int, k: int, tokens: int) -> Row:
@@ -63,12 +64,11 @@ def measure_nvfp4(n: int, k: int, tokens: int) -> Row:
     expected = exact_linear(exactly_rounded(x[-8:], scale), plain[0])
     for call in (layer, product):
         timing.require_correct(f"W4A4 at {n, k, tokens}", expected, call(weights[0])[-8:])
-    peers = [functools.partial(_scaled_mm, packed)] * target_of(x.device).fp4_tensor_cores
+    rivals: list[Callable[[NVFP4Tensor], object]] = [layer, product]
+    if target_of(x.device).fp4_tensor_cores:
+        rivals.append(functools.partial(_scaled_mm, packed))
     whole, ours, *theirs = timing.in_turns(
-        [
-            [functools.partial(call, weight) for weight in weights]
-            for call in (layer, product, *peers)
-        ]
+        [[functools.partial(call, weight) for weight in weights] for call in rivals]
     )
     row: Row = {"N, K": f"{n}, {k}", "tokens": tokens, "linear": whole, "gemm": ours}
     peer = theirs[0] if theirs else None

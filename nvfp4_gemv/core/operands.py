@@ -86,7 +86,7 @@ class Routed(NamedTuple):
 
 
 class MixtureOperands(NamedTuple):
-    """For all of `moe`. `first` writes a row for each id, in their order, and `second` the result."""
+    """For all of `moe`. `first` writes a row for each id, in order, and `second` the result."""
 
     first: Layer
     second: Layer

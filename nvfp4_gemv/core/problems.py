@@ -115,6 +115,10 @@ class Mixture:
     first: Experts
     second: Experts
 
+    @property
+    def k(self) -> int:
+        return self.first.k
+
 
 Problem = Gemv | Gemm | GroupedGemm | Linear | Experts | Mixture
 ROUNDED_KINDS: dict[tuple[str, str], type[Linear | Experts]] = {
