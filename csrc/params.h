@@ -164,4 +164,13 @@ struct RoutedParams {
   Routing routing;
 };
 
+// A whole mixture. `first` has a row of output for each pair, in their own order. `second` reads
+// those as x, and has a row of output for each token.
+struct MixtureParams {
+  LinearParams first;
+  LinearParams second;
+  Routing routing;  // only its ids
+  DenseMatrix weights;
+};
+
 }  // namespace nvfp4

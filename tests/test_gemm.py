@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import (
+    CARDS,
     NAN_SCALE,
     assert_accurate,
     assert_same_bits_over_runs,
@@ -126,7 +127,7 @@ def test_linear_with_nvfp4_activations(gemm_backend, per_row):
     )
     values = exact_values(x.data, x.scales) * x.global_scale.double()
     for bias in (None, random_values((50,), torch.bfloat16, device) / 50):
-        if per_row and "cutlass" in gemm_backend.kernel:
+        if per_row and gemm_backend.kernel in CARDS:
             with pytest.raises(ValueError, match="expects single global scales"):
                 nv.linear(x, weight, bias, kernel=gemm_backend.kernel)
             continue

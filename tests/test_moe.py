@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -79,15 +81,15 @@ def test_model_sizes_give_the_same_bits_over_runs(tokens, experts):
     assert_same_bits_over_runs(lambda: nv.moe(*arguments), runs=200)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [3, 200])
-def test_follows_late_ids_and_those_of_a_graph(tokens):
+@pytest.mark.parametrize("tokens", [3, 200, 600])
+def test_follows_late_ids_and_those_of_a_graph(experts_gpu, tokens):
     arguments = mixture("cuda", tokens, 2, 8, 512, 64)
-    graph, result = capture(lambda: nv.moe(*arguments))
+    layer = functools.partial(nv.moe, *arguments, kernel=experts_gpu.kernel)
+    graph, result = capture(layer)
     ids = arguments[3]
     for _ in range(3):
         copy_late(ids, (ids * 3 + 2) % 9 - 1)
-        eager = nv.moe(*arguments)
+        eager = layer()
         graph.replay()
         assert_right(eager, arguments)
         assert torch.equal(result, eager)
@@ -95,11 +97,13 @@ def test_follows_late_ids_and_those_of_a_graph(tokens):
 
 @pytest.mark.gpu
 def test_few_tokens_are_neither_sorted_nor_gathered():
-    if "ring" not in nv.kernels("grouped_linear", "cuda"):
-        pytest.skip("only the ring finds its own rows")
-    arguments = mixture("cuda", 4, 8, 32, 1024, 512)
-    first, second, third = launched_kernels(lambda: nv.moe(*arguments))
-    assert "routed_ring" in first and "experts_ring" in second and "weighted_sums" in third
+    arguments = mixture("cuda", 2, 8, 32, 1024, 512)
+    first, second = launched_kernels(lambda: nv.moe(*arguments))
+    assert "first_products" in first and "second_products" in second
+    if "ring" in nv.kernels("grouped_linear", "cuda"):
+        arguments = mixture("cuda", 32, 8, 128, 1024, 512)
+        first, second, third = launched_kernels(lambda: nv.moe(*arguments))
+        assert "routed_ring" in first and "experts_ring" in second and "weighted_sums" in third
 
 
 def by_hand(x, up, down, ids, weights, activations, scales, kernel):

@@ -108,7 +108,7 @@ def test_blackwell_takes_two_launches(tokens):
     weight, options = weight.to_layout("blocked"), {"activations": "nvfp4", "input_scale": scale}
     first, second = launched_kernels(lambda: nv.linear(x, weight, bias, gated=True, **options))
     assert "tokens_kernel" in first
-    assert "BlockScaled" in second
+    assert "block_scaled" in second
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
 // The operators that launch registered kernels (common/registry.h). Tensors are batch last.
 #include "api/tensors.h"
 #include "common/registry.h"
-#include "sm80/single_tokens.h"
 #include "sm90a/linear_wgmma.h"
 
 namespace nvfp4::api {
@@ -77,9 +76,9 @@ void launch_packed(int64_t kernel, Tensor x_codes, Tensor x_scales, Tensor codes
 }
 
 void launch_routed(int64_t kernel, Tensor x, Tensor codes, Tensor scales, Tensor ids,
-                   Tensor offsets, Tensor places, Tensor out,
-                   double alpha, MaybeTensor row_scales, MaybeTensor token_scales, MaybeTensor bias,
-                   double beta, bool gated, int64_t activation) {
+                   Tensor offsets, Tensor places, Tensor out, double alpha, MaybeTensor row_scales,
+                   MaybeTensor token_scales, MaybeTensor bias, double beta, bool gated,
+                   int64_t activation) {
   const Routing pairs = routing(ids, offsets, places, x);
   LinearParams p = linear_params(x, codes, scales, out, gated, true, pairs.top_k);
   set_epilogue(p, out, alpha, row_scales, token_scales, bias, beta, activation);
@@ -170,7 +169,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def(
       "launch_mixture(int kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes, "
       "Tensor up_scales, Tensor? up_row_scales, Tensor down_codes, Tensor down_scales, "
-      "Tensor? down_row_scales, Tensor(b!) hidden, Tensor(a!) out, bool gated, int activation) -> ()");
+      "Tensor? down_row_scales, Tensor(b!) hidden, Tensor(a!) out, bool gated, int activation) -> "
+      "()");
   m.def("launch_groups(int kernel, Tensor[] x, " NVFP4_GROUPS);
   m.def("launch_packed_groups(int kernel, Tensor[] x_codes, Tensor[] x_scales, " NVFP4_GROUPS);
   m.def("cluster_capacity(int device, int size) -> int");

@@ -90,11 +90,23 @@ struct Operand {
   }
 };
 
+// GCC and nvcc's front end can disagree on a type within SM120's mainloop (C<16u> or C<16>). If
+// that type named the kernel, the host would launch one that was never registered.
+template <class Types>
+struct Named : Types::Kernel {};
+
+template <class Types>
+using Gemm = cutlass::gemm::device::GemmUniversalAdapter<Named<Types>>;
+
+template <class Types>
+void require_implementable(const typename Types::Kernel::Arguments& arguments) {
+  static_assert(Types::Kernel::SharedStorageSize <= Types::kSharedBytes);
+  check_cutlass(Gemm<Types>::can_implement(arguments), "CUTLASS cannot implement this problem");
+}
+
 template <class Types>
 void run(const typename Types::Kernel::Arguments& arguments, void* workspace, cudaStream_t stream) {
-  static_assert(Types::Kernel::SharedStorageSize <= Types::kSharedBytes);
-  cutlass::gemm::device::GemmUniversalAdapter<typename Types::Kernel> gemm;
-  check_cutlass(gemm.can_implement(arguments), "CUTLASS cannot implement this problem");
+  Gemm<Types> gemm;
   check_cutlass(gemm.initialize(arguments, workspace, stream), "initialising a CUTLASS GEMM");
   check_cutlass(gemm.run(stream), "launching a CUTLASS GEMM");
 }
@@ -113,11 +125,14 @@ void launch_dense(const PackedParams& p, const Call& call) {
       cutlass::gemm::GemmUniversalMode::kGemm,
       {a.rows, b.rows, k, batches},
       {a.codes(), a.stride(k, splits), b.codes(), b.stride(k, splits), a.scales(),
-       a.split_scale_layout(k, batches, splits), b.scales(),
-       b.split_scale_layout(k, batches, splits)},
+       a.scale_layout(k, batches), b.scales(), b.scale_layout(k, batches)},
       {p, splits, static_cast<uint8_t*>(call.workspace)}};
   arguments.hw_info.sm_count = current_device().sm_count;
   require(Types::Kernel::get_workspace_size(arguments) == 0, "CUTLASS wants a workspace");
+  // CUTLASS checks for compact scales, though its tensor maps take any strides.
+  require_implementable<Types>(arguments);
+  arguments.mainloop.layout_SFA = a.split_scale_layout(k, batches, splits);
+  arguments.mainloop.layout_SFB = b.split_scale_layout(k, batches, splits);
   run<Types>(arguments, nullptr, call.stream);
 }
 

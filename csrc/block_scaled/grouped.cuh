@@ -68,6 +68,7 @@ struct Entries {
     require(call.workspace && aligned_to(128, call.workspace) &&
                 call.workspace_bytes >= bytes + int64_t(Kernel::get_workspace_size(arguments)),
             "the workspace is too small, or misaligned");
+    require_implementable<Types>(arguments);
     set_up();
     run<Types>(arguments, end, call.stream);
   }

@@ -60,6 +60,8 @@ __device__ inline void store_output(const OutputMatrix& out, int64_t batch, int6
       round_pair(out.type, value, 0);
 }
 
+__device__ inline float squared_relu(float value) { return value < 0 ? 0 : value * value; }
+
 // Whether two neighbouring rows' outputs make an aligned word that needs no loads.
 __host__ __device__ inline bool has_pairs_of_rows(const LinearParams& p) {
   return p.is_by_row() && p.out.column_stride == 1 && aligned_to(4, p.out.data) &&
@@ -141,7 +143,7 @@ struct RowEpilogue {
       const void* old = element_at(p.out.data, p.out.type, output_index(p.out, batch, token, row));
       value += p.beta * float_of(load_bytes<2>(old), p.out.type);
     }
-    if (p.activation == Activation::kSquaredRelu) value = value < 0 ? 0 : value * value;
+    if (p.activation == Activation::kSquaredRelu) value = squared_relu(value);
     store_output(p.out, batch, token, row, value);
   }
 };

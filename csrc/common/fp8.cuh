@@ -1,8 +1,8 @@
 // Rounding a weight to e4m3 as it is read.
 //
 // A code times its scale reaches 2,688, and e4m3 ends at 448. So each row has a power of two of its
-// own, which also lifts rows of small scales out of the subnormals. Every value is also taken at two
-// thirds. That makes the codes 6, 3 and 1.5 exact, which hold twice the energy of the others.
+// own, which also lifts rows of small scales out of the subnormals. Every value is also taken at
+// two thirds. That makes the codes 6, 3 and 1.5 exact, which hold twice the energy of the others.
 #pragma once
 
 #include <cuda_fp8.h>

@@ -32,16 +32,14 @@ class Pipe {
 
   __device__ uint8_t* wait_until_free() {
     barriers_.empty[index_].wait(parity_ ^ 1);
-    return slot();
+    return slots_ + index_ * slot_bytes_;
   }
-
-  __device__ uint8_t* slot() const { return slots_ + index_ * slot_bytes_; }
 
   __device__ Barrier& full_barrier() { return barriers_.full[index_]; }
 
   __device__ const uint8_t* wait_until_full() {
     barriers_.full[index_].wait(parity_);
-    return slot();
+    return slots_ + index_ * slot_bytes_;
   }
 
   // Called by every consumer thread. If TMA fills the slot and the thread has read it with ordinary

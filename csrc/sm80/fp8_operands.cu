@@ -50,7 +50,8 @@ __device__ void round_token(const Job& job, int64_t token) {
   for (;; first += kPass) {
     load(first);
 #pragma unroll
-    for (int i = 0; i < 4 * kRuns; ++i) most = __vmaxu2(most, words[i / 4][i / 2 % 2][i % 2] & 0x7FFF7FFF);
+    for (int i = 0; i < 4 * kRuns; ++i)
+      most = __vmaxu2(most, words[i / 4][i / 2 % 2][i % 2] & 0x7FFF7FFF);
     if (first + kPass >= pitch) break;
   }
   // The floor keeps the multiplier finite. A NaN reaches the sums as a token, not as a scale.
@@ -70,8 +71,8 @@ __device__ void round_token(const Job& job, int64_t token) {
       const int at = first + i * kStep + 8 * lane;
       if (at >= pitch) break;
       *reinterpret_cast<uint2*>(job.out.tokens + token * pitch + at) = {
-          two(words[i][0][0]) | two(words[i][0][1]) << 16,
-          two(words[i][1][0]) | two(words[i][1][1]) << 16};
+          two(words[i][0][0]) | two(words[i][0][1]) << 16, two(words[i][1][0]) | two(words[i][1][1])
+                                                                                     << 16};
     }
     if ((first -= kPass) < 0) break;
   }
@@ -132,9 +133,9 @@ Job launch(const LinearParams& p, const Call& call, int64_t tokens, int64_t rows
                 int(tokens),
                 permuted,
                 tokens == 0 ? static_cast<uint4*>(call.workspace) : nullptr};
-  const auto launcher = pitch <= 2 * kStep ? launch_dependent<fp8_operands_kernel<2>, Job> : launch_dependent<fp8_operands_kernel<8>, Job>;
-  launcher({unsigned(tokens + ceil_div(rows, kCtaRows)), kThreads},
-                                        call.stream, job);
+  const auto launcher = pitch <= 2 * kStep ? launch_dependent<fp8_operands_kernel<2>, Job>
+                                           : launch_dependent<fp8_operands_kernel<8>, Job>;
+  launcher({unsigned(tokens + ceil_div(rows, kCtaRows)), kThreads}, call.stream, job);
   return job;
 }
 

@@ -31,8 +31,8 @@ __global__ void __launch_bounds__(kThreadBound<1>, 1)
     prefetch_to_l2(static_cast<const uint8_t*>(params.routing.ids) + 32 * threadIdx.x);
   auto& table = table_in<RoutedTable>(shared, source);
   multiply_tokens<kType, 1, false, false>(source, params.linear, layout, shared, [&] {
-    return started(RoutedJobs(table, layout.tokens), table, params.routing,
-                   source, params.linear, layout);
+    return started(RoutedJobs(table, layout.tokens), table, params.routing, source, params.linear,
+                   layout);
   });
 }
 
@@ -43,11 +43,11 @@ void launch_call(const RoutedParams& params, const Call& call) {
           "the ring sorts 1 to 1,024 ids, into tiles of up to eight tokens");
   const ExpertLaunch launch =
       plan_experts(p, {warps, stages, workers, tile_tokens}, sizeof(RoutedTable));
-  const auto launcher = p.x.type == FloatType::kFloat16
-                            ? launch_dependent<routed_ring_kernel<FloatType::kFloat16>, Source,
-                                               RoutedParams, Layout>
-                            : launch_dependent<routed_ring_kernel<FloatType::kBFloat16>, Source,
-                                               RoutedParams, Layout>;
+  const auto launcher =
+      p.x.type == FloatType::kFloat16
+          ? launch_dependent<routed_ring_kernel<FloatType::kFloat16>, Source, RoutedParams, Layout>
+          : launch_dependent<routed_ring_kernel<FloatType::kBFloat16>, Source, RoutedParams,
+                             Layout>;
   launcher(launch.shape, call.stream, launch.source, params, launch.layout);
 }
 const Registered<RoutedParams> kRegistered("ring", launch_call);

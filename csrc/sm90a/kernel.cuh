@@ -13,17 +13,11 @@
 #include "common/launch.cuh"
 #include "sm90a/handoff.cuh"
 #include "sm90a/producers.cuh"
-#include "sm90a/team_mainloop.cuh"
 #include "sm90a/tile_output.cuh"
 
 namespace nvfp4::sm90a {
 
-// Slots of a pipe: the weight's, and those of x.
-struct Slots {
-  int weights;
-  int tokens;
-  int token_bytes;
-};
+constexpr int kWeightStages = 3;
 
 // A Schedule is the kernel's parameter. It has prepare(Shared&), which every thread calls, and then
 // size(Shared), work(Shared, index), static_weight(), kMayGate, and kAligned if all its problems'
@@ -126,11 +120,10 @@ __device__ void produce(const Schedule& schedule, int warp, Pipe weights, Pipe t
   }
 }
 
-template <FloatType kType, int kTokens, int kTeams, class Schedule>
+template <FloatType kType, int kTokens, class Schedule>
 __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& weights,
                                         const Pipe& tokens, Inbox& inbox, float4* received) {
-  std::conditional_t<kTeams == 1, Mainloop<kType, Schedule::kAligned>, TeamMainloop<kType, Schedule::kAligned>> mainloop(weights, tokens);
-  const bool is_first_team = kTeams == 1 || warp_index() < kConsumerWarps;
+  Mainloop<kType, Schedule::kAligned> mainloop(weights, tokens);
   TileWalk walk(schedule);
   int next_size = 0;
   walk.take_while([&](const Tile& tile) {
@@ -139,7 +132,7 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& we
     // One stage is enough: memory keeps ahead of this kernel once it runs.
     if (Schedule::kAligned || tile.problem->forms.wide_codes)
       prefetch_rows(p.weight, tile.batch, tile.row, min(kTileRows, int(p.n) - tile.row),
-                    tile.k_begin, min(tile.k_begin + kStageK, int(p.k)), kTeams * kConsumers);
+                    tile.k_begin, min(tile.k_begin + kStageK, int(p.k)), kConsumers);
     next_size = tile.problem->tile_tokens;
     return false;
   });
@@ -154,7 +147,6 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& we
       const TileOutput output(tile);
       float sums[kSize / 2];
       mainloop.template multiply<kSize>(tile, sums);
-      if (!is_first_team) return true;
       const Share share(tile, kSize, !kSpreads<Schedule>);
       if constexpr (kSpreads<Schedule>) {
         if (tile.k_begin > 0) return send_sums(*spread_of(schedule), sums), true;
@@ -174,62 +166,49 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& we
   }
 }
 
-template <FloatType kType, int kTokens, int kTeams, class Schedule>
-__global__ void __launch_bounds__(kTeams * kConsumers + kProducers, 1)
-    wgmma_kernel(const __grid_constant__ Schedule schedule, const Slots slots) {
-  const int token_bytes = kTokens == kOwnTile ? slots.token_bytes : slot_bytes(kTokens);
-  const int weight_stages = kTeams == 1 ? 3 : slots.weights;
+template <FloatType kType, int kTokens, class Schedule>
+__global__ void __launch_bounds__(kThreads, 1)
+    wgmma_kernel(const __grid_constant__ Schedule schedule, int token_slots, int any_slot_bytes) {
+  const int token_bytes = kTokens == kOwnTile ? any_slot_bytes : slot_bytes(kTokens);
   let_next_kernel_start();
   auto& barriers = *reinterpret_cast<Barriers*>(tile_memory);
   uint8_t* weight_memory = tile_memory + kHeaderBytes<Schedule>;
-  uint8_t* token_memory = weight_memory + weight_stages * sizeof(WeightStage);
-  uint8_t* received = token_memory + slots.tokens * token_bytes;
-  barriers.weights.init(weight_stages, kScaleCopiers + 1, kTeams * kConsumers);
-  barriers.tokens.init(slots.tokens, 1, kTeams * kConsumerWarps);
+  uint8_t* token_memory = weight_memory + kWeightStages * sizeof(WeightStage);
+  uint8_t* received = token_memory + token_slots * token_bytes;
+  barriers.weights.init(kWeightStages, kScaleCopiers + 1, kConsumers);
+  barriers.tokens.init(token_slots, 1, kConsumerWarps);
   barriers.inbox.open();
-  const Pipe weights(barriers.weights, weight_memory, sizeof(WeightStage), weight_stages);
-  const Pipe tokens(barriers.tokens, token_memory, token_bytes, slots.tokens);
+  const Pipe weights(barriers.weights, weight_memory, sizeof(WeightStage), kWeightStages);
+  const Pipe tokens(barriers.tokens, token_memory, token_bytes, token_slots);
   schedule.prepare(shared_of(schedule));
   __syncthreads();
 
-  const int warp = warp_index() - kTeams * kConsumerWarps;
-  // Two teams start with 96 registers for each thread.
-  constexpr int kProducerRegisters = kTeams == 1 || kTokens <= 96 ? 56 : 32;
-  constexpr int kConsumerRegisters = kTeams == 1 ? 224 : kTokens <= 96 ? 104 : 112;
-  if (warp >= 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
-    produce<kType, kTokens>(schedule, warp, weights, tokens);
+  const int warp = warp_index();
+  if (warp >= kConsumerWarps) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    produce<kType, kTokens>(schedule, warp - kConsumerWarps, weights, tokens);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
-    consume<kType, kTokens, kTeams>(schedule, weights, tokens, barriers.inbox,
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    consume<kType, kTokens>(schedule, weights, tokens, barriers.inbox,
                             reinterpret_cast<float4*>(received));
   }
-}
-
-template <FloatType kType, int kTokens, int kTeams, class Schedule>
-void launch_teams(const Schedule& schedule, int64_t works, const WgmmaConfig& config,
-                  int token_bytes, cudaStream_t stream, int weight_stages) {
-  require(config.splits >= 1 && config.splits <= kMaxSplits && works <= 1 << 30,
-          "invalid configuration for the wgmma kernel");
-  const DeviceInfo& device = current_device();
-  const int room = device.shared_bytes_per_cta - kHeaderBytes<Schedule> - inbox_bytes(config) -
-                   weight_stages * sizeof(WeightStage);
-  const Slots slots{weight_stages, std::min(kMaxSlots, room / token_bytes), token_bytes};
-  require(slots.tokens >= 2, "this tile leaves no room for so many splits");
-  const dim3 grid(config.splits > 1 ? works : std::min<int64_t>(works, device.sm_count),
-                  config.splits);
-  const LaunchShape shape{grid, kTeams * kConsumers + kProducers, device.shared_bytes_per_cta, {1, grid.y}};
-  launch_dependent<wgmma_kernel<kType, kTokens, kTeams, Schedule>>(shape, stream, schedule, slots);
 }
 
 template <FloatType kType, int kTokens, class Schedule>
 void launch_tiles(const Schedule& schedule, int64_t works, const WgmmaConfig& config,
                   int token_bytes, cudaStream_t stream) {
-  if constexpr (kType == FloatType::kBFloat16 && kTokens != kOwnTile && kTokens <= 128) {
-    if (const char* stages = getenv("TEAMS"))
-      return launch_teams<kType, kTokens, 2>(schedule, works, config, token_bytes, stream, atoi(stages));
-  }
-  launch_teams<kType, kTokens, 1>(schedule, works, config, token_bytes, stream, 3);
+  require(config.splits >= 1 && config.splits <= kMaxSplits && works <= 1 << 30,
+          "invalid configuration for the wgmma kernel");
+  const DeviceInfo& device = current_device();
+  const int room = device.shared_bytes_per_cta - kHeaderBytes<Schedule> - inbox_bytes(config) -
+                   kWeightStages * sizeof(WeightStage);
+  const int token_slots = std::min(kMaxSlots, room / token_bytes);
+  require(token_slots >= 2, "this tile leaves no room for so many splits");
+  const dim3 grid(config.splits > 1 ? works : std::min<int64_t>(works, device.sm_count),
+                  config.splits);
+  const LaunchShape shape{grid, kThreads, device.shared_bytes_per_cta, {1, grid.y}};
+  launch_dependent<wgmma_kernel<kType, kTokens, Schedule>>(shape, stream, schedule, token_slots,
+                                                           token_bytes);
 }
 
 // Runs `works` Works of a schedule's one problem, with the kernel for its tile.

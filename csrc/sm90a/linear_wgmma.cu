@@ -22,10 +22,10 @@ int wgmma_cluster_capacity(int size) {
   int capacity = known[device.index][size - 1];
   if (capacity == 0) {
     // Every tile's kernel takes a whole SM, so any of them gives the answer.
-    constexpr auto kKernel = wgmma_kernel<FloatType::kBFloat16, 256, 1, DenseSchedule>;
+    constexpr auto kKernel = wgmma_kernel<FloatType::kBFloat16, 32, DenseSchedule>;
     allow_all_shared_memory<kKernel>(device);
     const LaunchConfig config(
-        {unsigned(size), kConsumers + kProducers, device.shared_bytes_per_cta, unsigned(size)}, nullptr, false);
+        {unsigned(size), kThreads, device.shared_bytes_per_cta, unsigned(size)}, nullptr, false);
     check_cuda(cudaOccupancyMaxActiveClusters(&capacity, kKernel, &config), "counting clusters");
     known[device.index][size - 1] = capacity;
   }

@@ -12,7 +12,7 @@
 namespace nvfp4::sm90a {
 
 // The first of this consumer thread's two rows in a tile.
-__device__ inline int lane_row() { return threadIdx.x % kConsumers / 4 * 2; }
+__device__ inline int lane_row() { return threadIdx.x / 4 * 2; }
 
 __device__ inline void release_slot(Pipe& tokens) {
   tokens.release_as_warp();

@@ -14,7 +14,7 @@ namespace nvfp4::sm90a {
 constexpr int kTileRows = 128;  // of the weight: 64 for each of two consumer warpgroups
 constexpr int kConsumerWarps = 8;
 constexpr int kConsumers = 32 * kConsumerWarps;
-constexpr int kProducers = 128;
+constexpr int kThreads = kConsumers + 128;
 constexpr int kStepK = 64;    // one swizzled row of x, which holds twice that in FP8
 constexpr int kStageK = 256;  // one swizzled row of codes
 constexpr int kStageSteps = kStageK / kStepK;

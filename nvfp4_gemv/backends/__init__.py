@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import block_scaled, cpu, cutlass, fp8, portable, ring, ring_experts, single, wgmma
+from . import block_scaled, cpu, cutlass, fp8, portable, portable_mixture, ring, ring_experts, wgmma
 from .kernel import Kernel
 from .rounding import with_rounding
 
@@ -14,11 +14,11 @@ KERNELS: list[Kernel[Any, Any, Any]] = with_rounding(
         *cpu.KERNELS,
         *block_scaled.KERNELS,
         *cutlass.KERNELS,
-        *single.KERNELS,
         *ring.KERNELS,
         *ring_experts.KERNELS,
         *wgmma.KERNELS,
         *portable.KERNELS,
+        *portable_mixture.KERNELS,
         *fp8.KERNELS,
     ]
 )

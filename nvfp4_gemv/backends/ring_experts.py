@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 from ..core.formats import ceil_div
 from ..core.operands import Routed
-from ..core.problems import Experts, RoutedExperts
+from ..core.problems import MAX_ROUTED_PAIRS, Experts, RoutedExperts
 from .native import ExpertsKernel, bound
 from .ring import MAX_TOKENS, Ring, is_roomy, max_warps, ring_config, uneven_batches
 from .target import Target
-
-MAX_ROUTED_PAIRS = 1024  # kMaxRoutedPairs in csrc/params.h
 
 
 class ExpertRingConfig(NamedTuple):

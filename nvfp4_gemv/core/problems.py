@@ -9,6 +9,7 @@ from typing import ClassVar, TypeVar
 PADDED_N = 128  # the rows of a GEMV's b, as CUTLASS and GPU MODE have it
 MAX_GROUPS = 16  # a launch; kMaxGroups in csrc/params.h
 MAX_EXPERTS = 1024  # kMaxExperts there
+MAX_ROUTED_PAIRS = 1024  # kMaxRoutedPairs there
 
 
 Kind = TypeVar("Kind")
@@ -118,6 +119,10 @@ class Mixture:
     @property
     def k(self) -> int:
         return self.first.k
+
+    @property
+    def tokens(self) -> int:
+        return self.first.tokens // max(1, self.first.top_k)
 
 
 Problem = Gemv | Gemm | GroupedGemm | Linear | Experts | Mixture

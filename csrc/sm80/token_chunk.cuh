@@ -6,14 +6,10 @@
 // to another expert.
 #pragma once
 
-#include <climits>
-
 #include "common/addressing.cuh"
-#include "common/epilogue.cuh"
 #include "common/half_decode.cuh"
-#include "common/launch.cuh"
 
-namespace nvfp4::single {
+namespace nvfp4::chunks {
 
 constexpr int kRows = 8;
 constexpr int kQuadK = 128;
@@ -36,6 +32,12 @@ struct Strides {
     scale_32_rows = linear ? 32 * step : 4;
     scale_band = linear ? 128 * step : step;
     scale_quad = linear ? 4 : 512;
+    require(p.n % kRows == 0 && CopyForms(p.weight, p.k).wide_codes &&
+                aligned_to(2, p.weight.scales, step, p.weight.scale_batch_stride),
+            "expected N a multiple of 8, K a multiple of 32, and aligned rows");
+    const int64_t scale_rows = linear ? p.n : ceil_div(p.n, 128);
+    require((p.n * p.weight.row_stride | scale_rows * p.weight.scale_row_stride) >> 32 == 0,
+            "expected an expert to span less than 4 GiB");
   }
 };
 
@@ -72,7 +74,7 @@ class Chunk {
   }
 
   // Leaves in lane t of a quad that quad's sums of rows 2t and 2t + 1.
-  __device__ float2 times(const uint16_t* token, bool wanted = true) const {
+  __device__ float2 times(const uint16_t* token, bool wanted) const {
     uint32_t values[4][4] = {};
     if (valid_ && wanted) {
 #pragma unroll
@@ -81,7 +83,9 @@ class Chunk {
     __syncwarp();  // or the assembler puts off some loads, to spare registers
     uint4 x[4];
 #pragma unroll
-    for (int word = 0; word < 4; ++word) x[word] = Decoder::shuffle({values[word][0], values[word][1], values[word][2], values[word][3]});
+    for (int word = 0; word < 4; ++word)
+      x[word] =
+          Decoder::shuffle({values[word][0], values[word][1], values[word][2], values[word][3]});
     const int quad = threadIdx.x / 4 % 8;
     float2 own;
 #pragma unroll
@@ -131,73 +135,4 @@ __device__ inline float2 total_of(float2 sums) {
   return sums;
 }
 
-// Row `token` of x times a batch of the weight, through the epilogue to row `place` of the output.
-template <FloatType kType>
-__device__ void multiply(const LinearParams& p, const Strides& strides, unsigned batch,
-                         unsigned token, int place) {
-  // They wait in shared memory, since registers decide how many loads an SM has in flight.
-  __shared__ float scales[kRows];
-  if (threadIdx.x < kRows && p.row_scales.data) {
-    const int64_t index = batch * p.row_scales.batch_stride +
-                          (blockIdx.x * kRows + threadIdx.x) * p.row_scales.row_stride;
-    copy_async<4>(scales + threadIdx.x, static_cast<const float*>(p.row_scales.data) + index, true);
-  }
-  const auto* x = static_cast<const uint16_t*>(p.x.data) + token * p.x.row_stride;
-  float2 sums = {};
-#pragma unroll 1
-  for (unsigned k = 32 * threadIdx.x; k / kChunkK * kChunkK < strides.k; k += 32 * blockDim.x) {
-    const float2 part = Chunk<kType>(p.weight, strides, batch, k).times(x);
-    sums = {sums.x + part.x, sums.y + part.y};
-  }
-  wait_for_own_copies();
-  sums = total_of(sums);
-  if (threadIdx.x >= 4) return;
-  const int row = lane_row();
-  const auto factors_of = [&](int i) {
-    RowEpilogue::Raw raw{p.row_scales.data ? scales[2 * threadIdx.x + i] : 1};
-    if (p.bias.data) raw.bias = load_bits(row_value_at(p.bias, 0, row + i), p.bias.type);
-    return RowEpilogue::finish(p, raw, Chunk<kType>::kRescale);
-  };
-  const RowEpilogue first = factors_of(0), second = factors_of(1);
-  const Outputs out(p, 0, place, row);
-  if (p.gated) {
-    out.store_gated(0, 0, first.apply(sums.x), second.apply(sums.y), true);
-  } else if (p.is_by_row()) {
-    out.store(0, 0, first.apply(sums.x), true);
-    out.store(0, 1, second.apply(sums.y), true);
-  } else {
-    first.store(p, 0, place, row, sums.x);
-    second.store(p, 0, place, row + 1, sums.y);
-  }
-}
-
-// A warp brings some rows into L2, a line for each lane at a time.
-__device__ inline void prefetch_rows(const LinearParams& p, int batch, int first, int count) {
-#if __CUDA_ARCH__ >= 900
-  const int blocks = p.k / kBlockSize, step = p.weight.scale_layout == ScaleLayout::kLinear ? 64 : 4;
-#pragma unroll 1
-  for (int i = threadIdx.x % 32; i < 4 * min(count, int(p.n) - first); i += 32) {
-    const int row = first + i / 4;
-    if (i % 4 == 0) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(code_row(p.weight, batch, row)),
-                   "r"(8 * blocks));
-    }
-    if (step == 4 && row % 8 != 0) continue;
-#pragma unroll 1
-    for (int block = i % 4 * step; block < blocks; block += 4 * step)
-      prefetch_to_l2(scale_row(p.weight, batch, row) + scale_column(p.weight, block));
-  }
-#endif
-}
-
-inline LaunchShape shape_for(const LinearParams& p, int64_t jobs, int warps) {
-  require(p.n >= 1 && p.n % kRows == 0 && p.n * p.weight.row_stride <= UINT_MAX &&
- p.n * p.weight.scale_row_stride / (p.weight.scale_layout == ScaleLayout::kLinear ? 1 : 64) <= UINT_MAX && CopyForms(p.weight, p.k).wide_codes &&
-              aligned_to(2, p.weight.scales, p.weight.scale_row_stride, p.weight.scale_batch_stride),
-          "single tokens need N a multiple of 8, K of 32, and aligned matrices under 4 GiB");
-  require(jobs >= 1 && jobs <= 65535 && warps >= 1 && warps <= kMaxWarps,
-          "expected 1 to 65,535 single tokens, and 1 to 8 warps");
-  return {{unsigned(ceil_div(p.n, kRows)), unsigned(jobs)}, 32 * warps};
-}
-
-}  // namespace nvfp4::single
+}  // namespace nvfp4::chunks

@@ -1,0 +1,74 @@
+"""All of `moe` in two launches, for few tokens (csrc/sm80/mixture_portable.cu)."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..core.formats import ceil_div
+from ..core.operands import MixtureOperands
+from ..core.problems import MAX_ROUTED_PAIRS, Mixture
+from .native import bound
+from .portable import Portable
+from .target import Target
+
+CTA_ROWS = 8
+CHUNK_K = 1024
+QUAD_K = 128
+MAX_WARPS = 8
+SM_WARPS = 24
+SET_UP_VALUES = 60e6  # as many as an H100 reads while the other kernels sort and start
+
+
+class MixtureConfig(NamedTuple):
+    first_warps: int
+    second_warps: int
+
+
+def _warps(k: int, ctas: int, room: int) -> int:
+    """They take equal turns over the chunks, and twice as many turns if they lack room."""
+    chunks = max(1, ceil_div(k, CHUNK_K))
+    turns = ceil_div(chunks, MAX_WARPS)
+    return ceil_div(chunks, turns if ctas * ceil_div(chunks, turns) <= room else 2 * turns)
+
+
+def _is_faster(problem: Mixture) -> bool:
+    """It reads an expert again for each of its tokens, which the saved set-up has to pay for."""
+    first, second = problem.first, problem.second
+    odds = min(1, first.top_k / max(1, first.experts))
+    busy = first.experts * (1 - (1 - odds) ** problem.tokens)
+    values = first.n * first.k + second.n * second.k
+    # The other kernels fall well short of a pure read where K is short.
+    slowdown = 1.05 if second.k >= 512 else 1.7
+    return first.tokens * values <= slowdown * busy * values + SET_UP_VALUES
+
+
+class PortableMixture(Portable):
+    op = Mixture.op
+
+    def refusal(self, problem: Mixture, target: Target) -> str | None:
+        fits = all(x.k % 32 == 0 and x.n * x.k < 1 << 31 for x in (problem.first, problem.second))
+        if fits and problem.first.tokens <= MAX_ROUTED_PAIRS and _is_faster(problem):
+            return None
+        return f"{problem} is for the kernels of grouped_linear"
+
+    def configs(self, problem: Mixture, target: Target) -> list[MixtureConfig]:
+        first, second, room = problem.first, problem.second, SM_WARPS * target.sm_count
+        joined_k = first.top_k * ceil_div(second.k, QUAD_K) * QUAD_K
+        return [
+            MixtureConfig(
+                _warps(first.k, first.tokens * first.n // CTA_ROWS, 3 * room),
+                # Only those that start at once load their weights ahead of the wait.
+                _warps(joined_k, problem.tokens * second.n // CTA_ROWS, room),
+            )
+        ]
+
+    def launch(self, operands: MixtureOperands, config: MixtureConfig) -> None:
+        (x, up, first, *_), (hidden, down, second, *_), ids, weights = operands
+        bound("mixture", self.name, config)(
+            *(x, ids, weights, up.codes, up.scales, first.row_scales),
+            *(down.codes, down.scales, second.row_scales),
+            *(hidden, second.out, first.gated, first.activation),
+        )
+
+
+KERNELS = (PortableMixture(),)
