@@ -178,5 +178,7 @@ def test_scratch_is_the_decoded_smaller_operand_and_partial_sums(gemm_gpu):
     sums = workspace_bytes(32, target) if kernel.name == "wgmma_spread" else 0
     if kernel.name == "portable":
         sums = -(-config.workspace_bytes() // 512) * 512  # as torch's allocator rounds it
+    if kernel.name == "cutlass" and config.splits > 1:
+        sums = config.split_bytes(16, 4096)
     scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     assert scratch <= 16 * 2048 * 2 + sums

@@ -1,4 +1,4 @@
-# Needs a self-hosted runner (2.327.1 or later) labelled "blackwell", with a B200 or B300, driver 580
+# Needs a self-hosted runner (2.327.1 or later) labelled "blackwell", with any Blackwell GPU, driver 580
 # or later, nvcc 13.0 or later and compute-sanitizer. It does not run on pull requests, which would
 # give forks that machine.
 name: Blackwell wheel
@@ -37,12 +37,12 @@ jobs:
           python -m build --no-isolation --skip-dependency-check --wheel
           pip install dist/*.whl
           rm -r nvfp4_gemv
-          python -c "import nvfp4_gemv; assert 'cutlass_2sm' in nvfp4_gemv.kernels('gemv', 'cuda')"
+          python -c "import nvfp4_gemv; assert 'cutlass' in nvfp4_gemv.kernels('gemm', 'cuda')"
       # Each report is wanted whatever the ones before it found.
       - name: Check every kernel
         shell: bash
         run: python -m nvfp4_gemv check | tee dist/check.txt
-      - name: Benchmark
+      - name: Benchmark, with the block-scaled kernels beside torch._scaled_mm
         if: ${{ !cancelled() && steps.wheel.outcome == 'success' }}
         run: python -m nvfp4_gemv bench --json dist/bench.json
       - name: Test the wheel

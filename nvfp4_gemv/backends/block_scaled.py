@@ -47,6 +47,10 @@ class CutlassTile(NamedTuple):
         tiles = ceil_div(problem.n, self.tile_rows) * ceil_div(problem.tokens, self.tile_tokens)
         return tiles * problem.batches
 
+    def split_bytes(self, tokens: int, n: int) -> int:
+        """Counters and partial sums, as csrc/sm100/split_sums.cuh lays them out."""
+        return ceil_div(n, 32) * (8 * ceil_div(tokens, 64) + 128 * self.splits * tokens)
+
 
 NARROW, MIDDLE, WIDE = CutlassTile(128, 64), CutlassTile(256, 128), CutlassTile(256, 256)  # SM100
 SQUARE = CutlassTile(128, 128)  # SM120
@@ -101,10 +105,8 @@ def _entries_workspace(entries: int, beside: torch.Tensor) -> torch.Tensor:
 def _launch_dense(x: tuple[torch.Tensor, ...], layer: Product | Layer, tile: CutlassTile) -> None:
     _, weight, epilogue, *_ = layer
     workspace = None
-    if tile.splits > 1:  # as csrc/sm100/split_sums.cuh lays it out
-        tokens, warps = len(x[0]), ceil_div(weight.info.rows, 32)
-        size = warps * (8 * ceil_div(tokens, 64) + 128 * tile.splits * tokens)
-        workspace = new_split_workspace(x[0], size)
+    if tile.splits > 1:
+        workspace = new_split_workspace(x[0], tile.split_bytes(len(x[0]), weight.info.rows))
     launch = bound("packed", tile.name, (tile.splits,))
     launch(*x, *_parts(weight, False), None, workspace, *epilogue)
 
