@@ -1,0 +1,163 @@
+"""All that the plug-in imports from vLLM, and what it knows of vLLM's configuration objects.
+
+Importing this checks that vLLM has each name, so that one without them fails before a model loads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import logging
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from .environment import SWITCH
+
+TESTED_VERSIONS = ("0.36.0",)
+# Under vLLM's logger, whose handler and level then apply.
+logger = logging.getLogger("vllm.nvfp4_gemv")
+_version = importlib.import_module("vllm").__version__
+
+
+def _find(module: str, name: str, members: str = "") -> Any:
+    """`members` are those of a class that we call, read or override."""
+    path = f"vllm.{module}.{name}"
+    try:
+        found = getattr(importlib.import_module(f"vllm.{module}"), name)
+        for member in members.split():
+            path = f"vllm.{module}.{name}.{member}"
+            if member not in getattr(found, "__dataclass_fields__", ()):
+                getattr(found, member)
+    except (ImportError, AttributeError) as error:
+        raise RuntimeError(
+            f"nvfp4_gemv's plug-in needs {path}, which vLLM {_version} lacks. Install vLLM "
+            f"{' or '.join(TESTED_VERSIONS)}, or unset {SWITCH}"
+        ) from error
+    return found
+
+
+_LAYERS = "model_executor.layers"
+_MODELOPT = f"{_LAYERS}.quantization.modelopt"
+
+LinearBase = _find(f"{_LAYERS}.linear", "LinearBase")
+LinearMethodBase = _find(f"{_LAYERS}.linear", "LinearMethodBase", "create_weights apply")
+loads_sharded_parameters = _find(f"{_LAYERS}.linear", "register_weight_loader_v2_supported_method")
+ParallelLMHead = _find(f"{_LAYERS}.vocab_parallel_embedding", "ParallelLMHead")
+SiluAndMul = _find(f"{_LAYERS}.activation", "SiluAndMul")
+RoutedExperts = _find(f"{_LAYERS}.fused_moe", "RoutedExperts", "expert_map weight_loader")
+FusedMoEMethodBase = _find(
+    f"{_LAYERS}.fused_moe",
+    "FusedMoEMethodBase",
+    "create_weights apply maybe_roundup_sizes uses_weight_scale_2_pattern",
+)
+_find(f"{_LAYERS}.fused_moe", "FusedMoEConfig", "activation w13_num_shards tp_shard_with_padding")
+_find(
+    f"{_LAYERS}.fused_moe",
+    "FusedMoEParallelConfig",
+    "enable_eplb use_all2all_kernels use_ag_rs_all2all_kernels use_passthrough_all2all",
+)
+
+ModelOptLinearMethod = _find(_MODELOPT, "ModelOptLinearMethod")
+ModelOptNvFp4Config = _find(_MODELOPT, "ModelOptNvFp4Config", "is_layer_excluded")
+ModelOptMixedPrecisionConfig = _find(
+    _MODELOPT, "ModelOptMixedPrecisionConfig", "is_layer_excluded _resolve_layer_field"
+)
+CompressedTensorsConfig = _find(
+    f"{_LAYERS}.quantization.compressed_tensors.compressed_tensors",
+    "CompressedTensorsConfig",
+    "get_scheme_dict _is_nvfp4_format _add_fused_moe_to_target_scheme_map",
+)
+
+ModelWeightParameter = _find("model_executor.parameter", "ModelWeightParameter")
+PerTensorScaleParameter = _find("model_executor.parameter", "PerTensorScaleParameter")
+# These keep a parameter's object and address, as reloading weights under CUDA graphs needs.
+replace_parameter = _find("model_executor.utils", "replace_parameter")
+move_parameter = _find("model_executor.utils", "move_parameter")
+is_in_forward_pass = _find("forward_context", "is_forward_context_available")
+
+_register_config = _find(f"{_LAYERS}.quantization", "register_quantization_config")
+_engine_config = _find("config", "get_current_vllm_config")
+_find("config", "VllmConfig", "model_config device_config lora_config offload_config")
+_find("config", "OffloadConfig", "uva prefetch")
+_find("envs", "compile_factors")
+_variables = _find("envs", "environment_variables")
+
+_MOE_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_tanh", "relu2_no_mul": "relu2"}
+# Options of FusedMoEConfig that ask nothing more of the experts' method. Any other must have its
+# default, so that one which a later vLLM adds is never ignored.
+_HARMLESS_MOE_OPTIONS = {
+    *("router_logits_dtype", "max_num_tokens", "max_capture_size", "elastic_ep_max_dp_size"),
+    *("hidden_dim_unpadded", "intermediate_size_per_partition", "shared_expert_prefix"),
+    *("intermediate_size_per_partition_unpadded", "skip_final_all_reduce", "has_hash_routing"),
+    *("require_decomposed_backend", "require_routing_replay_capture"),
+}
+
+
+def replace_configs(by_name: Mapping[str, type]) -> None:
+    """Under vLLM's own names, so that its checks on those names go on working."""
+    if _version.partition("+")[0] not in TESTED_VERSIONS:
+        tested = ", ".join(TESTED_VERSIONS)
+        logger.warning("nvfp4_gemv is tested with vLLM %s, and this is %s", tested, _version)
+    for name, config in by_name.items():
+        _register_config(name)(config)
+
+
+def key_compiled_graphs_on(*variables: str) -> None:
+    """Or else vLLM's cache would offer a graph that was traced through other methods."""
+    _variables.update({name: partial(os.environ.get, name) for name in variables})
+
+
+def engine_device() -> torch.device:
+    return torch.device(_engine_config().device_config.device)
+
+
+def engine_dtype() -> torch.dtype:
+    dtype: torch.dtype = _engine_config().model_config.dtype
+    return dtype
+
+
+def engine_has_lora() -> bool:
+    return _engine_config().lora_config is not None
+
+
+def engine_refusal(quant_config: Any) -> str | None:
+    """What the engine was asked for that only vLLM's own methods give."""
+    offload = _engine_config().offload_config
+    if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
+        return "weights are offloaded"
+    if quant_config.online_quantization_config is not None:
+        return "vLLM is asked to quantise the checkpoint further"
+    if _variables["VLLM_BATCH_INVARIANT"]():
+        return "VLLM_BATCH_INVARIANT is set"
+    return None
+
+
+def moe_activation(moe_config: Any) -> Any:
+    """As `moe` names it, or None."""
+    return _MOE_ACTIVATIONS.get(moe_config.activation.value)
+
+
+def experts_refusal(layer: Any) -> str | None:
+    config, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    if type(layer) is not RoutedExperts:
+        return f"they are the model's own {type(layer).__name__}"
+    if moe_activation(config) is None:
+        return f"their activation is {config.activation.value}"
+    if layer.apply_router_weight_on_input:
+        return "the router weighs their input"
+    if parallel.enable_eplb:
+        return "their load is balanced (EPLB)"
+    if parallel.use_passthrough_all2all or (
+        parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels
+    ):
+        return f"the all-to-all backend is {parallel.all2all_backend}"
+    for option in dataclasses.fields(config):
+        value = getattr(config, option.name)
+        is_set = option.default is not dataclasses.MISSING and value != option.default
+        if is_set and option.name not in _HARMLESS_MOE_OPTIONS:
+            return f"they have {option.name}={value}"
+    return None

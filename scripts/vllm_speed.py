@@ -1,0 +1,146 @@
+"""Times vLLM with and without the plug-in, on random weights. docs/vllm.md has the method."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from vllm_timed_engine import BATCHES, PREFILL, serve
+
+from nvfp4_gemv.bench.decode import LLAMA_8B
+from nvfp4_gemv.checkpoint.writing import quantization_config
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama": {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **LLAMA_8B},
+    # Qwen3-30B-A3B, with 12 of its 48 layers.
+    "qwen3moe": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+}
+_EVERY_SHAPE = {
+    "head_dim": 128,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+    "dtype": "bfloat16",
+    "quantization_config": quantization_config(["lm_head", "re:.*mlp.gate$"]),
+}
+# NVFP4_GEMV_VLLM and NVFP4_GEMV_ACTIVATIONS.
+MODES = {"stock": ("0", ""), "plug-in": ("1", ""), "fp8": ("1", "fp8")}
+SIZES = (*BATCHES, PREFILL)
+
+
+class Contender:
+    """An engine's process, and its timings. If it fails, the others go on."""
+
+    def __init__(self, shape: str, mode: str, root: Path) -> None:
+        self.shape, self.mode, self.folder = shape, mode, root / f"{shape}-{mode}"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / "config.json").write_text(json.dumps(_EVERY_SHAPE | SHAPES[shape]))
+        names = ("NVFP4_GEMV_VLLM", "NVFP4_GEMV_ACTIVATIONS")
+        variables = dict(zip(names, MODES[mode], strict=True))
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(self.folder, variables, theirs))
+        self.process.start()
+        theirs.close()
+        self.has_failed = False
+        self.record: dict[str, Any] = {"seconds": {size: [] for size in SIZES}, "kernels": {}}
+
+    def answer(self, seconds: float) -> Any:
+        try:
+            if self.connection.poll(max(0, seconds)):
+                return self.connection.recv()
+        except EOFError:
+            pass
+        self.has_failed = True
+        self.process.kill()
+        ending = (self.folder / "log.txt").read_text()[-1500:]
+        print(f"{self.shape}, {self.mode}, failed or was late:\n{ending}", file=sys.stderr)
+        return None
+
+    def ask(self, *request: object) -> Any:
+        if self.has_failed:
+            return None
+        self.connection.send(request)
+        return self.answer(120)
+
+    def median(self, size: int) -> float:
+        return float(statistics.median(self.record["seconds"][size] or [float("nan")]))
+
+
+def table(contenders: list[Contender]) -> str:
+    batches = " | ".join(f"Batch {batch}" for batch in BATCHES)
+    lines = [f"| Shape | Engine | {batches} | Prefill of {PREFILL:,} |", "|---" * 6 + "|"]
+    stock = {each.shape: each for each in contenders if each.mode == "stock"}
+    for each in contenders:
+        cells = [f"{batch / each.median(batch):,.0f}/s" for batch in BATCHES]
+        cells.append(f"{each.median(PREFILL) * 1e3:.1f} ms")
+        if each.mode != "stock":
+            gains = (stock[each.shape].median(size) / each.median(size) for size in SIZES)
+            cells = [f"{cell} ({gain:.3f})" for cell, gain in zip(cells, gains, strict=True)]
+        lines.append(f"| {each.shape} | {each.mode} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def measure(contenders: list[Contender], options: argparse.Namespace) -> None:
+    def save() -> None:
+        records = {f"{each.shape}, {each.mode}": each.record for each in contenders}
+        (options.out / "results.json").write_text(json.dumps(records, indent=1))
+
+    started = time.monotonic()
+    for each in contenders:  # nothing is timed until every engine has started
+        each.record["methods"] = each.answer(started + options.start_seconds - time.monotonic())
+        waited = time.monotonic() - started
+        print(f"{each.shape}, {each.mode}, by {waited:.0f} s: {each.record['methods']}", flush=True)
+    for _ in range(options.rounds):  # in turns, so that a drift in the clock meets all alike
+        for size in SIZES:
+            for each in contenders:
+                if (seconds := each.ask("step_seconds", size)) is not None:
+                    each.record["seconds"][size].append(seconds)
+        save()
+    print(table(contenders), flush=True)
+    for size in SIZES if options.profile else ():
+        for each in contenders:
+            each.record["kernels"][size] = each.ask("kernels", size)
+        save()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--rounds", type=int, default=5, help="timings of each size")
+    parser.add_argument("--start-seconds", type=float, default=1800, help="for engines to start")
+    parser.add_argument("--profile", action="store_true", help="also record each kernel's time")
+    parser.add_argument("--out", type=Path, help="the folder for logs and results.json")
+    options = parser.parse_args()
+    options.out = options.out or Path(tempfile.mkdtemp(prefix="vllm-speed-"))
+    print(f"Logs and results are in {options.out}", flush=True)
+    contenders = [Contender(shape, mode, options.out) for shape in options.shapes for mode in MODES]
+    try:
+        measure(contenders, options)
+    finally:
+        for each in contenders:
+            each.process.kill()
+    return any(each.has_failed for each in contenders)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,249 @@
+"""A real vLLM engine, through the plug-in. On a GPU it has torch.compile and CUDA graphs."""
+
+import os
+import re
+
+import pytest
+import torch
+from model_support import (
+    CHECKPOINTS,
+    FIXTURES,
+    TOKENS,
+    command,
+    copy_of,
+    distance,
+    edit_tensors,
+    logits_of,
+    saved_model,
+)
+from safetensors.torch import load_file
+from vllm_rig import checkpoints
+from vllm_rig.checkpoints import centred
+from vllm_rig.processes import Jobs, require_vllm
+
+import nvfp4_gemv as nv
+
+# Relative L2 errors of the logits. The first is the fixtures' own, for a model in bfloat16.
+EXACT = 0.03
+# Rounding an input to e4m3 adds about 0.03 to a product, and to NVFP4 about 0.1.
+ROUNDED = {"fp8": 0.06, "nvfp4": 0.2}
+FP8_ATTENTION = ("llama-ct-mixed", "modelopt-mixed")
+OUR_OWN = {
+    "head": ("llama", {"attention_bias": True, "mlp_bias": True, "vocab_size": 120}),
+    "shared-expert": (
+        "qwen2_moe",
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        | {"shared_expert_intermediate_size": 64},
+    ),
+}
+MODELS = [*CHECKPOINTS, "modelopt-mixed", *OUR_OWN]
+MERGED = {"llama-ct-nvfp4": ["qkv_proj", "gate_up_proj"], "qwen3moe-modelopt": ["w13"]}
+QUANTISING = [("llama-ct-nvfp4", "nvfp4"), ("qwen3moe-modelopt", "nvfp4")]
+QUANTISING += [("llama-ct-nvfp4a16", "nvfp4"), ("qwen3moe-ct-nvfp4a16", "fp8")]
+TENSOR, EXPERT = {"tensor_parallel_size": 2}, {"enable_expert_parallel": True}
+TWO_RANKS = {
+    "dense": ("llama-modelopt", TENSOR),
+    "mixed": ("llama-ct-mixed", TENSOR),
+    "head": ("head", TENSOR),
+    "cut-experts-ct": ("qwen3moe-ct-nvfp4a16", TENSOR),
+    "cut-experts-modelopt": ("qwen3moe-modelopt", TENSOR),
+    "whole-experts-ct": ("qwen3moe-ct-nvfp4a16", TENSOR | EXPERT),
+    "whole-experts-modelopt": ("qwen3moe-modelopt", TENSOR | EXPERT),
+}
+DAMAGE = {"weight_global_scale": "is missing for a part", "weight_scale": "is missing, or"}
+on_the_cpu = pytest.mark.parametrize("jobs", ["cpu"], indirect=True)
+
+
+def recorded(name):
+    return load_file(FIXTURES / name / "expected.safetensors")
+
+
+def job(model, activations="", **keywords):
+    """A short prompt alone, which is a fixture's own if it has one, and then a longer batch."""
+    short = recorded(model.name)["input_ids"][0] if model.name in CHECKPOINTS else TOKENS[0]
+    batches = [[short.tolist()], [list(range(3, 120, 3)), [5, 8, 13, 21, 34]]]
+    keywords["variables"] = {"NVFP4_GEMV_ACTIVATIONS": activations}
+    return {"run": "engine:run", "model": model, "batches": batches} | keywords
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    require_vllm()
+    folder = tmp_path_factory.mktemp("models")
+    made = {name: copy_of(name, folder) for name in CHECKPOINTS}
+    made["modelopt-mixed"] = checkpoints.mix_modelopt(copy_of("llama-modelopt", folder / "mixed"))
+    made["modelopt-mixed"] = made["modelopt-mixed"].rename(folder / "modelopt-mixed")
+    for name, (kind, settings) in OUR_OWN.items():
+        made[name], source = folder / name, saved_model(folder / kind, kind, **settings)
+        assert command("quantize", source, made[name], "--head") == 0
+    made = {name: checkpoints.spread_global_scales(path) for name, path in made.items()}
+    return made | {"adapter": checkpoints.write_adapter(folder / "lora", made["llama-modelopt"])}
+
+
+def two_rank_jobs(folder, models):
+    for case, (name, options) in TWO_RANKS.items():
+        model = models[name]
+        if name in CHECKPOINTS:
+            model = checkpoints.spread_global_scales(copy_of(name, folder / case))
+            checkpoints.fit_two_ranks(model)
+        options = options | {"distributed_executor_backend": "external_launcher", "seed": 0}
+        yield f"two-{case}", job(model, options=options | {"enforce_eager": True})
+    model = checkpoints.fit_two_ranks(copy_of("llama-ct-nvfp4a16", folder / "odd"), inner_size=176)
+    yield "split-block", job(model, options=options | {"enable_expert_parallel": False})
+
+
+def failing_jobs(folder, models):
+    for tensor in DAMAGE:
+        model, name = copy_of("llama-ct-nvfp4a16", folder / tensor), f"self_attn.k_proj.{tensor}"
+        edit_tensors(model, lambda tensors, name=name: tensors.pop(f"model.layers.1.{name}"))
+        yield f"no-{tensor}", job(model)
+    yield "experts-lora", job(models["qwen3moe-modelopt"], options={"enable_lora": True})
+    yield "float32", job(models["llama-ct-nvfp4a16"], options={"dtype": "float32"})
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def jobs(request, tmp_path_factory, models):
+    device = request.param
+    folder = tmp_path_factory.mktemp(f"engines-{device}")
+    single = {name: job(models[name], merged=MERGED.get(name, ())) for name in MODELS}
+    single |= {f"{name}-{x}": job(models[name], x) for name, x in QUANTISING}
+    lora = {"enable_lora": True, "max_lora_rank": 8}
+    single["lora"] = job(models["llama-modelopt"], options=lora, adapter=models["adapter"])
+    with Jobs(folder, device) as jobs:
+        if device == "cpu":
+            for name, one in single.items():  # tracing is slow, so only these are compiled
+                one["options"] = one.get("options", {}) | {"enforce_eager": "-nvfp4" != name[-6:]}
+            jobs.start(single | dict(failing_jobs(folder, models)))
+            jobs.start(dict(two_rank_jobs(folder, models)), ranks=2)
+        else:
+            processes = min(len(single), os.cpu_count())
+            for first in range(processes):
+                jobs.start(dict(list(single.items())[first::processes]))
+        yield jobs
+
+
+def errors(sequences, model):
+    """For each sequence, the larger of its prompt's error and its decoding steps'."""
+    for tokens, logprobs in sequences:
+        expected = centred(logits_of(model, torch.tensor([tokens[:-1]]))[0])
+        parts = (slice(None, -3), slice(-3, None))
+        yield max(distance(centred(logprobs)[part], expected[part]) for part in parts)
+
+
+def assert_right(result, name, models):
+    bound = ROUNDED["fp8"] if name in FP8_ATTENTION else EXACT
+    assert max(errors(result["sequences"], checkpoints.plain_model(models[name]))) < bound
+    if name in CHECKPOINTS:
+        expected = centred(recorded(name)["logits"][0])
+        assert distance(centred(result["sequences"][0][1][: len(expected)]), expected) < bound
+
+
+def assert_served_by_us(result, checkpoint):
+    """Just the packed layers, and the log says so."""
+    packed = [k for k, v in nv.load_weights(checkpoint).items() if isinstance(v, nv.NVFP4Tensor)]
+    fused = {r"[qkv]_proj": "qkv_proj", r"(gate|up)_proj": "gate_up_proj"}
+    for pattern, layer in (fused | {r"experts\.\d.*": "experts", r"\.weight$": ""}).items():
+        packed = {re.sub(pattern, layer, name) for name in packed}
+    ours = {name for name, method in result["methods"].items() if method.startswith("Nvfp4Gemv")}
+    assert {name.removesuffix(".routed_experts") for name in ours} == packed
+    (line,) = result["log"]
+    assert line.startswith(f"nvfp4_gemv serves {len(packed)} layers, with ")
+    kinds = [name.rpartition(".")[2] for name in packed]
+    assert set(line.partition(": ")[2].split(", ")) == {f"{kinds.count(x)} {x}" for x in kinds}
+    has_experts = "experts" in kinds
+    assert {call[0] for call in result["calls"]} == (
+        {"linear", "moe"} if has_experts else {"linear"}
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_checkpoint_gives_its_log_probabilities(jobs, models, name):
+    result = jobs.result(name)
+    assert_right(result, name, models)
+    assert_served_by_us(result, models[name])
+    assert {call[2] for call in result["calls"]} == {None}
+    assert len(result["gated"]) == (0 if name.startswith("qwen3moe") or "shared" in name else 2)
+    if jobs.device == "cuda":
+        assert result["num_graphs_seen"] and result["num_cudagraph_captured"]
+
+
+@pytest.mark.parametrize(("name", "kind"), [(name, x) for name in MERGED for x in MERGED[name]])
+def test_merged_scales_would_be_noticed_and_reloading_mends_them(jobs, models, name, kind):
+    result, model = jobs.result(name), checkpoints.plain_model(models[name])
+    assert min(errors(result[f"merged {kind}"], model)) > 2 * EXACT
+    assert max(errors(result[f"reloaded {kind}"], model)) < EXACT
+
+
+@pytest.mark.parametrize(("name", "activations"), QUANTISING)
+def test_activations_are_quantised_on_request(jobs, models, name, activations):
+    result, model = jobs.result(f"{name}-{activations}"), checkpoints.plain_model(models[name])
+    assert f"with {activations} activations" in result["log"][0]
+    short, *others = errors(result["sequences"], model)
+    assert max(short, *others) < ROUNDED[activations]
+    many = {(op, used) for op, tokens, used, _ in result["calls"] if tokens > 16}
+    assert {op for op, used in many if used == activations} == {op for op, _ in many}
+    if activations == "nvfp4":
+        assert short < EXACT < others[0]
+        assert {used for _, tokens, used, _ in result["calls"] if tokens <= 16} == {None}
+    weight = nv.load_weights(models[name])["model.layers.0.self_attn.o_proj.weight"]
+    torch.testing.assert_close(result["read back"], weight.dequantize(torch.bfloat16))
+
+
+@pytest.mark.parametrize("name", [name for name, x in QUANTISING if x == "nvfp4"])
+def test_nvfp4_activations_take_the_checkpoints_scales(jobs, name):
+    tensors = load_file(FIXTURES / name / "model.safetensors")
+    stored = {float(x) for key, x in tensors.items() if key.endswith(".input_scale")}
+    stored |= {float(1 / x) for key, x in tensors.items() if key.endswith(".input_global_scale")}
+    calls = [call for call in jobs.result(f"{name}-nvfp4")["calls"] if call[2]]
+    used = {value for call in calls for scales in call[3] for value in scales or [None]}
+    assert used == (stored or {None})
+
+
+def test_lora_adds_to_every_linear_layer(jobs, models):
+    result, base = jobs.result("lora"), models["llama-modelopt"]
+    assert_right(result, "llama-modelopt", models)
+    assert_served_by_us(result, base)
+    adapted = checkpoints.plain_model(base, models["adapter"])
+    assert max(errors(result["adapted"], adapted)) < EXACT
+    assert min(errors(result["sequences"], adapted)) > 10 * EXACT
+
+
+@on_the_cpu
+@pytest.mark.parametrize("case", TWO_RANKS)
+def test_two_ranks(jobs, models, case):
+    name, options = TWO_RANKS[case]
+    for rank in range(2):
+        result = jobs.result(f"two-{case}", rank)
+        assert_right(result, name, models)
+        assert_served_by_us(result, models[name])
+        if "experts" in case:
+            assert result["experts"] == [3 if "enable_expert_parallel" in options else 6] * 2
+
+
+@on_the_cpu
+def test_ranks_may_not_split_a_block(jobs):
+    error = jobs.outcome("split-block")["error"]
+    assert "mlp.down_proj has K = 88 on each rank; expected a multiple of 16" in error
+
+
+@on_the_cpu
+@pytest.mark.parametrize("tensor", DAMAGE)
+def test_a_missing_scale_is_named(jobs, tensor):
+    message = f"model.layers.1.self_attn.qkv_proj: the checkpoint's {tensor} {DAMAGE[tensor]}"
+    assert message in jobs.outcome(f"no-{tensor}")["error"]
+
+
+@on_the_cpu
+@pytest.mark.parametrize(
+    ("name", "layer", "reason"),
+    [
+        ("experts-lora", "mlp.experts", "they have is_lora_enabled=True"),
+        ("float32", "self_attn.qkv_proj", "the model's dtype is torch.float32"),
+    ],
+)
+def test_what_we_cannot_serve_goes_to_vllm(jobs, name, layer, reason):
+    """Which has no NVFP4 kernels for a CPU, and says so."""
+    outcome = jobs.outcome(name)
+    line = f"nvfp4_gemv leaves model.layers.0.{layer} and layers like it to vLLM: {reason}"
+    assert outcome["log"] == [line]
+    assert "/vllm/model_executor/" in outcome["traceback"].rpartition('File "')[2]

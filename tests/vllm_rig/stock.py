@@ -1,0 +1,69 @@
+"""Jobs for a vLLM in which the plug-in is installed, and not enabled."""
+
+import sys
+import tempfile
+from unittest import mock
+
+import pytest
+from vllm import EngineArgs, distributed
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.plugins import load_general_plugins
+
+from .processes import ENGINE
+
+_COMPRESSED = "vllm.model_executor.layers.quantization.compressed_tensors"
+
+
+def global_scales(model):
+    """As vLLM's own methods load them, before they keep one for each layer."""
+    config = EngineArgs(model, enforce_eager=True, **ENGINE).create_engine_config()
+    experts = f"{_COMPRESSED}.compressed_tensors_moe.compressed_tensors_moe_w4a4_nvfp4"
+    with (
+        set_current_vllm_config(config),
+        tempfile.TemporaryDirectory() as folder,
+        # vLLM has no NVFP4 kernels for a CPU, and loading needs none.
+        mock.patch(f"{_COMPRESSED}.schemes.compressed_tensors_w4a4_nvfp4.init_nvfp4_linear_kernel"),
+        mock.patch(f"{experts}.select_nvfp4_moe_backend", return_value=(None, None)),
+    ):
+        if not distributed.model_parallel_is_initialized():
+            distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+            distributed.initialize_model_parallel()
+        module = initialize_model(config)
+        scales = {k: v for k, v in module.named_parameters() if k.endswith("weight_global_scale")}
+        for parameter in scales.values():
+            parameter.data.fill_(float("nan"))
+        get_model_loader(config.load_config).load_weights(module, config.model_config)
+    return {"scales": {name: parameter.data.clone() for name, parameter in scales.items()}}
+
+
+def _traces():
+    from vllm import envs
+
+    names = ("compressed-tensors", "modelopt_fp4", "modelopt_mixed")
+    return {
+        "configs": {get_quantization_config(name).__module__.partition(".")[0] for name in names},
+        "modules": {x.rpartition(".")[2] for x in sys.modules if "integrations.vllm" in x},
+        "factors": {k: v for k, v in envs.compile_factors().items() if k.startswith("NVFP4")},
+    }
+
+
+def traces_of_the_plugin():
+    load_general_plugins()
+    return _traces()
+
+
+def enable(without=None):
+    """`without` is a member of the experts' base class that this vLLM is to lack."""
+    from nvfp4_gemv.integrations.vllm import register
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NVFP4_GEMV_VLLM", "1")
+        patch.setenv("NVFP4_GEMV_ACTIVATIONS", "fp8")
+        if without:
+            patch.delattr(FusedMoEMethodBase, without)
+        register()
+        return _traces()
