@@ -23,6 +23,7 @@ from vllm_rig.processes import Jobs, require_vllm
 
 import nvfp4_gemv as nv
 
+pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
 # Relative L2 errors of the logits. The first is the fixtures' own, for a model in bfloat16.
 EXACT = 0.03
 # Rounding an input to e4m3 adds about 0.03 to a product, and to NVFP4 about 0.1.
@@ -112,7 +113,7 @@ def jobs(request, tmp_path_factory, models):
     with Jobs(folder, device) as jobs:
         if device == "cpu":
             for name, one in single.items():  # tracing is slow, so only these are compiled
-                one["options"] = one.get("options", {}) | {"enforce_eager": "-nvfp4" != name[-6:]}
+                one["options"] = one.get("options", {}) | {"enforce_eager": not name.endswith("-nvfp4")}
             jobs.start(single | dict(failing_jobs(folder, models)))
             jobs.start(dict(two_rank_jobs(folder, models)), ranks=2)
         else:

@@ -9,6 +9,7 @@ from vllm_rig.processes import Jobs, require_vllm
 
 from nvfp4_gemv.integrations.vllm import register
 
+pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
 FUSED = {
     "llama": {"qkv_proj": 3, "gate_up_proj": 2},
     "deepseek_v3": {"fused_qkv_a_proj": 2, "gate_up_proj": 2, "routed_experts.w13": 2},
