@@ -10,7 +10,6 @@ from model_support import (
     FIXTURES,
     TOKENS,
     command,
-    copy_of,
     distance,
     edit_tensors,
     logits_of,
@@ -18,7 +17,7 @@ from model_support import (
 )
 from safetensors.torch import load_file
 from vllm_rig import checkpoints
-from vllm_rig.checkpoints import centred
+from vllm_rig.checkpoints import centred, fixture
 from vllm_rig.processes import Jobs, require_vllm
 
 import nvfp4_gemv as nv
@@ -31,6 +30,7 @@ ROUNDED = {"fp8": 0.06, "nvfp4": 0.2}
 FP8_ATTENTION = ("llama-ct-mixed", "modelopt-mixed")
 OUR_OWN = {
     "head": ("llama", {"attention_bias": True, "mlp_bias": True, "vocab_size": 120}),
+    "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
     "shared-expert": (
         "qwen2_moe",
         {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -71,11 +71,11 @@ def job(model, activations="", **keywords):
 def models(tmp_path_factory):
     require_vllm()
     folder = tmp_path_factory.mktemp("models")
-    made = {name: copy_of(name, folder) for name in CHECKPOINTS}
-    made["modelopt-mixed"] = checkpoints.mix_modelopt(copy_of("llama-modelopt", folder / "mixed"))
+    made = {name: fixture(name, folder) for name in CHECKPOINTS}
+    made["modelopt-mixed"] = checkpoints.mix_modelopt(fixture("llama-modelopt", folder / "mixed"))
     made["modelopt-mixed"] = made["modelopt-mixed"].rename(folder / "modelopt-mixed")
     for name, (kind, settings) in OUR_OWN.items():
-        made[name], source = folder / name, saved_model(folder / kind, kind, **settings)
+        made[name], source = folder / name, saved_model(folder / "16-bit" / name, kind, **settings)
         assert command("quantize", source, made[name], "--head") == 0
     made = {name: checkpoints.spread_global_scales(path) for name, path in made.items()}
     return made | {"adapter": checkpoints.write_adapter(folder / "lora", made["llama-modelopt"])}
@@ -85,17 +85,17 @@ def two_rank_jobs(folder, models):
     for case, (name, options) in TWO_RANKS.items():
         model = models[name]
         if name in CHECKPOINTS:
-            model = checkpoints.spread_global_scales(copy_of(name, folder / case))
+            model = checkpoints.spread_global_scales(fixture(name, folder / case))
             checkpoints.fit_two_ranks(model)
         options = options | {"distributed_executor_backend": "external_launcher", "seed": 0}
         yield f"two-{case}", job(model, options=options | {"enforce_eager": True})
-    model = checkpoints.fit_two_ranks(copy_of("llama-ct-nvfp4a16", folder / "odd"), inner_size=176)
+    model = checkpoints.fit_two_ranks(fixture("llama-ct-nvfp4a16", folder / "odd"), inner_size=176)
     yield "split-block", job(model, options=options | {"enable_expert_parallel": False})
 
 
 def failing_jobs(folder, models):
     for tensor in DAMAGE:
-        model, name = copy_of("llama-ct-nvfp4a16", folder / tensor), f"self_attn.k_proj.{tensor}"
+        model, name = fixture("llama-ct-nvfp4a16", folder / tensor), f"self_attn.k_proj.{tensor}"
         edit_tensors(model, lambda tensors, name=name: tensors.pop(f"model.layers.1.{name}"))
         yield f"no-{tensor}", job(model)
     yield "experts-lora", job(models["qwen3moe-modelopt"], options={"enable_lora": True})
@@ -163,7 +163,7 @@ def test_a_checkpoint_gives_its_log_probabilities(jobs, models, name):
     assert_right(result, name, models)
     assert_served_by_us(result, models[name])
     assert {call[2] for call in result["calls"]} == {None}
-    assert len(result["gated"]) == (0 if name.startswith("qwen3moe") or "shared" in name else 2)
+    assert len(result["gated"]) == (0 if name.startswith("qwen3moe") else 2)
     if jobs.device == "cuda":
         assert result["num_graphs_seen"] and result["num_cudagraph_captured"]
 

@@ -4,7 +4,7 @@ import http.client
 import json
 
 import torch
-from model_support import copy_of, distance, logits_of, word_tokenizer
+from model_support import distance, logits_of, word_tokenizer
 from vllm_rig import checkpoints
 from vllm_rig.processes import ENGINE, Process, environment, free_port, require_vllm
 
@@ -31,7 +31,8 @@ def post(port, path, body):
 
 def test_the_server_answers_a_completion(tmp_path, device):
     require_vllm()
-    model, port = checkpoints.spread_global_scales(copy_of("llama-modelopt", tmp_path)), free_port()
+    model = checkpoints.spread_global_scales(checkpoints.fixture("llama-modelopt", tmp_path))
+    port = free_port()
     word_tokenizer().save_pretrained(model)
     options = ENGINE | {"skip_tokenizer_init": False, "enforce_eager": device == "cpu"}
     options |= {"host": "127.0.0.1", "port": port}

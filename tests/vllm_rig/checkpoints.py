@@ -5,13 +5,20 @@ import tempfile
 
 import torch
 import transformers
-from model_support import edit_json, edit_tensors
+from model_support import copy_of, edit_json, edit_tensors
 from safetensors.torch import load_file, save_file
 
 import nvfp4_gemv as nv
 
 FP8 = torch.float8_e4m3fn
 _SPREAD = {"q_proj": 4, "k_proj": 2, "gate_proj": 4}
+
+
+def fixture(name, folder):
+    """A copy without the expected logits, which vLLM would take for weights."""
+    copy = copy_of(name, folder)
+    (copy / "expected.safetensors").unlink()
+    return copy
 
 
 def spread_global_scales(folder):

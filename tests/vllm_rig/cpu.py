@@ -9,6 +9,8 @@ from vllm.platforms.interface import CpuArchEnum
 
 
 class TorchOnlyPlatform(CpuPlatform):
+    simple_compile_backend = "eager"
+
     @classmethod
     def import_kernels(cls):
         pass

@@ -15,7 +15,7 @@ import torch
 
 
 def main(file, rank):
-    import vllm  # noqa: F401  It sets its logger up, and would drop a handler added before.
+    from vllm import distributed
 
     for name, job in json.loads(file.read_text()).items():
         started, records = time.monotonic(), BufferingHandler(capacity=1000)
@@ -25,6 +25,7 @@ def main(file, rank):
                 outcome = pkgutil.resolve_name(f"vllm_rig.{job.pop('run')}")(**job)
         except Exception as error:
             outcome = {"error": str(error), "traceback": traceback.format_exc()}
+        distributed.destroy_model_parallel()  # the next model may need other groups
         outcome["log"] = [record.getMessage() for record in records.buffer]
         unfinished = file.with_name(f"{name}.{rank}.part")
         torch.save(outcome, unfinished)

@@ -30,37 +30,42 @@ def watch_for_mlps() -> None:
 
 def take_over_gating(layer: torch.nn.Module) -> bool:
     """If `layer` starts a plain SwiGLU MLP, removes that MLP's activation and returns True."""
-    owner = _owners[layer]() if layer in _owners else None
-    if owner is None or not _is_plain_mlp(owner, layer):
+    mlp = _owners[layer]() if layer in _owners else None
+    if mlp is None:
         return False
-    owner.act_fn = torch.nn.Identity()
-    return True
-
-
-def _is_plain_mlp(owner: Any, layer: torch.nn.Module) -> bool:
-    children = dict(owner.named_children())
-    return (
-        children.keys() == {"gate_up_proj", "act_fn", "down_proj"}
-        and children["gate_up_proj"] is layer
-        and type(children["act_fn"]) is internals.SiluAndMul
-        and _only_chains_its_children(type(owner))
+    parts = dict(mlp.named_modules())
+    # In a model that vLLM takes from transformers, the activation has a wrapper.
+    path = "act_fn.act" if "act_fn.act" in parts else "act_fn"
+    is_plain = (
+        parts.keys() == {"", "gate_up_proj", "act_fn", path, "down_proj"}
+        and parts["gate_up_proj"] is layer
+        and type(parts[path]) is internals.SiluAndMul
+        and _only_chains_its_parts(mlp, is_wrapped=path != "act_fn")
     )
+    if is_plain:
+        mlp.set_submodule(path, torch.nn.Identity())
+    return is_plain
 
 
-@functools.cache
-def _only_chains_its_children(kind: Any) -> bool:
+def _only_chains_its_parts(mlp: Any, is_wrapped: bool) -> bool:
     """Runs `forward` on objects that allow nothing but being passed on, in the right order."""
     x, projected, gated, result = (object() for _ in range(4))
 
-    def step(expected: object, output: object) -> Callable[[object], object]:
-        return lambda given: output if given is expected else None
+    def step(part: object, expected: object, output: object) -> Callable[[object], object]:
+        returned = (output, None) if getattr(part, "return_bias", False) else output
+        return lambda given: returned if given is expected else None
 
-    stand_in = SimpleNamespace(
-        gate_up_proj=step(x, (projected, None)),
-        act_fn=step(projected, gated),
-        down_proj=step(gated, (result, None)),
-    )
+    def with_parts(module: Any, **parts: object) -> Callable[..., object]:
+        return functools.partial(module.forward.__func__, SimpleNamespace(**parts))
+
     try:
-        return kind.forward(stand_in, x) is result
+        activation = step(mlp.act_fn, projected, gated)
+        forward = with_parts(
+            mlp,
+            gate_up_proj=step(mlp.gate_up_proj, x, projected),
+            act_fn=with_parts(mlp.act_fn, act=activation) if is_wrapped else activation,
+            down_proj=step(mlp.down_proj, gated, result),
+        )
+        return forward(x) is result
     except Exception:  # it does something more, whatever that is
         return False

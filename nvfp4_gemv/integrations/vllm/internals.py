@@ -86,6 +86,8 @@ _find("config", "OffloadConfig", "uva prefetch")
 _find("envs", "compile_factors")
 _variables = _find("envs", "environment_variables")
 
+# Other subclasses compute in ways of their own.
+_PLAIN_EXPERTS = ("RoutedExperts", "TransformersRoutedExperts")
 _MOE_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_tanh", "relu2_no_mul": "relu2"}
 # Options of FusedMoEConfig that ask nothing more of the experts' method. Any other must have its
 # default, so that one which a later vLLM adds is never ignored.
@@ -143,7 +145,7 @@ def moe_activation(moe_config: Any) -> Any:
 
 def experts_refusal(layer: Any) -> str | None:
     config, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
-    if type(layer) is not RoutedExperts:
+    if type(layer).__name__ not in _PLAIN_EXPERTS:
         return f"they are the model's own {type(layer).__name__}"
     if moe_activation(config) is None:
         return f"their activation is {config.activation.value}"
@@ -157,7 +159,7 @@ def experts_refusal(layer: Any) -> str | None:
         return f"the all-to-all backend is {parallel.all2all_backend}"
     for option in dataclasses.fields(config):
         value = getattr(config, option.name)
-        is_set = option.default is not dataclasses.MISSING and value != option.default
+        is_set = option.default is not dataclasses.MISSING and value not in (option.default, None)
         if is_set and option.name not in _HARMLESS_MOE_OPTIONS:
             return f"they have {option.name}={value}"
     return None
