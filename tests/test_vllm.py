@@ -25,8 +25,8 @@ import nvfp4_gemv as nv
 pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
 # Relative L2 errors of the logits. The first is the fixtures' own, for a model in bfloat16.
 EXACT = 0.03
-# Rounding an input to e4m3 adds about 0.03 to a product, and to NVFP4 about 0.1.
-ROUNDED = {"fp8": 0.06, "nvfp4": 0.2}
+# Rounding an input to e4m3 adds about 0.03 to a product.
+FP8 = 0.06
 FP8_ATTENTION = ("llama-ct-mixed", "modelopt-mixed")
 OUR_OWN = {
     "head": ("llama", {"attention_bias": True, "mlp_bias": True, "vocab_size": 120}),
@@ -51,6 +51,7 @@ TWO_RANKS = {
     "whole-experts-ct": ("qwen3moe-ct-nvfp4a16", TENSOR | EXPERT),
     "whole-experts-modelopt": ("qwen3moe-modelopt", TENSOR | EXPERT),
 }
+LONG = list(range(3, 120, 3))
 DAMAGE = {"weight_global_scale": "is missing for a part", "weight_scale": "is missing, or"}
 on_the_cpu = pytest.mark.parametrize("jobs", ["cpu"], indirect=True)
 
@@ -62,7 +63,7 @@ def recorded(name):
 def job(model, activations="", **keywords):
     """A short prompt alone, which is a fixture's own if it has one, and then a longer batch."""
     short = recorded(model.name)["input_ids"][0] if model.name in CHECKPOINTS else TOKENS[0]
-    batches = [[short.tolist()], [list(range(3, 120, 3)), [5, 8, 13, 21, 34]]]
+    batches = [[short.tolist()], [LONG, [5, 8, 13, 21, 34]]]
     keywords["variables"] = {"NVFP4_GEMV_ACTIVATIONS": activations}
     return {"run": "engine:run", "model": model, "batches": batches} | keywords
 
@@ -113,7 +114,7 @@ def jobs(request, tmp_path_factory, models):
     with Jobs(folder, device) as jobs:
         if device == "cpu":
             for name, one in single.items():  # tracing is slow, so only these are compiled
-                one["options"] = one.get("options", {}) | {"enforce_eager": not name.endswith("-nvfp4")}
+                one.setdefault("options", {})["enforce_eager"] = not name.endswith("-nvfp4")
             jobs.start(single | dict(failing_jobs(folder, models)))
             jobs.start(dict(two_rank_jobs(folder, models)), ranks=2)
         else:
@@ -132,7 +133,7 @@ def errors(sequences, model):
 
 
 def assert_right(result, name, models):
-    bound = ROUNDED["fp8"] if name in FP8_ATTENTION else EXACT
+    bound = FP8 if name in FP8_ATTENTION else EXACT
     assert max(errors(result["sequences"], checkpoints.plain_model(models[name]))) < bound
     if name in CHECKPOINTS:
         expected = centred(recorded(name)["logits"][0])
@@ -179,13 +180,20 @@ def test_merged_scales_would_be_noticed_and_reloading_mends_them(jobs, models, n
 def test_activations_are_quantised_on_request(jobs, models, name, activations):
     result, model = jobs.result(f"{name}-{activations}"), checkpoints.plain_model(models[name])
     assert f"with {activations} activations" in result["log"][0]
-    short, *others = errors(result["sequences"], model)
-    assert max(short, *others) < ROUNDED[activations]
+    short, long, other = errors(result["sequences"], model)
     many = {(op, used) for op, tokens, used, _ in result["calls"] if tokens > 16}
     assert {op for op, used in many if used == activations} == {op for op, _ in many}
     if activations == "nvfp4":
-        assert short < EXACT < others[0]
+        assert short < EXACT
+        # Roundings differ after the least change, so the size of the error is what must agree.
+        exact = centred(logits_of(model, torch.tensor([LONG]))[0])
+        with checkpoints.RoundedInputs(models[name]):
+            due = distance(centred(logits_of(model, torch.tensor([LONG]))[0]), exact)
+        error = distance(centred(result["sequences"][1][1][: len(LONG)]), exact)
+        assert error == pytest.approx(due, rel=0.2)
         assert {used for _, tokens, used, _ in result["calls"] if tokens <= 16} == {None}
+    else:
+        assert max(short, long, other) < FP8
     weight = nv.load_weights(models[name])["model.layers.0.self_attn.o_proj.weight"]
     torch.testing.assert_close(result["read back"], weight.dequantize(torch.bfloat16))
 

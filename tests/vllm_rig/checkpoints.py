@@ -100,7 +100,7 @@ def write_adapter(folder, checkpoint, rank=8):
         if isinstance(weight, nv.NVFP4Tensor):
             stem = f"base_model.model.{name.removesuffix('.weight')}"
             for half, shape in (("A", (rank, weight.shape[1])), ("B", (weight.shape[0], rank))):
-                values = 0.06 * torch.randn(shape, generator=generator)
+                values = 0.08 * torch.randn(shape, generator=generator)
                 tensors[f"{stem}.lora_{half}.weight"] = values.bfloat16()
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
@@ -125,7 +125,36 @@ def plain_model(checkpoint, adapter=None):
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
-        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, experts_implementation="eager"
+        )
+
+
+class RoundedInputs(torch.overrides.TorchFunctionMode):
+    """Inside it, a plain model rounds each packed layer's input to NVFP4, under any stored scale."""
+
+    def __init__(self, checkpoint):
+        super().__init__()
+        tensors, self.scales = load_file(checkpoint / "model.safetensors"), {}
+        for name, weight in nv.load_weights(checkpoint).items():
+            if isinstance(weight, nv.NVFP4Tensor):
+                module = name.removesuffix(".weight")
+                scale = tensors.get(f"{module}.input_scale")
+                if f"{module}.input_global_scale" in tensors:
+                    scale = 1 / tensors[f"{module}.input_global_scale"]
+                self.scales[self._key(weight.dequantize())] = scale and float(scale)
+
+    @staticmethod
+    def _key(weight):
+        """Its first row, since transformers renames and stacks the experts' weights."""
+        return tuple(weight[0].tolist())
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function is torch.nn.functional.linear and self._key(arguments[1]) in self.scales:
+            x, weight, *rest = arguments
+            rounded = nv.quantize(x.bfloat16(), global_scale=self.scales[self._key(weight)])
+            arguments = (rounded.dequantize(), weight, *rest)
+        return function(*arguments, **keywords or {})
 
 
 def centred(values):

@@ -94,8 +94,8 @@ def run(model, batches, options=(), adapter=None, merged=()):
 def _describe(model):
     layers = {
         name.removesuffix(".base_layer"): layer
-        for name, layer in model.named_modules()
-        if getattr(layer, "quant_method", None)
+        for name, layer in model.named_modules(remove_duplicate=False)
+        if getattr(layer, "quant_method", None) and "._" not in name  # vLLM's private aliases
     }
     first_output = next(layer for name, layer in layers.items() if name.endswith("o_proj"))
     result = {

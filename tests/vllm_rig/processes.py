@@ -126,11 +126,13 @@ class Jobs:
         """`jobs` are by name. Each names a function of the worker under "run", and its keywords."""
         first = next(iter(jobs))
         file = self.folder / f"{first}.json"
+        if ranks > 1:  # on a port used before, a rank might find the last job's addresses
+            for job in jobs.values():
+                job["variables"]["MASTER_PORT"] = str(free_port())
         file.write_text(json.dumps(jobs, default=str))
         variables = environment(self.folder / first, self.device) | variables
         if ranks > 1:
-            address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-            variables |= address | {"WORLD_SIZE": str(ranks)}
+            variables |= {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": str(ranks)}
         for rank in range(ranks):
             own = variables | ({"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {})
             process = Process(file.with_suffix(f".{rank}.log"), own, "vllm_rig.worker", file, rank)

@@ -1,5 +1,6 @@
 """Does a file of jobs in turn, and saves each outcome beside it: worker JOBS.json RANK."""
 
+import gc
 import json
 import logging
 import os
@@ -7,26 +8,30 @@ import pkgutil
 import sys
 import time
 import traceback
-from logging.handlers import BufferingHandler
 from pathlib import Path
 from unittest import mock
 
 import torch
+from vllm import distributed
 
 
 def main(file, rank):
-    from vllm import distributed
-
+    gc.disable()
+    gc.collect = lambda *unused: 0  # vLLM's calls would take most of a small engine's time
+    records = []
+    # A filter, since vLLM removes handlers when it sets logging up.
+    logging.getLogger("vllm.nvfp4_gemv").addFilter(lambda record: records.append(record) or True)
     for name, job in json.loads(file.read_text()).items():
-        started, records = time.monotonic(), BufferingHandler(capacity=1000)
-        logging.getLogger("vllm.nvfp4_gemv").handlers = [records]
+        started = time.monotonic()
+        records.clear()
         try:
             with mock.patch.dict(os.environ, job.pop("variables", {})):
                 outcome = pkgutil.resolve_name(f"vllm_rig.{job.pop('run')}")(**job)
         except Exception as error:
             outcome = {"error": str(error), "traceback": traceback.format_exc()}
+            print(outcome["traceback"])
         distributed.destroy_model_parallel()  # the next model may need other groups
-        outcome["log"] = [record.getMessage() for record in records.buffer]
+        outcome["log"] = [record.getMessage() for record in records]
         unfinished = file.with_name(f"{name}.{rank}.part")
         torch.save(outcome, unfinished)
         unfinished.rename(unfinished.with_suffix(".pt"))
