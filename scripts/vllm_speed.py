@@ -104,6 +104,7 @@ def measure(contenders: list[Contender], options: argparse.Namespace) -> None:
     def save() -> None:
         records = {f"{each.shape}, {each.mode}": each.record for each in contenders}
         (options.out / "results.json").write_text(json.dumps(records, indent=1))
+        (options.out / "table.md").write_text(table(contenders) + "\n")
 
     started = time.monotonic()
     for each in contenders:  # nothing is timed until every engine has started
@@ -129,7 +130,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=5, help="timings of each size")
     parser.add_argument("--start-seconds", type=float, default=1800, help="for engines to start")
     parser.add_argument("--profile", action="store_true", help="also record each kernel's time")
-    parser.add_argument("--out", type=Path, help="the folder for logs and results.json")
+    parser.add_argument("--out", type=Path, help="the folder for logs and results")
     options = parser.parse_args()
     options.out = options.out or Path(tempfile.mkdtemp(prefix="vllm-speed-"))
     print(f"Logs and results are in {options.out}", flush=True)

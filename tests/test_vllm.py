@@ -182,7 +182,7 @@ def test_activations_are_quantised_on_request(jobs, models, name, activations):
     assert f"with {activations} activations" in result["log"][0]
     short, long, other = errors(result["sequences"], model)
     many = {(op, used) for op, tokens, used, _ in result["calls"] if tokens > 16}
-    assert {op for op, used in many if used == activations} == {op for op, _ in many}
+    assert many == {(call[0], activations) for call in result["calls"]}
     if activations == "nvfp4":
         assert short < EXACT
         # Roundings differ after the least change, so the size of the error is what must agree.

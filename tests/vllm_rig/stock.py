@@ -13,7 +13,6 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
-from vllm.plugins import load_general_plugins
 
 from .processes import ENGINE
 
@@ -44,7 +43,7 @@ def global_scales(model):
     return {"scales": {name: parameter.data.clone() for name, parameter in scales.items()}}
 
 
-def _traces():
+def traces_of_the_plugin():
     from vllm import envs
 
     names = ("compressed-tensors", "modelopt_fp4", "modelopt_mixed")
@@ -53,11 +52,6 @@ def _traces():
         "modules": {x.rpartition(".")[2] for x in sys.modules if "integrations.vllm" in x},
         "factors": {k: v for k, v in envs.compile_factors().items() if k.startswith("NVFP4")},
     }
-
-
-def traces_of_the_plugin():
-    load_general_plugins()
-    return _traces()
 
 
 def enable(without=None):
@@ -70,4 +64,4 @@ def enable(without=None):
         if without:
             patch.delattr(FusedMoEMethodBase, without)
         register()
-        return _traces()
+        return traces_of_the_plugin()

@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 from vllm import distributed
+from vllm.plugins import load_general_plugins
 
 
 def main(file, rank):
@@ -21,6 +22,7 @@ def main(file, rank):
     records = []
     # A filter, since vLLM removes handlers when it sets logging up.
     logging.getLogger("vllm.nvfp4_gemv").addFilter(lambda record: records.append(record) or True)
+    load_general_plugins()  # before a job's variables, whose end would undo what these set
     for name, job in json.loads(file.read_text()).items():
         started = time.monotonic()
         records.clear()
