@@ -81,7 +81,7 @@ def mix_modelopt(folder):
                 layers[module] = {"quant_algo": "NVFP4", "group_size": 16}
             elif ".self_attn." in name:
                 layers[module], scale = {"quant_algo": "FP8"}, torch.tensor(2.0**-11)
-                tensors[name] = (weight.dequantize() / scale).to(FP8)
+                tensors[name] = (weight.dequantize() / scale).clamp(-448, 448).to(FP8)
                 tensors[f"{name}_scale"], tensors[f"{module}.input_scale"] = scale, 32 * scale
                 del tensors[f"{name}_scale_2"]
 

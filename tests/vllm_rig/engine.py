@@ -67,12 +67,11 @@ def run(model, batches, options=(), adapter=None, merged=()):
         llm = LLM(model, **ENGINE | dict(options))
         try:
             module = llm.apply_model(lambda module: module)[0]
-            result = _describe(module)
 
             def score(adapter=None):
                 return [x for batch in batches for x in _sequences(llm, batch, adapter)]
 
-            result["sequences"] = score()
+            result = {"sequences": score()}
             if adapter:
                 result["adapted"] = score(adapter)
             for kind in merged:
@@ -80,12 +79,13 @@ def run(model, batches, options=(), adapter=None, merged=()):
                 result[f"merged {kind}"] = score()
                 llm.collective_rpc("reload_weights")
                 result[f"reloaded {kind}"] = score()
+            result["calls"] = [
+                (*call, [x if x is None else x.flatten().tolist() for x in scales])
+                for *call, scales in calls
+            ]
+            result |= _describe(module)
         finally:
             llm.llm_engine.engine_core.shutdown()
-    result["calls"] = [
-        (*call, [x if x is None else x.flatten().tolist() for x in scales])
-        for *call, scales in calls
-    ]
     for count in ("num_models_seen", "num_graphs_seen", "num_cudagraph_captured"):
         result[count] = getattr(compilation_counter, count) - getattr(before, count)
     return result
