@@ -113,7 +113,7 @@ class Engine:
         for layer in model.modules():
             if method := getattr(layer, "quant_method", None):
                 kernel = getattr(getattr(layer, "scheme", None), "kernel", None)
-                names.add(getattr(method, "experts_cls", type(kernel or method)).__name__)
+                names.add((getattr(method, "experts_cls", None) or type(kernel or method)).__name__)
         return sorted(names)
 
 
