@@ -15,6 +15,8 @@ FUSED = {
     "deepseek_v3": {"fused_qkv_a_proj": 2, "gate_up_proj": 2, "routed_experts.w13": 2},
     "qwen3_5_text": {"qkv_proj": 3, "gate_up_proj": 2, "in_proj_qkvz": 4, "in_proj_ba": 2},
 }
+# vLLM reads these from the published configuration, and transformers does not write them.
+PUBLISHED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
 
 
 def give_each_an_outlier(tensors):
@@ -27,7 +29,8 @@ def jobs(tmp_path_factory):
     require_vllm()
     folder, work = tmp_path_factory.mktemp("stock"), {}
     for kind in FUSED:
-        source = saved_model(folder / f"{kind}-source", kind, **FAMILIES[kind])
+        settings = FAMILIES[kind] | PUBLISHED.get(kind, {})
+        source = saved_model(folder / f"{kind}-source", kind, **settings)
         edit_tensors(source, give_each_an_outlier, {"format": "pt"})
         assert command("quantize", source, folder / f"{kind}-packed", "--head") == 0
         work[kind] = {"run": "stock:global_scales", "model": folder / f"{kind}-packed"}
