@@ -8,6 +8,7 @@ import torch
 from model_support import (
     CHECKPOINTS,
     FIXTURES,
+    GEMMA4,
     TOKENS,
     command,
     distance,
@@ -37,6 +38,18 @@ OUR_OWN = {
         | {"shared_expert_intermediate_size": 64},
     ),
 }
+# Every expert is chosen, so that no tie matters. Then come how many MLPs are gated in the epilogue.
+OTHER_KINDS = {
+    "gelu": ("gemma4_text", GEMMA4 | {"top_k_experts": 4, "dtype": torch.float16}, 0),
+    "relu2": (
+        "nemotron_h",
+        {"layers_block_type": ["full_attention", "moe"], "head_dim": 16, "n_routed_experts": 2}
+        | {"moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 32},
+        0,
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 2}, 0),
+    "float16": ("llama", {"dtype": torch.float16}, 2),
+}
 MODELS = [*CHECKPOINTS, "modelopt-mixed", *OUR_OWN]
 MERGED = {"llama-ct-nvfp4": ["qkv_proj", "gate_up_proj"], "qwen3moe-modelopt": ["w13"]}
 QUANTISING = [("llama-ct-nvfp4", "nvfp4"), ("qwen3moe-modelopt", "nvfp4")]
@@ -51,7 +64,10 @@ TWO_RANKS = {
     "whole-experts-ct": ("qwen3moe-ct-nvfp4a16", TENSOR | EXPERT),
     "whole-experts-modelopt": ("qwen3moe-modelopt", TENSOR | EXPERT),
 }
-LONG = list(range(3, 120, 3))
+# No router of these models comes near a tie on them, where rounding would choose the expert.
+LONG = [109, 26, 80, 68, 86, 52, 82, 65, 41, 27, 51, 58, 73, 116, 59, 93, 60, 118, 90, 96]
+LONG += [70, 115, 32, 9, 50, 112, 31, 108, 20, 105, 8, 5, 15, 25, 97, 99, 103, 84, 14]
+OTHER = [116, 39, 10, 3, 43]
 DAMAGE = {"weight_global_scale": "is missing for a part", "weight_scale": "is missing, or"}
 on_the_cpu = pytest.mark.parametrize("jobs", ["cpu"], indirect=True)
 
@@ -63,9 +79,15 @@ def recorded(name):
 def job(model, activations="", **keywords):
     """A short prompt alone, which is a fixture's own if it has one, and then a longer batch."""
     short = recorded(model.name)["input_ids"][0] if model.name in CHECKPOINTS else TOKENS[0]
-    batches = [[short.tolist()], [LONG, [5, 8, 13, 21, 34]]]
+    batches = [[short.tolist()], [LONG, OTHER]]
     keywords["variables"] = {"NVFP4_GEMV_ACTIVATIONS": activations}
     return {"run": "engine:run", "model": model, "batches": batches} | keywords
+
+
+def quantised(folder, kind, settings, *flags):
+    source = saved_model(folder.with_suffix(".source"), kind, **settings)
+    assert command("quantize", source, folder, *flags) == 0
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -76,8 +98,7 @@ def models(tmp_path_factory):
     made["modelopt-mixed"] = checkpoints.mix_modelopt(fixture("llama-modelopt", folder / "mixed"))
     made["modelopt-mixed"] = made["modelopt-mixed"].rename(folder / "modelopt-mixed")
     for name, (kind, settings) in OUR_OWN.items():
-        made[name], source = folder / name, saved_model(folder / "16-bit" / name, kind, **settings)
-        assert command("quantize", source, made[name], "--head") == 0
+        made[name] = quantised(folder / name, kind, settings, "--head")
     made = {name: checkpoints.spread_global_scales(path) for name, path in made.items()}
     return made | {"adapter": checkpoints.write_adapter(folder / "lora", made["llama-modelopt"])}
 
@@ -92,6 +113,13 @@ def two_rank_jobs(folder, models):
         yield f"two-{case}", job(model, options=options | {"enforce_eager": True})
     model = checkpoints.fit_two_ranks(fixture("llama-ct-nvfp4a16", folder / "odd"), inner_size=176)
     yield "split-block", job(model, options=options | {"enable_expert_parallel": False})
+
+
+def other_kinds_jobs(folder):
+    for name, (kind, settings, _) in OTHER_KINDS.items():
+        # With smaller weights, SiLU and GELU would give much the same.
+        model = quantised(folder / name, kind, settings | {"initializer_range": 0.1})
+        yield name, job(model, options={"dtype": "auto", "enforce_eager": True})
 
 
 def failing_jobs(folder, models):
@@ -115,7 +143,7 @@ def jobs(request, tmp_path_factory, models):
         if device == "cpu":
             for name, one in single.items():  # tracing is slow, so only these are compiled
                 one.setdefault("options", {})["enforce_eager"] = not name.endswith("-nvfp4")
-            jobs.start(single | dict(failing_jobs(folder, models)))
+            jobs.start(single | dict([*other_kinds_jobs(folder), *failing_jobs(folder, models)]))
             jobs.start(dict(two_rank_jobs(folder, models)), ranks=2)
         else:
             processes = min(len(single), os.cpu_count())
@@ -184,6 +212,7 @@ def test_activations_are_quantised_on_request(jobs, models, name, activations):
     many = {(op, used) for op, tokens, used, _ in result["calls"] if tokens > 16}
     assert many == {(call[0], activations) for call in result["calls"]}
     if activations == "nvfp4":
+        assert result["num_models_seen"]  # by torch.compile
         assert short < EXACT
         # Roundings differ after the least change, so the size of the error is what must agree.
         exact = centred(logits_of(model, torch.tensor([LONG]))[0])
@@ -215,6 +244,16 @@ def test_lora_adds_to_every_linear_layer(jobs, models):
     adapted = checkpoints.plain_model(base, models["adapter"])
     assert max(errors(result["adapted"], adapted)) < EXACT
     assert min(errors(result["sequences"], adapted)) > 10 * EXACT
+
+
+@on_the_cpu
+@pytest.mark.parametrize("name", OTHER_KINDS)
+def test_other_activations_names_and_dtypes(jobs, name):
+    result = jobs.result(name)
+    assert_right(result, name, {name: jobs.folder / name})
+    assert len(result["gated"]) == OTHER_KINDS[name][2]
+    ops = {call[0] for call in result["calls"]}
+    assert ops == ({"linear"} if name == "float16" else {"linear", "moe"})
 
 
 @on_the_cpu

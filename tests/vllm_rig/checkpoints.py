@@ -110,6 +110,16 @@ def write_adapter(folder, checkpoint, rank=8):
     return folder
 
 
+def _stack_experts(weights, count):
+    for stem in {name.partition(".0.down_proj")[0] for name in weights if ".0.down_proj" in name}:
+        gate, up, down = (
+            torch.stack([weights.pop(f"{stem}.{i}.{part}_proj.weight") for i in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        weights[f"{stem}.gate_up_proj"] = torch.cat([gate, up], dim=1)
+        weights[f"{stem}.down_proj"] = down
+
+
 def plain_model(checkpoint, adapter=None):
     """transformers' own model in float32, with the decoded weights and any adapter added in."""
     weights = {
@@ -122,6 +132,8 @@ def plain_model(checkpoint, adapter=None):
         weights[name.removeprefix("base_model.model.").replace("lora_A.", "")] += change
     config = transformers.AutoConfig.from_pretrained(checkpoint)
     del config.quantization_config
+    if config.model_type == "gemma4_text":  # transformers reads its experts only in stacks
+        _stack_experts(weights, config.num_experts)
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
@@ -131,7 +143,7 @@ def plain_model(checkpoint, adapter=None):
 
 
 class RoundedInputs(torch.overrides.TorchFunctionMode):
-    """Inside it, a plain model rounds each packed layer's input to NVFP4, under any stored scale."""
+    """Makes a plain model round each packed layer's input to NVFP4, under any stored scale."""
 
     def __init__(self, checkpoint):
         super().__init__()
