@@ -26,7 +26,7 @@ def _layer_refusal(layer: Any) -> str | None:
         if layer.moe_config.num_local_experts > MAX_EXPERTS:
             return f"a rank has more than {MAX_EXPERTS} experts"
         return internals.experts_refusal(layer)
-    if isinstance(layer, internals.LinearBase) and getattr(layer, "padding_size", 0):
+    if isinstance(layer, internals.LinearBase) and getattr(layer, "padding_size", None):
         return "the model pads their rows"
     return None
 
