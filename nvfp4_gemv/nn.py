@@ -63,7 +63,9 @@ class PackedModule(torch.nn.Module):
     @property
     def packed(self) -> NVFP4Tensor:
         """The weight. It shares the module's memory."""
-        codes, layout = self._stored("weight"), _layout_for(self._activations)
+        # By rank, since torch.func may swap in a state dict's linear scales.
+        codes = self._stored("weight")
+        layout: ScaleLayout = "blocked" if self.weight_scale.dim() == 1 else "linear"
         return NVFP4Tensor.unchecked(
             codes, self.weight_scale, self.weight_scale_2, scale_layout=layout
         )

@@ -244,7 +244,15 @@ def test_sm120_streams_few_tokens_and_gives_the_rest_to_its_tensor_cores():
         assert name_for(Nvfp4Linear(tokens, 4096, 4096, blocked=True), gpu(12)) == kernel
         assert name_for(Gemm(tokens, 4096, 4096, blocked=True), gpu(12)) == kernel
         assert name_for(Nvfp4Experts(8 * tokens, 1536, 2048, 128, True, 8), gpu(12)) == kernel
-    assert name_for(Gemm(64, 64, 64, 70000), gpu(12)) == "portable"
+    for problem in (Gemm(64, 64, 64, 70000), Gemm(32, 1024, 14336, blocked=True)):
+        assert name_for(problem, gpu(12)) == "portable"
+
+
+def test_groups_that_the_cards_kernels_would_copy_stay_on_the_tensor_cores():
+    whole, ragged = (Gemm(2048, n, 2048, blocked=True) for n in (152, 150))
+    assert name_for(GroupedGemm((whole, whole)), gpu(10)) == "cutlass_2sm"
+    for other in (ragged, Gemm(8, 8, 64)):
+        assert name_for(GroupedGemm((whole, other)), gpu(10)) == "cutlass"
 
 
 @pytest.mark.parametrize(

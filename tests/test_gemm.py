@@ -17,6 +17,7 @@ from nvfp4_gemv.backends.target import target_of
 from nvfp4_gemv.backends.wgmma import workspace_bytes
 from nvfp4_gemv.core.problems import Gemm
 from nvfp4_gemv.dispatch.choice import choose
+from nvfp4_gemv.testing.configs import in_each_config
 from nvfp4_gemv.testing.reference import (
     Expected,
     Operands,
@@ -52,6 +53,14 @@ def test_matches_float64(gemm_backend, layout, dtype):
         (m, _, batches), n = plain.a.shape, len(plain.b)
         assert (result.shape, result.stride()) == ((m, n, batches), (n, 1, m * n))
         assert_accurate(result, plain.expected(1e-4))
+
+
+def test_b_may_be_a_vector(gemm_backend):
+    plain = Operands.random(130, 2048, 1, gemm_backend.device)
+    vector = (plain.a[:, :, 0], plain.b[0, :, 0], plain.sfa[:, :, 0], plain.sfb[0, :, 0])
+    for _, result in in_each_config(lambda: gemm_backend(*vector, alpha=1e-5)):
+        assert result.shape == (130,)
+        assert_accurate(result, plain.expected(1e-5))
 
 
 @pytest.mark.parametrize("beta", [0.0, -0.75])

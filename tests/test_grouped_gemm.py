@@ -43,6 +43,15 @@ def assert_all_accurate(results, groups, alphas):
         assert_accurate(result, group.expected(alpha))
 
 
+def test_a_vector_beside_a_matrix(grouped_backend):
+    first, second = groups_of(grouped_backend, [(40, 1, 128, 1), (200, 150, 128, 1)])
+    vector = (first.a[:, :, 0], first.b[0, :, 0], first.sfa[:, :, 0], first.sfb[0, :, 0])
+    results = grouped_backend(*lists([vector, second.blocked()]), alpha=1e-4)
+    assert results[0].shape == (40,)
+    for result, group in zip(results, (first, second), strict=True):
+        assert_accurate(result, group.expected(1e-4))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("layout", ["linear", "blocked"])
 def test_each_group_has_its_own_sizes(grouped_backend, layout, dtype):

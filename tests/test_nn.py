@@ -125,6 +125,11 @@ def test_the_gradient_passes_straight_through_the_rounding():
     assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in results))
 
 
+def test_a_state_dict_may_be_swapped_in():
+    module, x = quantizing(), random_values((40, 64), torch.bfloat16, "cpu")
+    assert torch.equal(torch.func.functional_call(module, module.state_dict(), (x,)), module(x))
+
+
 def test_scales_are_held_once_and_stored_linear(device):
     module = quantizing().to(device).half()
     assert module.packed.scale_layout == "blocked"

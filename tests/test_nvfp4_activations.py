@@ -75,6 +75,15 @@ def test_experts_each_have_their_own_input_scale(w4a4_experts_backend, counts):
         assert_accurate(gated, expected.gated())
 
 
+@pytest.mark.parametrize("shape", [None, (), (2, 1, 1), (8, 1)])
+def test_each_form_of_global_scale_beside_input_scales(w4a4_experts_backend, shape):
+    x, weight, offsets = experts_layer(w4a4_experts_backend.device, (2, 20), 8, 64)
+    scale = None if shape is None else torch.rand(shape, device=x.device)
+    weight = nv.NVFP4Tensor(weight.data, weight.scales, scale)
+    result = w4a4_experts_backend(x, weight, offsets, input_scale=scale_on(x.device, [0.002] * 2))
+    assert_accurate(result, exact_experts(exactly_rounded(x, 0.002), weight, offsets))
+
+
 def test_a_graph_follows_the_tokens_and_offsets(w4a4_experts_gpu):
     x, weight, offsets = experts_layer("cuda", (100, 40, 0), 200, 256)
     blocked = weight.to_layout("blocked")

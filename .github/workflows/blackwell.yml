@@ -29,6 +29,7 @@ jobs:
           git submodule update --init --checkout
           python -m venv .venv
           .venv/bin/pip install -r requirements-dev.txt
+          PATH="$PWD/.venv/bin:$PATH" scripts/install-vllm
           echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
       - name: Build and install the wheel
         id: wheel

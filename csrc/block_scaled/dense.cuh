@@ -91,9 +91,14 @@ struct Operand {
 };
 
 // GCC and nvcc's front end can disagree on a type within SM120's mainloop (C<16u> or C<16>). If
-// that type named the kernel, the host would launch one that was never registered.
+// that type named the kernel or its argument, the host would launch one that was never registered.
 template <class Types>
-struct Named : Types::Kernel {};
+struct Named : Types::Kernel {
+  struct Params : Types::Kernel::Params {
+    Params() = default;
+    Params(const typename Types::Kernel::Params& given) : Types::Kernel::Params(given) {}
+  };
+};
 
 template <class Types>
 using Gemm = cutlass::gemm::device::GemmUniversalAdapter<Named<Types>>;

@@ -16,7 +16,7 @@ from ..core.layouts import blocked_strides, to_blocked
 from ..core.operands import Layer, Matrix, Product
 from ..core.problems import Gemm, GroupedGemm, Linear, Nvfp4Experts, Nvfp4Linear, Problem
 from ..core.token_rounding import packed_tokens
-from .cutlass import mappable
+from .cutlass import CutlassGroups, mappable
 from .decoding import tokens_first
 from .kernel import Kernel
 from .native import bound, factors_of
@@ -90,6 +90,12 @@ def _streams(tokens: float, target: Target) -> bool:
     return tokens <= STREAMED_TOKENS and target.runs_folder("sm120")
 
 
+def _leaves_sms_idle(problem: Linear, target: Target) -> bool:
+    """SM120's tile cannot split K, and `portable` can."""
+    is_short = 8 * SQUARE.count(problem) < target.sm_count and problem.tokens <= FEW_TOKENS
+    return is_short and problem.k >= 4096 and target.runs_folder("sm120")
+
+
 def _parts(matrix: Matrix, grouped: bool) -> tuple[torch.Tensor, torch.Tensor]:
     info, codes, scales = matrix
     if not info.blocked:
@@ -106,7 +112,8 @@ def _launch_dense(x: tuple[torch.Tensor, ...], layer: Product | Layer, tile: Cut
     _, weight, epilogue, *_ = layer
     workspace = None
     if tile.splits > 1:
-        workspace = new_split_workspace(x[0], tile.split_bytes(len(x[0]), weight.info.rows))
+        size = tile.split_bytes(len(epilogue.out), weight.info.rows)
+        workspace = new_split_workspace(x[0], size)
     launch = bound("packed", tile.name, (tile.splits,))
     launch(*x, *_parts(weight, False), None, workspace, *epilogue)
 
@@ -117,7 +124,8 @@ def new_split_workspace(beside: torch.Tensor, size: int) -> torch.Tensor:
 
 def _oriented(product: Product, tile: CutlassTile) -> Product:
     """Only the narrow tile gains more from having the fewer rows than a transposed output costs."""
-    return tokens_first(product) if tile.tile_tokens == NARROW.tile_tokens else product
+    is_narrow = tile.tile_tokens == NARROW.tile_tokens
+    return tokens_first(product) if is_narrow else product.with_2d_out()
 
 
 class BlockScaled(Kernel[Any, Any, CutlassTile]):
@@ -147,7 +155,9 @@ class BlockScaledLinear(BlockScaled):
 
     def suits(self, problem: Linear, target: Target) -> bool:
         is_ready = problem.blocked or problem.tokens > STREAMED_TOKENS
-        return is_ready and not _streams(problem.tokens, target)
+        return is_ready and not (
+            _streams(problem.tokens, target) or _leaves_sms_idle(problem, target)
+        )
 
     def configs(self, problem: Linear, target: Target) -> list[CutlassTile]:
         return _dense_tiles(problem, target)
@@ -167,7 +177,10 @@ class BlockScaledGemm(BlockScaled):
     def suits(self, problem: Gemm, target: Target) -> bool:
         # The card's two variants have the middle tile already, and store by TMA.
         is_the_cards = self.configs(problem, target)[0] == MIDDLE and not problem.layer
-        return not is_the_cards and not _streams(problem.as_linear().tokens, target)
+        layer = problem.as_linear()
+        return not (
+            is_the_cards or _streams(layer.tokens, target) or _leaves_sms_idle(layer, target)
+        )
 
     def configs(self, problem: Gemm, target: Target) -> list[CutlassTile]:
         return _dense_tiles(problem.as_linear(), target)
@@ -186,9 +199,9 @@ class BlockScaledGroups(BlockScaled):
     def suits(self, problem: GroupedGemm, target: Target) -> bool:
         layers = self.layers(problem)
         tokens = max((layer.tokens for layer in layers), default=0)
-        is_ready = all(layer.blocked or layer.tokens >= RELAYOUT_TOKENS for layer in layers)
         if target.runs_folder("sm100") and tokens > FEW_TOKENS and not _is_large(layers, target):
-            return is_ready and not all(layer.blocked for layer in layers)  # or else the card's
+            return not CutlassGroups(1).suits(problem, target)
+        is_ready = tokens >= RELAYOUT_TOKENS or all(layer.blocked for layer in layers)
         return is_ready and not _streams(tokens, target)
 
     def configs(self, problem: GroupedGemm, target: Target) -> list[CutlassTile]:

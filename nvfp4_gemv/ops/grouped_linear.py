@@ -71,10 +71,12 @@ def batch_last(
 
 
 def by_expert(factors: torch.Tensor | None) -> torch.Tensor | None:
-    """Input scales [E] or global scales [E, N, 1], with the experts last. Others stay."""
-    if factors is None or factors.dim() in (0, 2):
+    """Input scales [E], or global scales [N, 1] or [E, N, 1], with the experts last."""
+    if factors is None or factors.dim() == 0:
         return factors
-    return factors[None, None] if factors.dim() == 1 else factors.permute(1, 2, 0)
+    if factors.dim() == 1:
+        return factors[None, None]
+    return factors[..., None] if factors.dim() == 2 else factors.permute(1, 2, 0)
 
 
 def _run(
