@@ -7,9 +7,11 @@ from support import (
     capture,
     copy_late,
     shifted,
+    use_config,
 )
 
 import nvfp4_gemv as nv
+from nvfp4_gemv.backends.ring_experts import ExpertRingConfig
 from nvfp4_gemv.testing.reference import exact_experts, random_values, random_weight
 
 
@@ -103,6 +105,14 @@ def test_same_bits_over_1000_runs(experts_gpu, counts):
     arguments = layer("cuda", counts, 1536, 2048)
     assert_accurate(experts_gpu(*arguments), exact_experts(*arguments))
     assert_same_bits_over_runs(lambda: experts_gpu(*arguments))
+
+
+def test_a_cta_may_have_more_jobs_than_it_lists(monkeypatch, experts_gpu):
+    if experts_gpu.kernel != "ring":
+        pytest.skip("only the ring lists its jobs")
+    use_config(monkeypatch, ExpertRingConfig(warps=4, stages=3, workers=2, tile_tokens=8))
+    arguments = layer("cuda", (3, 0, 9) * 30, 200, 256)
+    assert_accurate(experts_gpu(*arguments), exact_experts(*arguments))
 
 
 def test_waits_for_late_offsets(experts_gpu):

@@ -14,14 +14,14 @@ TEXT = " ".join(f"w{index * 37 % 127}" for index in range(64))
 
 
 def test_the_simulation_rounds_tokens_and_rows_to_e4m3():
-    codes = torch.full((3, 16), 0x77, dtype=torch.uint8)  # every value is 6
-    scales = torch.tensor([[1.125, 1.0], [448.0, 2.0**-9], [0.0, 0.0]]).to(torch.float8_e4m3fn)
+    codes = torch.full((3, 16), 0x66, dtype=torch.uint8)  # every value is 4
+    scales = torch.tensor([[1.25, 1.0], [448.0, 2.0**-9], [0.0, 0.0]]).to(torch.float8_e4m3fn)
     weight = nv.NVFP4Tensor(codes, scales, torch.tensor(0.5))
     x = torch.zeros(3, 32, dtype=torch.bfloat16)
     x[0, 0], x[0, 16], x[1, 16] = 7.0, 1.0625, 3.5
-    # 1.0625 is 68 steps of 7/448, and rounds to 64. In the rows, 6.75 rounds to 7, 2688 to 2560,
-    # and 6/512 to the smallest subnormal, which is 1/64 beside 2560.
-    sums = [[7 * 7 + 1 * 6, 7 * 2560 + 1 / 64, 0], [3.5 * 6, 3.5 / 64, 0], [0, 0, 0]]
+    # 1.0625 is 68 steps of 7/448, and rounds to 64. The rows round to 1.5 times an e4m3 value: 5 to
+    # 4.875, 4 to 4.125, 1792 to 1728, and 4/512 to the smallest subnormal beside that, 6/512.
+    sums = [[7 * 4.875 + 4.125, 7 * 1728 + 6 / 512, 0], [3.5 * 4.125, 3.5 * 6 / 512, 0], [0, 0, 0]]
     expected = 0.5 * torch.tensor(sums)
     result = SCRIPT["simulated_fp8_linear"](x, weight, activations="fp8")
     assert torch.equal(result, expected.bfloat16())

@@ -8,7 +8,7 @@ import torch
 from support import assert_accurate
 
 from nvfp4_gemv.backends.target import target_of
-from nvfp4_gemv.testing.cases import CASES, Scope
+from nvfp4_gemv.testing.cases import CASES, Scope, kernels_to_check
 from nvfp4_gemv.testing.reference import Operands
 
 THREADS = 4
@@ -16,11 +16,16 @@ THREADS = 4
 
 def test_every_operation_from_every_thread(device):
     on_gpu, start = device == "cuda", threading.Barrier(THREADS, timeout=300)
-    scope = Scope("auto", torch.device(device), target_of(torch.device(device)), quick=True)
+    device = torch.device(device)
+    scopes = [
+        (make, Scope(kernel, device, target_of(device), quick=True))
+        for op, make in CASES.items()
+        for kernel in kernels_to_check(op, device)[:1]
+    ]
 
     def work(index):
         with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
-            cases = [case for make in CASES.values() for case in make(scope)]
+            cases = [case for make, scope in scopes for case in make(scope)]
             cases = cases[index:] * 5 if on_gpu else cases[index::THREADS]
             start.wait()
             results = [case.run() for case in cases]

@@ -9,32 +9,54 @@
 
 namespace nvfp4::ring {
 
+// A CTA's first jobs, which its four producer warps look up side by side. With short rows, every
+// warp looking up each job for itself would take a tenth of the time.
+constexpr int kListedJobs = 128;
+
+template <class Table>
+struct Listing : Table {
+  int4 jobs[kListedJobs];
+};
+
 class ExpertJobs {
  public:
-  __device__ ExpertJobs(const ExpertTable& table, int tile_tokens)
-      : table_(table), tile_tokens_(tile_tokens) {}
+  template <class Table>
+  __device__ ExpertJobs(Listing<Table>& table, int tile_tokens)
+      : table_(table), listed_(table.jobs), tile_tokens_(tile_tokens) {}
 
-  // Once the table is built.
-  __device__ void start(int rows) {
-    partition_ = Partition::of(rows, max(table_.pieces(), 1), gridDim.x, true);
+  // Once the table is built, and ahead of a barrier. Consumers get the first job, if there is one.
+  template <class Body>
+  __device__ void start(const Source& source, Body with_first) {
+    partition_ = Partition::of(source.rows, max(table_.pieces(), 1), gridDim.x, true);
     if (table_.pieces() == 0) partition_.panels = 0;
-    if (!done()) first_ = look_up();
+    const int turn = threadIdx.x - 32 * source.warps;
+    if (index_at(max(turn, 0)) >= partition_.panels) return;
+    const Job job = look_up(index_at(max(turn, 0)));
+    if (turn < 0) return with_first(job);
+    listed_[turn] = {job.batch, job.row, job.token, job.octets | job.tokens << 8};
   }
 
-  __device__ bool done() const { return index_ >= partition_.panels; }
-  __device__ Job peek() const { return index_ == blockIdx.x ? first_ : look_up(); }
+  __device__ bool done() const { return index_at(turn_) >= partition_.panels; }
+
+  __device__ Job peek() const {
+    if (turn_ >= kListedJobs) return look_up(index_at(turn_));
+    const int4 job = listed_[turn_];
+    return {{job.x, job.y, job.w & 0xFF}, job.z, job.w >> 8};
+  }
 
   __device__ Job next() {
     const Job job = peek();
-    index_ += gridDim.x;
+    ++turn_;
     return job;
   }
 
   __device__ int row_of_x(const Job& job, int token) const { return job.token + token; }
 
  private:
-  __device__ Job look_up() const {
-    const Panel panel = partition_[index_];
+  __device__ static int index_at(int turn) { return blockIdx.x + turn * gridDim.x; }
+
+  __device__ Job look_up(int index) const {
+    const Panel panel = partition_[index];
     const ExpertPiece piece = table_[panel.batch];
     return {{piece.expert, panel.row, panel.octets},
             piece.token,
@@ -42,10 +64,10 @@ class ExpertJobs {
   }
 
   const ExpertTable& table_;
+  int4* listed_;
   int tile_tokens_;
   Partition partition_;
-  Job first_;
-  int index_ = blockIdx.x;
+  int turn_ = 0;
 };
 
 // For one token tile, this leaves registers for two CTAs of eight consumer warps.
@@ -58,16 +80,16 @@ __device__ Jobs started(Jobs jobs, Table& table, const Routing& routing, const S
                         const LinearParams& p, const Layout& layout) {
   if (threadIdx.x == 0) prefetch_map(source.codes);
   table.build_early(p, routing, layout.tokens, [&] {
-    jobs.start(source.rows);
-    if (!jobs.done() && is_consumer(source)) prefetch_start(source, jobs.peek(), kPrefetchStages);
+    jobs.start(source, [&](const Job& first) { prefetch_start(source, first, kPrefetchStages); });
+    __syncwarp();
   });
   return jobs;
 }
 
 // It lies just ahead of the stages.
 template <class Table>
-__device__ Table& table_in(uint8_t* shared, const Source& source) {
-  return *(reinterpret_cast<Table*>(shared + source.stages_offset) - 1);
+__device__ Listing<Table>& table_in(uint8_t* shared, const Source& source) {
+  return *(reinterpret_cast<Listing<Table>*>(shared + source.stages_offset) - 1);
 }
 
 struct ExpertLaunch : Launch {

@@ -32,7 +32,7 @@ auto launcher_for(int tokens) {
 void experts_ring(const ExpertParams& params, const ExpertRingConfig& config, cudaStream_t stream) {
   const LinearParams& p = params.linear;
   if (p.tokens == 0 || p.n == 0) return;
-  const ExpertLaunch launch = plan_experts(p, config, sizeof(ExpertTable));
+  const ExpertLaunch launch = plan_experts(p, config, sizeof(Listing<ExpertTable>));
   const Layout& layout = launch.layout;
   const auto launcher = p.x.type == FloatType::kFloat16
                             ? launcher_for<FloatType::kFloat16>(layout.tokens)

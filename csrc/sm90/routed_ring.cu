@@ -10,7 +10,7 @@ using namespace ring;
 
 class RoutedJobs : public ExpertJobs {
  public:
-  __device__ RoutedJobs(const RoutedTable& table, int tile_tokens)
+  __device__ RoutedJobs(Listing<RoutedTable>& table, int tile_tokens)
       : ExpertJobs(table, tile_tokens), table_(table) {}
 
   __device__ int row_of_x(const Job& job, int token) const {
@@ -42,7 +42,7 @@ void launch_call(const RoutedParams& params, const Call& call) {
   require(p.tokens >= 1 && p.tokens <= kMaxRoutedPairs && p.n >= 1 && tile_tokens <= 8,
           "the ring sorts 1 to 1,024 ids, into tiles of up to eight tokens");
   const ExpertLaunch launch =
-      plan_experts(p, {warps, stages, workers, tile_tokens}, sizeof(RoutedTable));
+      plan_experts(p, {warps, stages, workers, tile_tokens}, sizeof(Listing<RoutedTable>));
   const auto launcher =
       p.x.type == FloatType::kFloat16
           ? launch_dependent<routed_ring_kernel<FloatType::kFloat16>, Source, RoutedParams, Layout>

@@ -17,7 +17,7 @@ from .wgmma import RIVALS, TileConfig, Wgmma
 
 # Below these the product is bound by decoding or by memory, and rounding the tokens is pure cost.
 LEAST_TOKENS = 192
-LEAST_EXPERT_TOKENS = 96
+LEAST_EXPERT_TOKENS = 256
 
 
 def _launch_wgmma(layer: Layer, config: tuple[int, ...]) -> None:

@@ -8,7 +8,7 @@ from ..core.formats import ceil_div
 from ..core.operands import Routed
 from ..core.problems import MAX_ROUTED_PAIRS, Experts, RoutedExperts
 from .native import ExpertsKernel, bound
-from .ring import MAX_TOKENS, Ring, is_roomy, max_warps, ring_config, uneven_batches
+from .ring import MAX_TOKENS, PANEL_OCTETS, Ring, is_roomy, max_warps, ring_config, uneven_batches
 from .target import Target
 
 
@@ -21,7 +21,10 @@ class ExpertRingConfig(NamedTuple):
 
 def _expert_ring(problem: Experts, target: Target, tile_tokens: int) -> ExpertRingConfig:
     ring = ring_config(problem.k, target.sm_count, max_warps=max_warps(target))
-    if tile_tokens <= 8 and is_roomy(target):
+    panels = min(problem.tokens, problem.experts) * ceil_div(problem.n, 8 * PANEL_OCTETS)
+    # A small CTA is half as fast, so a second round of panels that is not full costs twice as much.
+    ends_unevenly = ring.warps > 8 and 2 * target.sm_count < panels <= 4 * target.sm_count
+    if tile_tokens <= 8 and is_roomy(target) and not ends_unevenly:
         # One of two small CTAs an SM streams while the other ends a panel.
         stages = 3 if problem.tokens <= 16 else 4
         ring = ring_config(problem.k, 2 * target.sm_count, max_warps=8)._replace(stages=stages)
