@@ -116,7 +116,11 @@ class RingGemv(Ring, GemvKernel[RingConfig]):
             best = ring_config(problem.k, 2 * target.sm_count)._replace(stages=4)
         else:
             best = split_ring_config(problem.m, problem.k, problem.batches, target, slab_cost=2)
-        return [best, *_plain_rings(problem.k, target)]
+        rivals = _plain_rings(problem.k, target)
+        if is_roomy(target):
+            halved = ring_config(problem.k, 2 * target.sm_count, max_warps=MAX_WARPS // 2)
+            rivals.append(halved._replace(stages=4))
+        return [best, *rivals]
 
 
 def _for_tokens(ring: RingConfig, problem: Linear, target: Target) -> RingConfig:
