@@ -267,6 +267,12 @@ def test_fp8_needs_its_tensor_cores_and_many_tokens(capability, kernel):
     assert (few, many and many.kernel.name) == (None, kernel)
 
 
+def test_fp8_needs_enough_work_to_pay_for_its_launch():
+    small, large = (Fp8Linear(192, n, 4096) for n in (4096, 6144))
+    assert choose_if_suited(small, gpu(9), "auto") is None
+    assert choose_if_suited(large, gpu(9), "auto").kernel.name == "wgmma"
+
+
 def test_groups_of_mixed_sizes_get_the_tile_that_cuts_none():
     groups = tuple(Gemm(m, 4096, 7168) for m in (80, 176, 128, 72, 64, 248, 96, 160))
     assert str(choose(GroupedGemm(groups), gpu(9))) == "wgmma_spread(tile_tokens=256)"

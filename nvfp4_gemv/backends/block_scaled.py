@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.formats import BLOCK, ceil_div
-from ..core.layouts import blocked_strides, to_blocked
+from ..core.layouts import blocked_strides
 from ..core.operands import Layer, Matrix, Product
 from ..core.problems import Gemm, GroupedGemm, Linear, Nvfp4Experts, Nvfp4Linear, Problem
 from ..core.token_rounding import packed_tokens
-from .cutlass import CutlassGroups, mappable
+from .cutlass import CutlassGroups, blocked_copy, mappable
 from .decoding import tokens_first
 from .kernel import Kernel
 from .native import bound, factors_of
@@ -98,9 +98,7 @@ def _leaves_sms_idle(problem: Linear, target: Target) -> bool:
 
 def _parts(matrix: Matrix, grouped: bool) -> tuple[torch.Tensor, torch.Tensor]:
     info, codes, scales = matrix
-    if not info.blocked:
-        scales = to_blocked(scales.unsqueeze(0) if scales.dim() == 1 else scales)
-    return mappable(codes, grouped), scales
+    return mappable(codes, grouped), scales if info.blocked else blocked_copy(scales)
 
 
 def _entries_workspace(entries: int, beside: torch.Tensor) -> torch.Tensor:

@@ -27,6 +27,10 @@ def _scales_are_ready(blocked: bool, k: int) -> bool:
     return blocked and k % 64 == 0
 
 
+def blocked_copy(linear_scales: torch.Tensor) -> torch.Tensor:
+    return to_blocked(torch.atleast_2d(linear_scales))
+
+
 def _mma_scales(matrix: Matrix) -> torch.Tensor:
     """Blocked scales that the MMA may read to their padded end."""
     operand, _, scales = matrix
@@ -34,7 +38,7 @@ def _mma_scales(matrix: Matrix) -> torch.Tensor:
         return scales
     if operand.blocked:
         scales = from_blocked(scales, operand.rows, operand.k // BLOCK, operand.batches)
-    return to_blocked(scales.unsqueeze(0) if scales.dim() == 1 else scales)
+    return blocked_copy(scales)
 
 
 def _risks_a_faulting_map(tensor: torch.Tensor, grouped: bool) -> bool:

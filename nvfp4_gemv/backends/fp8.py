@@ -13,11 +13,12 @@ from .kernel import Kernel
 from .native import launch_layer
 from .portable import PortableLinear, sliced_tokens
 from .target import Target
-from .wgmma import RIVALS, TileConfig, Wgmma
+from .wgmma import TileConfig, WgmmaExperts, WgmmaLinear
 
 # Below these the product is bound by decoding or by memory, and rounding the tokens is pure cost.
 LEAST_TOKENS = 192
 LEAST_EXPERT_TOKENS = 256
+LEAST_PRODUCTS = 4e9  # fewer do not save the time of the launch that rounds
 
 
 def _launch_wgmma(layer: Layer, config: tuple[int, ...]) -> None:
@@ -27,27 +28,24 @@ def _launch_wgmma(layer: Layer, config: tuple[int, ...]) -> None:
     launch_layer("wgmma_fp8", layer, config, layer.x.new_empty(size, dtype=torch.uint8))
 
 
-class WgmmaFp8Linear(Wgmma):
+class WgmmaFp8Linear(WgmmaLinear):
     op = Fp8Linear.op
 
     def suits(self, problem: Linear, target: Target) -> bool:
-        return problem.tokens >= LEAST_TOKENS and problem.n >= 1024 and problem.k >= 512
-
-    def configs(self, problem: Linear, target: Target) -> list[costs.WgmmaConfig]:
-        return costs.ranked_configs(problem, target)[:RIVALS]
+        tokens, n, k = problem.tokens, problem.n, problem.k
+        return (
+            tokens >= LEAST_TOKENS and n >= 1024 and k >= 512 and tokens * n * k >= LEAST_PRODUCTS
+        )
 
     def launch(self, operands: Layer, config: costs.WgmmaConfig) -> None:
         _launch_wgmma(operands, config)
 
 
-class WgmmaFp8Experts(Wgmma):
+class WgmmaFp8Experts(WgmmaExperts):
     op = Fp8Experts.op
 
     def suits(self, problem: Experts, target: Target) -> bool:
         return problem.tokens >= LEAST_EXPERT_TOKENS * problem.experts and problem.k >= 512
-
-    def configs(self, problem: Experts, target: Target) -> list[TileConfig]:
-        return [TileConfig(tile) for tile in (0, 32, 64, 128, 256)]
 
     def launch(self, operands: Layer, config: TileConfig) -> None:
         _launch_wgmma(operands, config)

@@ -10,11 +10,9 @@ from typing import Any
 import torch
 
 from ...core.tensor import NVFP4Tensor
+from ...nn import MAX_EXACT_TOKENS
 from ...ops.linear import linear
 from ...ops.moe import moe
-
-# Up to here a product waits for its weight, so NVFP4 activations would lose accuracy for nothing.
-EXACT_TOKENS = 16
 
 
 def _weight(codes: torch.Tensor, scales: torch.Tensor, row_scales: torch.Tensor) -> NVFP4Tensor:
@@ -23,7 +21,7 @@ def _weight(codes: torch.Tensor, scales: torch.Tensor, row_scales: torch.Tensor)
 
 
 def _activations_for(x: torch.Tensor, wanted: str | None) -> Any:
-    return None if wanted == "nvfp4" and x.shape[:-1].numel() <= EXACT_TOKENS else wanted
+    return None if wanted == "nvfp4" and x.shape[:-1].numel() <= MAX_EXACT_TOKENS else wanted
 
 
 @torch.library.custom_op("nvfp4_gemv::vllm_linear", mutates_args=())
