@@ -81,7 +81,8 @@ def test_wgmma_runs_in_the_background():
         loops = len(set(re.findall(r"GMMA\.(\w+)", code)))  # one for each size of tile
         steps = 2 if "QGMMA" in code else 4  # FP8's take twice the k
         assert len(re.findall("[HQ]GMMA", code)) == 4 * steps * loops > 0
-        assert len(re.findall("[HQ]GMMA.*gsb0", code)) == steps * loops
+        groups = 2 if "GMMA.64x16x" in code else 1  # of a step
+        assert len(re.findall("[HQ]GMMA.*gsb0", code)) == groups * steps * loops
 
 
 @pytest.mark.parametrize("arch", ["100f", "120f"])
@@ -112,10 +113,11 @@ def test_blackwell_quantises_tokens_in_hardware(arch):
 
 
 @pytest.mark.parametrize("arch", ["90a", "100f", "120f"])
-def test_the_ring_uses_tma_and_fences_its_reads(arch):
+def test_the_ring_uses_tma_and_frees_a_slot_only_once_it_is_read(arch):
     for code in kernels_named(arch, "ring_kernel"):
         assert "UTMALDG" in code
-        assert "FENCE.VIEW.ASYNC" in code
+        # The barrier's address is made from the loaded values, so it is in a lane's own register.
+        assert "SR_TID.Y" in code and re.search(r"SYNCS\.ARRIVE\S* RZ, \[R\d", code)
 
 
 @pytest.mark.parametrize("arch", ["90a", "100f", "120f"])

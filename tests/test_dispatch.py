@@ -190,13 +190,37 @@ def test_wgmma_splits_k_only_where_the_grid_is_short():
     [
         (64, 18944, 3584, "wgmma_spread"),  # a second round of tiles would be nearly empty
         (128, 5120, 13824, "wgmma_spread"),  # one more tile than there are clusters of three
-        (128, 8192, 28672, "wgmma"),
+        (256, 8192, 28672, "wgmma"),
         (128, 1024, 4096, "wgmma"),
         (16, 5120, 13824, "ring"),
     ],
 )
 def test_linear_spreads_where_whole_tiles_leave_sms_idle(tokens, n, k, kernel):
     assert name_for(Linear(tokens, n, k), gpu(9)) == kernel
+
+
+def test_tokens_are_shuffled_only_where_the_weight_pays_for_the_launch():
+    def shuffles(*sizes):
+        return getattr(choose(Linear(*sizes), gpu(9)).config, "shuffled", False)
+
+    assert shuffles(64, 28672, 4096) and shuffles(128, 8192, 28672)
+    assert not any((shuffles(64, 4096, 14336), shuffles(256, 28672, 4096)))
+
+
+@pytest.mark.parametrize(
+    ("problem", "kernel"),
+    [
+        (Linear(16, 28672, 4096), "wgmma_narrow"),
+        (Linear(8, 28672, 4096), "ring"),
+        (Linear(16, 18944, 3584), "ring"),  # a second round of tiles would be nearly empty
+        (Experts(256, 1536, 2048, 128, top_k=8), "wgmma_narrow"),
+        (Experts(256, 32, 4096, 128, top_k=8), "ring"),  # its tiles would be mostly empty
+        (Experts(8, 2048, 768, 128), "wgmma_narrow"),
+        (Experts(8, 2048, 7168, 64), "ring"),  # one expert may have them all
+    ],
+)
+def test_narrow_tiles_need_short_rows_or_enough_of_them(problem, kernel):
+    assert name_for(problem, gpu(9)) == kernel
 
 
 def test_the_token_ring_splits_k_to_even_out_long_rows():

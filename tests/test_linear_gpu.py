@@ -1,5 +1,7 @@
 """What only a GPU can show of linear: streams, graphs, races, memory and large problems."""
 
+import itertools
+
 import pytest
 import torch
 from support import assert_accurate, assert_same_bits_over_runs, copy_late
@@ -8,7 +10,7 @@ import nvfp4_gemv as nv
 from nvfp4_gemv.backends.native import launch_layer
 from nvfp4_gemv.backends.target import target_of
 from nvfp4_gemv.backends.wgmma import workspace_bytes
-from nvfp4_gemv.backends.wgmma_costs import TILE_TOKENS, candidates
+from nvfp4_gemv.backends.wgmma_costs import LARGEST_SHUFFLED_TILE, TILE_TOKENS, candidates
 from nvfp4_gemv.core.epilogue import Epilogue
 from nvfp4_gemv.core.operands import Layer, Matrix
 from nvfp4_gemv.core.problems import Linear
@@ -58,19 +60,51 @@ def test_every_wgmma_configuration(tile_tokens, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [1, 7, 13, 35])
+def test_every_narrow_configuration(tokens, dtype):
+    if "wgmma_narrow" not in nv.kernels("linear", "cuda"):
+        pytest.skip("needs Hopper")
+    for n, k in ((40_000, 2048), (385, 2096)):
+        x, weight = random_values((tokens, k), dtype, "cuda"), random_weight((n, k), "cuda")
+        expected = exact_linear(x, weight)
+        for config in itertools.product((8, 16), range(1, 9), (1, 2)):
+            buffer = torch.full((tokens + 2, n + 2), torch.nan, dtype=dtype, device="cuda")
+            out = buffer[1:-1, :n]
+            launch_layer("wgmma_narrow", layer_of(x, weight, out), config)
+            assert expected.error(out) <= 1, config
+            assert buffer.isnan().sum() == buffer.numel() - out.numel(), config
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("tile_tokens", TILE_TOKENS)
 def test_every_spread_tile_over_a_dirty_workspace(tile_tokens, dtype):
     if "wgmma_spread" not in nv.kernels("linear", "cuda"):
         pytest.skip("needs Hopper")
-    x, weight = random_values((300, 8256), dtype, "cuda"), random_weight((1300, 8256), "cuda")
-    size = workspace_bytes(tile_tokens, target_of(x.device))
-    workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")
-    out = x.new_full((300, 1300), torch.nan)
-    arguments = ("wgmma_spread", layer_of(x, weight, out), (tile_tokens,))
-    launch_layer(*arguments, workspace)
-    assert_accurate(out, exact_linear(x, weight))
-    with pytest.raises((ValueError, RuntimeError), match="the workspace is too small"):
-        launch_layer(*arguments, workspace[:8192])
+    x, weight = random_values((300, 8272), dtype, "cuda"), random_weight((1300, 8272), "cuda")
+    layer = layer_of(x, weight, x.new_empty((300, 1300)))
+    copy_bytes = {"wgmma_spread": 0, "wgmma_shuffling": 300 * 8320 * 2}
+    for name in list(copy_bytes)[: 1 + (tile_tokens <= LARGEST_SHUFFLED_TILE)]:
+        size = workspace_bytes(tile_tokens, target_of(x.device)) + copy_bytes[name]
+        buffer = torch.full((size + 64,), 0xFF, dtype=torch.uint8, device="cuda")
+        out = layer.epilogue.out.fill_(torch.nan)
+        launch_layer(name, layer, (tile_tokens,), buffer[:size])
+        assert_accurate(out, exact_linear(x, weight))
+        assert (buffer[size:] == 0xFF).all()
+        with pytest.raises((ValueError, RuntimeError), match="the workspace is too small"):
+            launch_layer(name, layer, (tile_tokens,), buffer[:8192])
+
+
+@pytest.mark.parametrize("tokens", [40, 128])
+def test_shuffling_waits_for_late_tokens_and_gives_the_same_bits(tokens):
+    final, weight = tokens_of(tokens, 8192), random_weight((28672, 8192), "cuda")
+    config = choose(Linear(tokens, 28672, 8192), target_of(final.device)).config
+    if not getattr(config, "shuffled", False):
+        pytest.skip("needs Hopper")
+    x = torch.zeros_like(final)
+    nv.linear(x, weight)
+    copy_late(x, final)
+    assert_accurate(nv.linear(x, weight), exact_linear(final, weight))
+    assert_same_bits_over_runs(lambda: nv.linear(x, weight, gated=True, static_weight=True))
 
 
 @pytest.mark.parametrize("octets", range(1, 9))

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import pytest
 import torch
@@ -103,7 +104,8 @@ def test_few_tokens_are_neither_sorted_nor_gathered():
     if "ring" in nv.kernels("grouped_linear", "cuda"):
         arguments = mixture("cuda", 32, 8, 128, 1024, 512)
         first, second, third = launched_kernels(lambda: nv.moe(*arguments))
-        assert "routed_ring" in first and "experts_ring" in second and "weighted_sums" in third
+        assert re.search("routed_ring|RoutedTable", first) and "weighted_sums" in third
+        assert re.search("experts_ring|narrow_wgmma", second)
 
 
 def by_hand(x, up, down, ids, weights, activations, scales, kernel):

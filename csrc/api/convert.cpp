@@ -30,7 +30,7 @@ void dequantize_rows(Tensor codes, Tensor scales, std::optional<Tensor> global_s
   dequantize(dequantize_params(codes, scales, global_scales, out), scope.stream());
 }
 
-void dequantize_many(Tensors codes, Tensors scales, Tensors out, MaybeTensor flags) {
+void dequantize_many(Tensors codes, Tensors scales, Tensors out, MaybeTensor flags, bool shuffled) {
   std::vector<DequantizeParams> groups;
   for (size_t i = 0; i < codes.size(); ++i) {
     require_same_device(codes[i], flags.value_or(codes[0]));
@@ -38,7 +38,7 @@ void dequantize_many(Tensors codes, Tensors scales, Tensors out, MaybeTensor fla
   }
   const LaunchScope scope(codes.at(0));
   dequantize_groups(groups, flags ? flags->mutable_data_ptr() : nullptr,
-                    flags ? compact_bytes(*flags) : 0, scope.stream());
+                    flags ? compact_bytes(*flags) : 0, scope.stream(), shuffled);
 }
 
 LinearScales linear_scales(const Tensor& linear, const Tensor& blocked) {
@@ -71,8 +71,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def(
       "dequantize_rows(Tensor codes, Tensor scales, Tensor? global_scales, Tensor(a!) out) -> ()");
   m.def(
-      "dequantize_groups(Tensor[] codes, Tensor[] scales, Tensor(a!)[] out, Tensor(b!)? flags) -> "
-      "()");
+      "dequantize_groups(Tensor[] codes, Tensor[] scales, Tensor(a!)[] out, Tensor(b!)? flags, "
+      "bool shuffled=False) -> ()");
   m.def("block_scales(Tensor linear, Tensor(a!) blocked) -> ()");
   m.def("unblock_scales(Tensor blocked, Tensor(a!) linear) -> ()");
 }

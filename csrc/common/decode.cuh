@@ -9,20 +9,32 @@ namespace nvfp4 {
 
 constexpr int kCodeBias = 192;
 
+// What biased_bytes looks up in, and inverts with.
+struct CodeTables {
+  // Every CTA here has one row of threads, so threadIdx.y is a 0 that the assembler cannot see
+  // through. It keeps the tables in registers, and turns the inversion into a multiply-add, which
+  // runs beside prmt instead of competing for its unit.
+  uint32_t zero = threadIdx.y;
+  uint32_t minus_one = zero - 1;
+  uint32_t positive = 0xC3C2C1C0u + zero;
+  uint32_t negative = 0x4345474Bu + zero;
+
+  // For whole warps, ahead of a loop that would otherwise make them again in every turn.
+  __device__ CodeTables held() const {
+    const auto keep = [](uint32_t value) { return uint32_t(kept(int(value))); };
+    return {keep(zero), keep(minus_one), keep(positive), keep(negative)};
+  }
+};
+
 // The four codes in the low 16 bits, as four bytes of kCodeBias + 2 * value.
 //
 // The codes are prmt selectors into tables of the eight magnitudes. A code's sign bit makes prmt
 // repeat the top bit of the entry, so a negative code gives 255 from the first table. Inverting
 // the codes swaps the signs and reverses the index: a positive code gives 0 from the second table,
 // and a negative one 63 + 2 * magnitude. No byte borrows in the subtraction.
-__device__ inline uint32_t biased_bytes(uint32_t codes) {
-  // Every CTA here has one row of threads, so this is a 0 that the assembler cannot see through.
-  // It keeps the tables in registers, and turns the inversion into a multiply-add, which runs
-  // beside prmt instead of competing for its unit.
-  const uint32_t zero = threadIdx.y;
-  const uint32_t inverted = multiply_add(codes, zero - 1, zero - 1);
-  return prmt(0xC3C2C1C0u + zero, 0xCCC8C6C4u, codes) -
-         prmt(0x4345474Bu + zero, 0x3F404142u, inverted);
+__device__ inline uint32_t biased_bytes(uint32_t codes, const CodeTables& tables = {}) {
+  const uint32_t inverted = multiply_add(codes, tables.minus_one, tables.minus_one);
+  return prmt(tables.positive, 0xCCC8C6C4u, codes) - prmt(tables.negative, 0x3F404142u, inverted);
 }
 
 // The same four codes as signed bytes of 2 * value.

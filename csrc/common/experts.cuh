@@ -65,6 +65,9 @@ class alignas(16) ExpertTable {
 
   __device__ int pieces() const { return pieces_before_[experts_]; }
 
+  // The row of x that has this place among the sorted tokens.
+  __device__ int token_at(int place) const { return place; }
+
   __device__ int begin_of(int expert) const { return expert == 0 ? 0 : ends_[expert - 1]; }
 
   // Called by a whole warp. How many there would be with another tile.

@@ -12,7 +12,7 @@
 
 namespace nvfp4 {
 
-// The tokens of the wgmma kernel are permuted within runs of this many k (sm90a/fp8_mainloop.cuh).
+// The tokens of the wgmma kernel are permuted within runs of this many k (sm90a/fp8_reader.cuh).
 constexpr int kFp8RunK = 256;
 constexpr float kFp8Rescale = 1.5f;
 

@@ -68,11 +68,11 @@ struct OrderedDecoder {
 
   // The four codes in the low 16 bits, of block 0 or 1 of the pair, as two pairs of weights.
   __device__ static void decode(uint32_t codes, const Scales& pair, int block, uint32_t& first,
-                                uint32_t& second) {
-    const uint32_t bytes = biased_bytes(codes);
+                                uint32_t& second, const CodeTables& tables = {}) {
+    const uint32_t bytes = biased_bytes(codes, tables);
     const uint32_t scale = twice(pair.scales, block), offset = twice(pair.offsets, block);
-    first = fma(prmt(bytes, kExponentByte + threadIdx.y, 0x4140), scale, offset);
-    second = fma(prmt(bytes, kExponentByte + threadIdx.y, 0x4342), scale, offset);
+    first = fma(prmt(bytes, kExponentByte + tables.zero, 0x4140), scale, offset);
+    second = fma(prmt(bytes, kExponentByte + tables.zero, 0x4342), scale, offset);
   }
 
   __device__ static void decode(uint32_t word, const Scales& pair, int block,

@@ -21,6 +21,8 @@ class Divisor {
     multiplier_ = (((uint64_t{1} << shift_) - value) << 32) / value + 1;
   }
 
+  __host__ __device__ unsigned value() const { return value_; }
+
   __host__ __device__ unsigned divide(unsigned number) const {
     return (unsigned(uint64_t{number} * multiplier_ >> 32) + number) >> shift_;
   }

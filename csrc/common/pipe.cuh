@@ -30,30 +30,36 @@ class Pipe {
   __device__ Pipe(PipeBarriers& barriers, uint8_t* slots, int slot_bytes, int count)
       : barriers_(barriers), slots_(slots), slot_bytes_(slot_bytes), count_(count) {}
 
+  __device__ int index() const { return index_; }
+  __device__ int parity() const { return parity_; }
+  __device__ int slot_bytes() const { return slot_bytes_; }
+  __device__ uint8_t* slot() const { return slots_ + index_ * slot_bytes_; }
+
   __device__ uint8_t* wait_until_free() {
     barriers_.empty[index_].wait(parity_ ^ 1);
-    return slots_ + index_ * slot_bytes_;
+    return slot();
   }
 
   __device__ Barrier& full_barrier() { return barriers_.full[index_]; }
 
   __device__ const uint8_t* wait_until_full() {
     barriers_.full[index_].wait(parity_);
-    return slots_ + index_ * slot_bytes_;
+    return slot();
   }
 
-  // Called by every consumer thread. If TMA fills the slot and the thread has read it with ordinary
-  // loads, fence_async_proxy() must come first, or the refill can overtake the loads. One lane
-  // could arrive for its warp, but racecheck cannot follow that.
+  // Called by every consumer thread. One lane could arrive for its warp, but racecheck cannot
+  // follow that.
   __device__ void release() { barriers_.empty[index_].arrive(); }
 
-  // One arrival for the warp, for a slot that only wgmma reads.
-  __device__ void release_as_warp() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) release();
+  // For a slot that TMA fills, whose refill could overtake loads that are still queued. `loaded`
+  // depends on all of them, and the barrier's address on it, since threadIdx.y is a 0 that the
+  // assembler cannot see through. A fence would take up to 3% of the ring's time.
+  __device__ Barrier& empty_barrier_after(uint32_t loaded) {
+    return (&empty_barrier())[loaded & threadIdx.y];
   }
 
-  __device__ Barrier& empty_barrier() { return barriers_.empty[index_]; }
+  __device__ Barrier& empty_barrier() { return empty_barrier(index_); }
+  __device__ Barrier& empty_barrier(int index) { return barriers_.empty[index]; }
 
   __device__ void advance() {
     if (++index_ == count_) {

@@ -156,6 +156,13 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+// For whole warps. An address of shared memory is otherwise made again from a special register
+// wherever it is used, and each time the warp waits for that.
+__device__ inline uint8_t* kept_shared(uint8_t* pointer) {
+  const uint32_t address = __shfl_sync(kWholeWarp, shared_address(pointer), 0);
+  return static_cast<uint8_t*>(__cvta_shared_to_generic(address));
+}
+
 // Copies the first `size` of kBytes to shared memory in the background, and zeros for the rest.
 template <int kBytes>
 __device__ inline void copy_part(uint32_t address, const void* from, int size) {

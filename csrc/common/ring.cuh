@@ -280,9 +280,7 @@ class StageReader {
       rows[octet] = read_chunk(stage + octet * octet_bytes_ + codes_,
                                stage + octet * 8 * kScalePitch + scales_);
     }
-    // The fence also waits for the thread's global loads, which is why consumers make none.
-    fence_async_proxy();
-    pipe_.release();
+    pipe_.empty_barrier_after(rows[0].codes[0] | rows[1].codes[0]).arrive();
     pipe_.advance();
   }
 

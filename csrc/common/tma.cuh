@@ -64,6 +64,14 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  __device__ void arrive_if(bool wanted) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
+            address()),
+        "r"(int(wanted))
+        : "memory");
+  }
+
   __device__ void arrive_and_expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -138,6 +146,11 @@ __device__ inline void load_range(void* to, const void* from, int bytes, Barrier
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+__device__ inline void prefetch_box(const CUtensorMap& map, BoxCorner corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(corner.word), "r"(corner.row), "r"(corner.batch));
 }
 
 // Both the address and the size are multiples of 16.

@@ -3,8 +3,8 @@
 
 #include <climits>
 
+#include "common/early_launch.cuh"
 #include "common/groups.cuh"
-#include "common/launch.cuh"
 
 namespace nvfp4 {
 namespace {
@@ -19,15 +19,15 @@ __global__ void __launch_bounds__(kDequantizeThreads, kGuess ? 4 : 5)
                                            int64_t(blockIdx.x) * kDequantizeThreads + threadIdx.x);
 }
 
-template <bool kGuess>
+template <bool kGuess, bool kShuffled>
 __global__ void __launch_bounds__(kDequantizeThreads, kGuess ? 4 : 5)
     dequantize_groups_kernel(const __grid_constant__ GroupList<DequantizeParams> list, uint4* flags,
                              int flag_count) {
   let_next_kernel_start();
   int cta = blockIdx.x;
   const DequantizeParams& p = list.find(cta);
-  Dequantizer<FloatType::kBFloat16>::run<kGuess>(p,
-                                                 int64_t(cta) * kDequantizeThreads + threadIdx.x);
+  Dequantizer<FloatType::kBFloat16, kShuffled>::template run<kGuess>(
+      p, int64_t(cta) * kDequantizeThreads + threadIdx.x);
   if (blockIdx.x > 0) return;
   wait_for_earlier_kernels();
 #pragma unroll 1
@@ -40,31 +40,39 @@ void check(const DequantizeParams& p) {
           "dequantize needs whole blocks, codes aligned to 4 bytes and out to 16");
 }
 
-// Whether all the CTAs start while the kernel ahead still runs, or just as it ends.
-bool starts_early(int64_t ctas) {
-  const DeviceInfo& device = current_device();
-  return device.major >= 9 && overlap_launches && ctas <= 8 * device.sm_count;
-}
-
-// Early CTAs would crowd onto the few SMs that the kernel ahead leaves idle, and queue there for
-// their stores. Shared memory that they do not use keeps them to three an SM, or an even share.
-LaunchShape shape_of(int64_t ctas) {
-  const DeviceInfo& device = current_device();
-  const int per_sm = std::max<int>(ceil_div(ctas, device.sm_count), 3);
-  const int claim = starts_early(ctas) ? device.shared_bytes_per_cta / (per_sm + 1) + 1024 : 0;
-  return {unsigned(ctas), kDequantizeThreads, claim};
-}
-
 template <FloatType kType>
 void launch(const DequantizeParams& p, cudaStream_t stream) {
-  const int64_t ctas = ceil_div(Dequantizer<kType>::threads(p), kDequantizeThreads);
+  const int64_t ctas = ceil_div(Dequantizer<kType>::Items::threads(p), kDequantizeThreads);
   require(ctas <= INT_MAX, "too many values to dequantize at once");
   if (ctas == 0) return;
   if (kType == FloatType::kBFloat16 && !p.global_scales.data && starts_early(ctas)) {
-    launch_dependent<dequantize_kernel<FloatType::kBFloat16, true>>(shape_of(ctas), stream, p);
+    launch_dependent<dequantize_kernel<FloatType::kBFloat16, true>>(
+        thin_shape(ctas, kDequantizeThreads), stream, p);
   } else {
-    launch_dependent<dequantize_kernel<kType, false>>(shape_of(ctas), stream, p);
+    launch_dependent<dequantize_kernel<kType, false>>(thin_shape(ctas, kDequantizeThreads), stream,
+                                                      p);
   }
+}
+
+template <bool kShuffled>
+void launch_groups(const std::vector<DequantizeParams>& groups, uint4* flags, int flag_count,
+                   cudaStream_t stream) {
+  using Items = typename Dequantizer<FloatType::kBFloat16, kShuffled>::Items;
+  GroupList<DequantizeParams> list;
+  for (const DequantizeParams& p : groups) {
+    check(p);
+    require(p.type == FloatType::kBFloat16 && !p.global_scales.data,
+            "groups are dequantised to bfloat16, with no global scale");
+    require(!kShuffled || p.k % kShuffledRun == 0, "to be shuffled, K must be a multiple of 64");
+    list.add(p, ceil_div(Items::threads(p), kDequantizeThreads));
+  }
+  if (list.size() == 0) return;
+  const auto launcher =
+      starts_early(list.size())
+          ? launch_dependent<dequantize_groups_kernel<true, kShuffled>, decltype(list), uint4*, int>
+          : launch_dependent<dequantize_groups_kernel<false, kShuffled>, decltype(list), uint4*,
+                             int>;
+  launcher(thin_shape(list.size(), kDequantizeThreads), stream, list, flags, flag_count);
 }
 
 }  // namespace
@@ -77,21 +85,10 @@ void dequantize(const DequantizeParams& p, cudaStream_t stream) {
 }
 
 void dequantize_groups(const std::vector<DequantizeParams>& groups, void* flags, int64_t flag_bytes,
-                       cudaStream_t stream) {
+                       cudaStream_t stream, bool shuffled) {
   require(aligned_to(16, flags, flag_bytes) && flag_bytes <= INT_MAX, "flags come in 16 bytes");
-  GroupList<DequantizeParams> list;
-  for (const DequantizeParams& p : groups) {
-    check(p);
-    require(p.type == FloatType::kBFloat16 && !p.global_scales.data,
-            "groups are dequantised to bfloat16, with no global scale");
-    list.add(p, ceil_div(Dequantizer<FloatType::kBFloat16>::threads(p), kDequantizeThreads));
-  }
-  if (list.size() == 0) return;
-  const auto launcher =
-      starts_early(list.size())
-          ? launch_dependent<dequantize_groups_kernel<true>, decltype(list), uint4*, int>
-          : launch_dependent<dequantize_groups_kernel<false>, decltype(list), uint4*, int>;
-  launcher(shape_of(list.size()), stream, list, static_cast<uint4*>(flags), flag_bytes / 16);
+  const auto launcher = shuffled ? launch_groups<true> : launch_groups<false>;
+  launcher(groups, static_cast<uint4*>(flags), flag_bytes / 16, stream);
 }
 
 }  // namespace nvfp4

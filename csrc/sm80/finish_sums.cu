@@ -19,18 +19,19 @@ __global__ void __launch_bounds__(2 * kRows)
   wait_for_earlier_kernels();
   let_next_kernel_start();
   const RowPair::Raw factors = RowPair::load(p, 0, row);
-  float sums[4 * kOctets] = {};
+  // All the loads come before any use, so that they overlap.
+  uint32_t twos[2 * kOctets][2] = {};
+  float scales[2 * kOctets], sums[4 * kOctets];
 #pragma unroll
   for (int i = 0; i < 2 * kOctets; ++i) {
     const int own = token + i / 2 * 8 + i % 2;
-    uint32_t two[2] = {};
-    float scale = 0;
-    if (row < p.n && own < p.tokens) {
-      load_once(two, all + int64_t(own) * pitch + row);
-      scale = read_scale(token_scales, 0, own);
-    }
-    sums[i / 2 * 4 + i % 2] = scale * __uint_as_float(two[0]);
-    sums[i / 2 * 4 + i % 2 + 2] = scale * __uint_as_float(two[1]);
+    if (row < p.n && own < p.tokens) load_once(twos[i], all + int64_t(own) * pitch + row);
+    scales[i] = read_scale(token_scales, 0, min(own, int(p.tokens) - 1));
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * kOctets; ++i) {
+    sums[i / 2 * 4 + i % 2] = scales[i] * __uint_as_float(twos[i][0]);
+    sums[i / 2 * 4 + i % 2 + 2] = scales[i] * __uint_as_float(twos[i][1]);
   }
   const int end = min(int(p.tokens) - token, 8 * kOctets);
   RowPair(p, 0, token, row, 0, end, factors, 1).store<true>(pairs, sums);

@@ -35,8 +35,7 @@ struct Consumer {
   const int token_offsets[2] = {token_offset(0), token_offset(1)};
 
   __device__ int token_offset(int tile) const {
-    const int token = min(8 * tile + g, layout.tokens - 1);
-    return kept(token * layout.pitch() + 2 * lane_k + in_second_half * kSkewBytes);
+    return kept((8 * tile + g) * layout.pitch() + 2 * lane_k + in_second_half * kSkewBytes);
   }
 
   __device__ int own_k() const {
@@ -51,16 +50,23 @@ struct Consumer {
     const uint8_t* slot = pipe.wait_until_full();
     // Past K the slot is stale, and a NaN there would survive the weights' zeros.
     const bool valid = slab_k + lane_k < source.k;
+    uint32_t loaded = 0;
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       const uint4* row =
           valid ? reinterpret_cast<const uint4*>(slot + token_offsets[tile]) : header.zeros;
+      // Lanes that have no token would keep shared memory busy for up to four times as long.
+      const bool has_token = tile + 1 < kTokenTiles || 8 * tile + g < layout.tokens;
 #pragma unroll
-      for (int word = 0; word < 4; ++word) x[word][tile] = Decoder::shuffle(row[word]);
+      for (int word = 0; word < 4; ++word) {
+        uint4 values = {};
+        if (has_token) values = row[word];
+        x[word][tile] = Decoder::shuffle(values);
+        loaded |= x[word][tile].x;
+      }
     }
-    fence_async_proxy();
-    pipe.release();
-    if (kCluster && layout.paired) arrive_in(blockIdx.x % 2 ^ 1, pipe.empty_barrier());
+    pipe.empty_barrier_after(loaded).arrive();
+    if (kCluster && layout.paired) arrive_in(blockIdx.x % 2 ^ 1, pipe.empty_barrier_after(loaded));
     pipe.advance();
   }
 

@@ -19,4 +19,14 @@ struct DenseSchedule {
   __device__ bool static_weight() const { return problem.params.static_weight; }
 };
 
+struct SpreadSchedule : DenseSchedule {
+  Spread spread;
+
+  SpreadSchedule(const Problem& whole, int ctas, const GroupedWgmmaConfig& config)
+      : DenseSchedule{whole, TileOrder(whole)} {
+    const WorkRun run{order.works(), int(ceil_div(whole.params.k, kStageK)), whole.tile_tokens};
+    spread = make_spread({run}, ctas, config);
+  }
+};
+
 }  // namespace nvfp4::sm90a

@@ -53,12 +53,12 @@ struct ExpertSchedule {
 };
 
 // `problem_for(size)` makes the Problem for a size of tile.
-template <FloatType kType, class ProblemFor>
+template <class Reader, class ProblemFor>
 void launch_experts(const ExpertParams& params, int tile_tokens, cudaStream_t stream,
                     ProblemFor problem_for) {
   const LinearParams& p = params.linear;
   // An FP8 stage takes about half as long.
-  const int stages = ceil_div(p.k, kType == FloatType::kFloat8 ? 2 * kStageK : kStageK);
+  const int stages = ceil_div(p.k, Reader::kType == FloatType::kFloat8 ? 2 * kStageK : kStageK);
   ExpertSchedule schedule{};
   schedule.offsets = params.offsets;
   schedule.row_tiles = ceil_div(p.n, kTileRows);
@@ -74,8 +74,8 @@ void launch_experts(const ExpertParams& params, int tile_tokens, cudaStream_t st
   while (tile_tokens == 0 && size < p.tokens && (size = tile_that_holds(size + 1)));
 
   const int smallest = schedule.problems[0].tile_tokens;
-  launch_tiles<kType, kOwnTile>(schedule, most_pieces(p, smallest) * schedule.row_tiles, {smallest},
-                                token_bytes, stream);
+  launch_tiles<Reader, kOwnTile>(schedule, most_pieces(p, smallest) * schedule.row_tiles,
+                                 {smallest}, token_bytes, stream);
 }
 
 }  // namespace nvfp4::sm90a

@@ -11,8 +11,10 @@ void experts_wgmma(const ExpertParams& params, int tile_tokens, cudaStream_t str
   if (p.tokens == 0 || p.n == 0) return;
   const auto problem_for = [&](int size) { return make_problem(p, {size}, false); };
   if (p.x.type == FloatType::kFloat16)
-    return launch_experts<FloatType::kFloat16>(params, tile_tokens, stream, problem_for);
-  launch_experts<FloatType::kBFloat16>(params, tile_tokens, stream, problem_for);
+    return launch_experts<OrderedReader<FloatType::kFloat16, false>>(params, tile_tokens, stream,
+                                                                     problem_for);
+  launch_experts<OrderedReader<FloatType::kBFloat16, false>>(params, tile_tokens, stream,
+                                                             problem_for);
 }
 
 static void launch_call(const ExpertParams& p, const Call& call) {

@@ -32,7 +32,8 @@ struct GroupSchedule {
   }
 };
 
-// Groups' tiles are short, so the tests for odd K at the start of each would cost them 5%.
+// For shuffled tokens, whose K is never odd. Groups' tiles are short, so the tests for that at the
+// start of each would cost them 5%.
 struct AlignedGroupSchedule : GroupSchedule {
   static constexpr bool kAligned = true;
 };
@@ -68,19 +69,20 @@ void grouped_wgmma(const std::vector<LinearParams>& groups, const GroupedWgmmaCo
   const int largest = sorted[0]->tile_tokens;
   if (config.workspace) schedule.spread = make_spread(runs, current_device().sm_count, config);
   const int works = config.workspace ? schedule.spread.ctas : schedule.list.size();
-  const auto launch = [&](const auto& as) {
-    launch_tiles<FloatType::kBFloat16, kOwnTile>(as, works, {largest}, token_bytes, stream);
-  };
-  if (std::all_of(sorted.begin(), sorted.end(), [](auto x) { return x->forms.is_aligned(); })) {
-    launch(schedule);
-  } else {
-    launch(static_cast<const GroupSchedule&>(schedule));
+  if (!config.shuffled) {
+    return launch_tiles<OrderedReader<FloatType::kBFloat16, false>, kOwnTile, GroupSchedule>(
+        schedule, works, {largest}, token_bytes, stream);
   }
+  require(std::all_of(sorted.begin(), sorted.end(), [](auto x) { return x->forms.is_aligned(); }),
+          "shuffled tokens need K a multiple of 64, codes aligned to 16 bytes and scales to 4");
+  launch_tiles<ShuffledReader<FloatType::kBFloat16, true>, kOwnTile>(schedule, works, {largest},
+                                                                     token_bytes, stream);
 }
 
 // A workspace makes it spread.
 static void launch_call(const std::vector<LinearParams>& p, const Call& call) {
-  grouped_wgmma(p, {call.config<1>()[0], call.workspace, call.workspace_bytes}, call.stream);
+  const auto [tile_tokens, shuffled] = call.config<2>();
+  grouped_wgmma(p, {tile_tokens, call.workspace, call.workspace_bytes, shuffled != 0}, call.stream);
 }
 const Registered<std::vector<LinearParams>> kRegistered("wgmma", launch_call);
 

@@ -9,6 +9,10 @@ namespace nvfp4::sm90a {
 
 static_assert(kSpreadFlagBytes == kMaxSpreadCtas * kConsumerWarps * sizeof(int));
 
+inline int64_t spread_bytes(int tile_tokens, int ctas) {
+  return kSpreadFlagBytes + int64_t(ctas) * tile_tokens * kTileRows * sizeof(float);
+}
+
 // The first run has the largest tile.
 inline Spread make_spread(const std::vector<WorkRun>& runs, int ctas,
                           const GroupedWgmmaConfig& config) {
@@ -16,7 +20,7 @@ inline Spread make_spread(const std::vector<WorkRun>& runs, int ctas,
   Spread spread{int(starts.size()) - 1};
   std::copy(starts.begin(), starts.end(), spread.starts);
   spread.slot_size = runs[0].tile_tokens * kTileRows / 4;
-  const int64_t bytes = kSpreadFlagBytes + spread.ctas * spread.slot_size * sizeof(float4);
+  const int64_t bytes = spread_bytes(runs[0].tile_tokens, spread.ctas);
   require(config.workspace && aligned_to(16, config.workspace) && config.workspace_bytes >= bytes,
           "the workspace is too small, or misaligned");
   spread.flags = static_cast<int*>(config.workspace);

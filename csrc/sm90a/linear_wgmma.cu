@@ -11,7 +11,7 @@ void linear_wgmma(const LinearParams& p, const WgmmaConfig& config, cudaStream_t
   if (p.tokens == 0 || p.n == 0 || p.batches == 0) return;
   const Problem problem = make_problem(p, config);
   const DenseSchedule schedule{problem, TileOrder(problem)};
-  launch_schedule(schedule, schedule.order.works(), config, stream);
+  launch_schedule<OrderedReader>(schedule, schedule.order.works(), config, stream);
 }
 
 int wgmma_cluster_capacity(int size) {
@@ -22,7 +22,8 @@ int wgmma_cluster_capacity(int size) {
   int capacity = known[device.index][size - 1];
   if (capacity == 0) {
     // Every tile's kernel takes a whole SM, so any of them gives the answer.
-    constexpr auto kKernel = wgmma_kernel<FloatType::kBFloat16, 32, DenseSchedule>;
+    constexpr auto kKernel =
+        wgmma_kernel<OrderedReader<FloatType::kBFloat16, false>, 32, DenseSchedule>;
     allow_all_shared_memory<kKernel>(device);
     const LaunchConfig config(
         {unsigned(size), kThreads, device.shared_bytes_per_cta, unsigned(size)}, nullptr, false);

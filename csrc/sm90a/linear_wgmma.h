@@ -26,6 +26,7 @@ struct GroupedWgmmaConfig {
   // of zeros, and then 512 bytes for each SM and each token of the largest tile.
   void* workspace = nullptr;
   int64_t workspace_bytes = 0;
+  bool shuffled = false;  // groups' x is as dequantize_groups shuffles it, which is faster
 };
 
 // Up to kMaxGroups such products, with x in bfloat16, in one launch.

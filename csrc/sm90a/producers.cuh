@@ -25,18 +25,24 @@ __device__ void copy_tokens(const Tile& tile, int tile_tokens, Pipe& pipe, WaitO
   }
 }
 
+// Called by one thread, once the pipe's slot is free.
+template <bool kAligned>
+__device__ void load_codes(const Tile& tile, int k, Pipe& pipe, WaitOnce& wait) {
+  const bool wide = kAligned || tile.problem->forms.wide_codes;
+  pipe.full_barrier().arrive_and_expect(wide ? sizeof(WeightStage::codes) : 0);
+  wait();
+  if (wide)
+    load_box(pipe.slot(), tile.problem->codes, {k / 2 / kWordBytes, tile.row, tile.batch},
+             pipe.full_barrier());
+}
+
 template <bool kAligned>
 __device__ void copy_codes(const Tile& tile, Pipe& pipe, WaitOnce& wait) {
-  const bool wide = kAligned || tile.problem->forms.wide_codes;
-  if (wide) prefetch_map(tile.problem->codes);
+  if (kAligned || tile.problem->forms.wide_codes) prefetch_map(tile.problem->codes);
 #pragma unroll 1
   for (int k = tile.k_begin; k < tile.k_end; k += kStageK, pipe.advance()) {
-    uint8_t* stage = pipe.wait_until_free();
-    pipe.full_barrier().arrive_and_expect(wide ? sizeof(WeightStage::codes) : 0);
-    wait();
-    if (wide)
-      load_box(stage, tile.problem->codes, {k / 2 / kWordBytes, tile.row, tile.batch},
-               pipe.full_barrier());
+    pipe.wait_until_free();
+    load_codes<kAligned>(tile, k, pipe, wait);
   }
 }
 

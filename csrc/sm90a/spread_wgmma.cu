@@ -7,10 +7,6 @@ namespace {
 
 using namespace sm90a;
 
-struct SpreadSchedule : DenseSchedule {
-  Spread spread;
-};
-
 __global__ void clear_flags_kernel(uint4* flags) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
@@ -23,15 +19,12 @@ void linear_wgmma_spread(const LinearParams& p, const GroupedWgmmaConfig& config
                          cudaStream_t stream) {
   if (p.tokens == 0 || p.n == 0 || p.batches == 0) return;
   const WgmmaConfig tile{config.tile_tokens};
-  const Problem problem = make_problem(p, tile);
-  const TileOrder order(problem);
-  const WorkRun run{order.works(), int(ceil_div(p.k, kStageK)), tile.tile_tokens};
   // A CTA that shared its SM with the first kernel would start late.
   const int ctas = std::max(current_device().sm_count - 1, 1);
-  const SpreadSchedule schedule{{problem, order}, make_spread({run}, ctas, config)};
+  const SpreadSchedule schedule(make_problem(p, tile), ctas, config);
   launch_dependent<clear_flags_kernel>({1, kSpreadFlagBytes / sizeof(uint4)}, stream,
                                        static_cast<uint4*>(config.workspace));
-  launch_schedule(schedule, schedule.spread.ctas, tile, stream);
+  launch_schedule<OrderedReader>(schedule, schedule.spread.ctas, tile, stream);
 }
 
 static void launch_call(const LinearParams& p, const Call& call) {

@@ -58,7 +58,7 @@ struct WeightStage {
 
 // A slot of x holds more steps when tokens are few, to keep the barriers' share of the work small.
 __host__ __device__ constexpr int steps_per_slot(int tile_tokens) {
-  return tile_tokens <= 128 ? 2 : 1;
+  return tile_tokens <= 16 ? kStageSteps : tile_tokens <= 128 ? 2 : 1;
 }
 
 __host__ __device__ constexpr int step_bytes(int tile_tokens) { return tile_tokens * kStepK * 2; }
@@ -70,6 +70,7 @@ __host__ __device__ constexpr int slot_bytes(int tile_tokens) {
 struct alignas(1024) Barriers {
   PipeBarriers weights;
   PipeBarriers tokens;
+  Barrier tokens_copied[kMaxSlots];  // narrow_kernel.cuh's, and not yet shuffled
   Inbox inbox;
 };
 
@@ -92,33 +93,40 @@ inline int even_share(int64_t tokens, int tile_tokens) {
   return ceil_div(tokens, ceil_div(tokens, tile_tokens));
 }
 
-// TMA fills rows past the last token far more slowly than it loads them, so the tiles take equal
-// shares. Tokens that are not `evenly_cut` may start a tile anywhere.
-inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config,
-                            bool evenly_cut = true) {
+// All but the map of x.
+inline Problem weight_problem(const LinearParams& p, const WgmmaConfig& config, int loaded_tokens) {
   require(p.tokens <= 1 << 30 && p.n <= 1 << 30, "too many tokens or rows for the wgmma kernel");
-  require(config.tile_tokens > 0 && config.tile_tokens == tile_that_holds(config.tile_tokens) &&
-              config.splits >= 1 && config.splits <= ceil_div(p.k, kStageK),
+  require(config.splits >= 1 && config.splits <= ceil_div(p.k, kStageK),
           "invalid configuration for the wgmma kernel");
-  const int64_t share = evenly_cut ? even_share(p.tokens, config.tile_tokens)
-                                   : std::min<int64_t>(p.tokens, config.tile_tokens);
-  const int loaded_tokens = share + share % 2;  // so that no tile parts a pair of outputs
-  // FP8 tokens are permuted, so all of their padded rows count.
-  const bool is_fp8 = p.x.type == FloatType::kFloat8;
-  const int64_t stride = is_fp8 ? p.x.row_stride : 2 * p.x.row_stride;
-  const WordRows x{p.x.data, is_fp8 ? stride : 2 * p.k, p.tokens, p.batches,
-                   stride,   2 * p.x.batch_stride};
   const CopyForms forms(p.weight, p.k);
   return {forms.wide_codes ? map_codes(p.weight, p.n, p.k, p.batches, kStageK / 2, kTileRows,
                                        CU_TENSOR_MAP_SWIZZLE_128B)
                            : CUtensorMap{},
-          make_tensor_map(x, 2 * kStepK, loaded_tokens, CU_TENSOR_MAP_SWIZZLE_128B),
+          {},
           p,
           forms,
           pairs_of(p),
           config.tile_tokens,
           loaded_tokens,
           Divisor(config.splits)};
+}
+
+// TMA fills rows past the last token far more slowly than it loads them, so the tiles take equal
+// shares. Tokens that are not `evenly_cut` may start a tile anywhere. Those that are `permuted`
+// fill their padded rows.
+inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config,
+                            bool evenly_cut = true, bool permuted = false) {
+  require(config.tile_tokens > 0 && config.tile_tokens == tile_that_holds(config.tile_tokens),
+          "invalid configuration for the wgmma kernel");
+  const int64_t share = evenly_cut ? even_share(p.tokens, config.tile_tokens)
+                                   : std::min<int64_t>(p.tokens, config.tile_tokens);
+  Problem problem =
+      weight_problem(p, config, share + share % 2);  // no tile parts a pair of outputs
+  const int64_t stride = p.x.type == FloatType::kFloat8 ? p.x.row_stride : 2 * p.x.row_stride;
+  const WordRows x{p.x.data, permuted ? stride : 2 * p.k, p.tokens, p.batches,
+                   stride,   2 * p.x.batch_stride};
+  problem.x = make_tensor_map(x, 2 * kStepK, problem.loaded_tokens, CU_TENSOR_MAP_SWIZZLE_128B);
+  return problem;
 }
 
 // What a cluster computes at a time: a tile of rows by a tile of tokens.

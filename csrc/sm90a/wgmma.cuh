@@ -6,14 +6,23 @@
 
 namespace nvfp4::sm90a {
 
-// Describes K-major rows of 128 bytes with the 128-byte swizzle: eight rows are 1,024 bytes apart.
-__device__ inline uint64_t swizzled_descriptor(const void* tile) {
-  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | 1 << 16 |
-         (shared_address(tile) >> 4 & 0x3FFF);
+// The half of a descriptor that says where a tile starts. It counts in 16 bytes.
+__device__ inline uint32_t descriptor_start(const void* tile) {
+  return 1 << 16 | (shared_address(tile) >> 4 & 0x3FFF);
 }
 
-// An asm statement takes only literal lists, so the accumulators' are built up 16 at a time.
-#define NVFP4_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+// Describes K-major rows of 128 bytes with the 128-byte swizzle: eight rows are 1,024 bytes apart.
+// If the compiler saw its bits, each offset from it would take three instructions.
+__device__ inline uint64_t swizzled_descriptor(uint32_t start) {
+  uint64_t descriptor;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(start), "n"(1 << 30 | 1024 / 16));
+  return descriptor;
+}
+
+// An asm statement takes only literal lists, so the accumulators' are built up in parts.
+#define NVFP4_SUMS_4 "%0, %1, %2, %3"
+#define NVFP4_SUMS_8 NVFP4_SUMS_4 ", %4, %5, %6, %7"
+#define NVFP4_SUMS_16 NVFP4_SUMS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NVFP4_SUMS_32 \
   NVFP4_SUMS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NVFP4_SUMS_48 \
@@ -32,9 +41,10 @@ __device__ inline uint64_t swizzled_descriptor(const void* tile) {
   NVFP4_SUMS_112                                                                           \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, " \
   "%126, %127"
-#define NVFP4_BIND_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define NVFP4_BIND(i) \
-  NVFP4_BIND_4(i), NVFP4_BIND_4(i + 4), NVFP4_BIND_4(i + 8), NVFP4_BIND_4(i + 12)
+#define NVFP4_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define NVFP4_BIND(i) NVFP4_FOUR(i), NVFP4_FOUR(i + 4), NVFP4_FOUR(i + 8), NVFP4_FOUR(i + 12)
+#define NVFP4_BIND_4 NVFP4_FOUR(0)
+#define NVFP4_BIND_8 NVFP4_BIND_4, NVFP4_FOUR(4)
 #define NVFP4_BIND_16 NVFP4_BIND(0)
 #define NVFP4_BIND_32 NVFP4_BIND_16, NVFP4_BIND(16)
 #define NVFP4_BIND_48 NVFP4_BIND_32, NVFP4_BIND(32)
@@ -65,6 +75,8 @@ __device__ inline uint64_t swizzled_descriptor(const void* tile) {
     }                                                                                      \
   }
 
+NVFP4_DEFINE_WGMMA(8, 4, "{%4, %5, %6, %7}, %8")
+NVFP4_DEFINE_WGMMA(16, 8, "{%8, %9, %10, %11}, %12")
 NVFP4_DEFINE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20")
 NVFP4_DEFINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
 NVFP4_DEFINE_WGMMA(96, 48, "{%48, %49, %50, %51}, %52")

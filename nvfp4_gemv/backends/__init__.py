@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import block_scaled, cpu, cutlass, fp8, portable, portable_mixture, ring, ring_experts, wgmma
+from . import (
+    block_scaled,
+    cpu,
+    cutlass,
+    fp8,
+    portable,
+    portable_mixture,
+    ring,
+    ring_experts,
+    wgmma,
+    wgmma_narrow,
+)
 from .kernel import Kernel
 from .rounding import with_rounding
 
@@ -14,6 +25,7 @@ KERNELS: list[Kernel[Any, Any, Any]] = with_rounding(
         *cpu.KERNELS,
         *block_scaled.KERNELS,
         *cutlass.KERNELS,
+        *wgmma_narrow.KERNELS,
         *ring.KERNELS,
         *ring_experts.KERNELS,
         *wgmma.KERNELS,

@@ -9,9 +9,10 @@ import torch
 
 from .._native import ARCHITECTURES, ops
 from ..core.epilogue import Epilogue
-from ..core.operands import Layer, Product
-from ..core.problems import Experts, Gemv, Linear
+from ..core.operands import Layer, Product, Routed
+from ..core.problems import MAX_ROUTED_PAIRS, Experts, Gemv, Linear, RoutedExperts
 from .kernel import Config, Kernel
+from .target import Target
 
 # The operator that launches each kind of problem.
 _OPERATORS = {
@@ -70,6 +71,19 @@ class ExpertsKernel(Kernel[Experts, Layer, Config]):
 
     def launch(self, operands: Layer, config: Config) -> None:
         launch_layer(self.name, operands, config)
+
+
+class RoutedKernel(Kernel[Experts, Routed, Config]):
+    op = RoutedExperts.op
+
+    def refusal(self, problem: Experts, target: Target) -> str | None:
+        if problem.tokens > MAX_ROUTED_PAIRS:
+            return f"there are {problem.tokens} ids; a CTA sorts at most {MAX_ROUTED_PAIRS}"
+        return super().refusal(problem, target)
+
+    def launch(self, operands: Routed, config: Config) -> None:
+        (x, (_, codes, scales), epilogue, _, offsets), ids, places = operands
+        bound("routed", self.name, config)(x, codes, scales, ids, offsets, places, *epilogue)
 
 
 def alpha_lists(

@@ -31,15 +31,13 @@ def _warps(k: int, ctas: int, room: int) -> int:
     return ceil_div(chunks, turns if ctas * ceil_div(chunks, turns) <= room else 2 * turns)
 
 
-def _is_faster(problem: Mixture) -> bool:
+def _is_faster(problem: Mixture, target: Target) -> bool:
     """It reads an expert again for each of its tokens, which the saved set-up has to pay for."""
     first, second = problem.first, problem.second
-    odds = min(1, first.top_k / max(1, first.experts))
-    busy = first.experts * (1 - (1 - odds) ** problem.tokens)
     values = first.n * first.k + second.n * second.k
-    # The other kernels fall well short of a pure read where K is short.
-    slowdown = 1.05 if second.k >= 512 else 1.7
-    return first.tokens * values <= slowdown * busy * values + SET_UP_VALUES
+    # Where K is short, only Hopper's narrow tiles come near a pure read.
+    slowdown = 1.05 if second.k >= 512 or target.wgmma else 1.7
+    return first.tokens * values <= slowdown * first.likely_busy() * values + SET_UP_VALUES
 
 
 class PortableMixture(Portable):
@@ -47,7 +45,7 @@ class PortableMixture(Portable):
 
     def refusal(self, problem: Mixture, target: Target) -> str | None:
         fits = all(x.k % 32 == 0 and x.n * x.k < 1 << 31 for x in (problem.first, problem.second))
-        if fits and problem.first.tokens <= MAX_ROUTED_PAIRS and _is_faster(problem):
+        if fits and problem.first.tokens <= MAX_ROUTED_PAIRS and _is_faster(problem, target):
             return None
         return f"{problem} is for the kernels of grouped_linear"
 

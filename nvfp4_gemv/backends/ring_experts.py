@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..core.formats import ceil_div
-from ..core.operands import Routed
-from ..core.problems import MAX_ROUTED_PAIRS, Experts, RoutedExperts
-from .native import ExpertsKernel, bound
+from ..core.problems import Experts
+from .native import ExpertsKernel, RoutedKernel
 from .ring import MAX_TOKENS, PANEL_OCTETS, Ring, is_roomy, max_warps, ring_config, uneven_batches
 from .target import Target
 
@@ -36,7 +35,7 @@ def _narrow_tile(problem: Experts) -> int:
     return max(1, min(problem.tokens // max(1, problem.top_k), 8))
 
 
-def _is_safe(problem: Experts, tile_tokens: int) -> bool:
+def keeps_up_when_crowded(problem: Experts, tile_tokens: int) -> bool:
     """Whether it keeps up with 16-bit weights even if one expert gets all the tokens.
 
     That expert is then read once for each tile of them. The times are microseconds on an H100.
@@ -58,33 +57,27 @@ class RingExperts(Ring, ExpertsKernel[ExpertRingConfig]):
     def suits(self, problem: Experts, target: Target) -> bool:
         tile = self.configs(problem, target)[0].tile_tokens
         return (
-            problem.k >= 512 and problem.likely_tokens() <= MAX_TOKENS and _is_safe(problem, tile)
+            problem.k >= 512
+            and problem.likely_tokens() <= MAX_TOKENS
+            and keeps_up_when_crowded(problem, tile)
         )
 
     def configs(self, problem: Experts, target: Target) -> list[ExpertRingConfig]:
         few = _narrow_tile(problem)
-        is_enough = problem.likely_tokens() <= 8 and _is_safe(problem, few)
+        is_enough = problem.likely_tokens() <= 8 and keeps_up_when_crowded(problem, few)
         tiles = (few, MAX_TOKENS) if is_enough else (MAX_TOKENS, few)
         return [_expert_ring(problem, target, tile) for tile in tiles]
 
 
-class RoutedRing(Ring):
-    op = RoutedExperts.op
-
+class RoutedRing(Ring, RoutedKernel[ExpertRingConfig]):
     def refusal(self, problem: Experts, target: Target) -> str | None:
-        if problem.tokens > MAX_ROUTED_PAIRS:
-            return f"there are {problem.tokens} ids; the ring sorts at most {MAX_ROUTED_PAIRS}"
-        return RingExperts().refusal(problem, target)
+        return super().refusal(problem, target) or RingExperts().refusal(problem, target)
 
     def suits(self, problem: Experts, target: Target) -> bool:
         return problem.k >= 512 and problem.likely_tokens() <= 8
 
     def configs(self, problem: Experts, target: Target) -> list[ExpertRingConfig]:
         return [_expert_ring(problem, target, _narrow_tile(problem))]
-
-    def launch(self, operands: Routed, config: ExpertRingConfig) -> None:
-        (x, (_, codes, scales), epilogue, _, offsets), ids, places = operands
-        bound("routed", self.name, config)(x, codes, scales, ids, offsets, places, *epilogue)
 
 
 KERNELS = (RingExperts(), RoutedRing())

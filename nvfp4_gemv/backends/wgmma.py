@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..core.formats import ceil_div
 from ..core.operands import Layer, Product
-from ..core.problems import Experts, GroupedGemm, Linear
+from ..core.problems import Experts, Gemm, GroupedGemm, Linear
 from . import wgmma_costs as costs
 from .decoding import DecodingGemm, decode_groups
 from .kernel import Kernel
@@ -18,6 +19,7 @@ from .target import Target, target_of
 from .wgmma_costs import TILE_ROWS, WgmmaConfig
 
 SPREAD_FLAG_BYTES = 5120  # kSpreadFlagBytes in csrc/sm90a/linear_wgmma.h
+SHUFFLED_RUN = 64  # kShuffledRun in csrc/common/shuffled_tokens.cuh
 RIVALS = 4  # configurations that `autotune` tries
 
 
@@ -25,13 +27,28 @@ class TileConfig(NamedTuple):
     tile_tokens: int  # the largest that a group may take; for experts, 0 lets the device pick
 
 
+class SpreadConfig(NamedTuple):
+    tile_tokens: int
+    shuffled: bool  # a first launch copies the tokens into the order that decodes fastest
+
+
 def workspace_bytes(tile_tokens: int, target: Target) -> int:
     return SPREAD_FLAG_BYTES + target.sm_count * tile_tokens * TILE_ROWS * 4
 
 
-def _workspace(config: TileConfig, beside: torch.Tensor) -> torch.Tensor:
+def _workspace(config: TileConfig, beside: torch.Tensor, more: int = 0) -> torch.Tensor:
     size = workspace_bytes(config.tile_tokens, target_of(beside.device))
-    return beside.new_empty(size, dtype=torch.uint8)
+    return beside.new_empty(size + more, dtype=torch.uint8)
+
+
+def _launch_groups(
+    products: Sequence[Product], config: TileConfig, workspace: torch.Tensor | None = None
+) -> None:
+    shuffled = all(product.a.info.k % SHUFFLED_RUN == 0 for product in products)
+    flags = None if workspace is None else workspace[:SPREAD_FLAG_BYTES]
+    launch_groups(
+        Wgmma.name, decode_groups(products, flags, shuffled), (*config, shuffled), workspace
+    )
 
 
 def _tiles(problems: Sequence[Linear], target: Target, spread: bool) -> list[TileConfig]:
@@ -60,18 +77,39 @@ class WgmmaLinear(Wgmma, LinearKernel[WgmmaConfig]):
         return costs.ranked_configs(problem, target)[:RIVALS]
 
 
-class SpreadLinear(Wgmma, LinearKernel[TileConfig]):
+class WgmmaGemm(DecodingGemm[WgmmaConfig]):
+    def launch(self, operands: Product, config: WgmmaConfig) -> None:
+        if config.tile_tokens > costs.LARGEST_SHUFFLED_TILE or operands.a.info.k % SHUFFLED_RUN:
+            super().launch(operands, config)
+        else:
+            launch_layer("wgmma_shuffled", decode_groups([operands], shuffled=True)[0], config)
+
+
+def _may_spread(problem: Linear, target: Target) -> bool:
+    return problem.tokens > 16 and _beats_portable(problem, target)
+
+
+class SpreadLinear(Wgmma, LinearKernel[SpreadConfig]):
     name = "wgmma_spread"
 
     def suits(self, problem: Linear, target: Target) -> bool:
-        is_large = problem.tokens > 16 and _beats_portable(problem, target)
-        return is_large and costs.spreading_pays(problem, target)
+        pays = costs.spreading_pays(problem, target) or costs.shuffling_pays(problem, target)
+        return pays and _may_spread(problem, target)
 
-    def configs(self, problem: Linear, target: Target) -> list[TileConfig]:
-        return _tiles([problem], target, True)
+    def configs(self, problem: Linear, target: Target) -> list[SpreadConfig]:
+        plain = [SpreadConfig(*tile, False) for tile in _tiles([problem], target, True)]
+        if plain[0].tile_tokens > costs.LARGEST_SHUFFLED_TILE:
+            return plain
+        shuffled = plain[0]._replace(shuffled=True)
+        return [shuffled, *plain] if costs.shuffling_pays(problem, target) else [*plain, shuffled]
 
-    def launch(self, operands: Layer, config: TileConfig) -> None:
-        launch_layer(self.name, operands, config, _workspace(config, operands.x))
+    def launch(self, operands: Layer, config: SpreadConfig) -> None:
+        name, tile, copy_bytes = self.name, TileConfig(config.tile_tokens), 0
+        if config.shuffled:
+            _, k, batches, *_ = operands.weight.info
+            name = "wgmma_shuffling"
+            copy_bytes = 2 * batches * len(operands.x) * ceil_div(k, SHUFFLED_RUN) * SHUFFLED_RUN
+        launch_layer(name, operands, tile, _workspace(tile, operands.x, copy_bytes))
 
 
 class WgmmaGroups(Wgmma):
@@ -81,7 +119,7 @@ class WgmmaGroups(Wgmma):
         return _tiles([group.as_linear() for group in problem.groups], target, False)
 
     def launch(self, operands: Sequence[Product], config: TileConfig) -> None:
-        launch_groups(Wgmma.name, decode_groups(operands), config, None)
+        _launch_groups(operands, config)
 
 
 class SpreadGroups(Wgmma):
@@ -97,16 +135,22 @@ class SpreadGroups(Wgmma):
         return _tiles([group.as_linear() for group in problem.groups], target, True)
 
     def launch(self, operands: Sequence[Product], config: TileConfig) -> None:
-        workspace = _workspace(config, operands[0].a.codes)
-        layers = decode_groups(operands, workspace[:SPREAD_FLAG_BYTES])
-        launch_groups(Wgmma.name, layers, config, workspace)
+        _launch_groups(operands, config, _workspace(config, operands[0].a.codes))
 
 
-class SpreadGemm(DecodingGemm[TileConfig]):
-    def launch(self, operands: Product, config: TileConfig) -> None:
+class SpreadGemm(DecodingGemm[SpreadConfig]):
+    def suits(self, problem: Gemm, target: Target) -> bool:
+        """Decoding shuffles for nothing, so that is no reason to spread."""
+        linear = problem.as_linear()
+        return _may_spread(linear, target) and costs.spreading_pays(linear, target)
+
+    def configs(self, problem: Gemm, target: Target) -> list[SpreadConfig]:
+        return [config for config in super().configs(problem, target) if not config.shuffled]
+
+    def launch(self, operands: Product, config: SpreadConfig) -> None:
         if operands.epilogue.token_scales is None:
-            # As a group: its decoding also clears the flags, which saves a launch.
-            SpreadGroups().launch([operands], config)
+            # As a group: its decoding also shuffles and clears the flags, which saves a launch.
+            SpreadGroups().launch([operands], TileConfig(config.tile_tokens))
         else:
             super().launch(operands, config)
 
@@ -123,7 +167,7 @@ KERNELS = (
     SpreadLinear(),
     WgmmaLinear(),
     SpreadGemm(SpreadLinear()),
-    DecodingGemm(WgmmaLinear()),
+    WgmmaGemm(WgmmaLinear()),
     SpreadGroups(),
     WgmmaGroups(),
     WgmmaExperts(),

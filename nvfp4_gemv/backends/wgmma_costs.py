@@ -22,10 +22,12 @@ _COSTS = {
 TILE_ROWS = 128
 STAGE_K = 256
 TILE_TOKENS = (32, 64, 96, 128, 160, 192, 256)
+LARGEST_SHUFFLED_TILE = 128  # kLargestTile in csrc/sm90a/shuffled_wgmma.cu
 MAX_SPLITS = 8
-# Microseconds: to send a tile's sums, and to clear the flags.
+# Microseconds: to send a tile's sums, to clear the flags, and to shuffle the tokens as well.
 SPREAD_COST = 1.5
 FLAGS_COST = 0.9
+SHUFFLE_COST = 3.0
 SPREAD_SLOWDOWN = 1.04  # CTAs at different k share no loads of the tokens
 # Past this, little is left to even out, and CTAs that move in step share more through L2.
 MAX_SPREAD_ROUNDS = 8
@@ -113,9 +115,27 @@ def grouped_estimates(problems: Sequence[Linear], target: Target, spread: bool) 
     return sorted(estimates, key=lambda estimate: (estimate.time, -estimate.tile_tokens))
 
 
-def spreading_pays(problem: Linear, target: Target) -> bool:
-    whole = _dense_time(ranked_configs(problem, target)[0], problem, target)
-    spread = grouped_estimates([problem], target, True)[0]
+def _spread_time(problem: Linear, target: Target) -> Estimate:
+    time, tile_tokens = grouped_estimates([problem], target, True)[0]
     # More tensor cores at work lower the clock, and more so with larger tiles.
-    slowdown = 1 + min(0.09, spread.tile_tokens / 1600)
-    return slowdown * spread.time + FLAGS_COST < whole
+    return Estimate(time * (1 + min(0.09, tile_tokens / 1600)) + FLAGS_COST, tile_tokens)
+
+
+def _whole_time(problem: Linear, target: Target) -> float:
+    return _dense_time(ranked_configs(problem, target)[0], problem, target)
+
+
+def spreading_pays(problem: Linear, target: Target) -> bool:
+    return _spread_time(problem, target).time < _whole_time(problem, target)
+
+
+def shuffling_pays(problem: Linear, target: Target) -> bool:
+    """Whether a launch that shuffles the tokens, and then spreading, is the fastest way."""
+    if not 0 < problem.tokens <= LARGEST_SHUFFLED_TILE or problem.n * problem.batches == 0:
+        return False
+    (spread, tile_tokens), whole = _spread_time(problem, target), _whole_time(problem, target)
+    # Tiles that all but fill the SMs are cut alike, as clusters would cut them.
+    idle = target.sm_count % WgmmaConfig(tile_tokens, 1).works(problem)
+    time = min(spread, whole + FLAGS_COST) if idle <= target.sm_count // 32 else spread
+    saved_share = 0.15 - tile_tokens / 2000
+    return time * (1 - saved_share) + SHUFFLE_COST < min(spread, whole)

@@ -80,6 +80,13 @@ class Experts(_Layer):
     def __str__(self) -> str:
         return f"{self!r} of top {self.top_k}" if self.top_k else repr(self)
 
+    def likely_busy(self) -> float:
+        """How many experts get tokens: on average in `moe`, and otherwise at most."""
+        if not self.top_k:
+            return min(self.tokens, self.experts)
+        odds = min(1, self.top_k / max(1, self.experts))
+        return float(self.experts * (1 - (1 - odds) ** (self.tokens // self.top_k)))
+
     def likely_tokens(self) -> float:
         """A count that most active experts stay under, if tokens pick theirs at random."""
         mean = self.tokens / max(1, min(self.tokens, self.experts))

@@ -1,0 +1,84 @@
+// One batched product on the wgmma kernel (kernel.cuh), with tokens in the order of
+// common/shuffled_tokens.cuh. gemm's are decoded into that order. For a layer a kernel goes ahead,
+// which makes a shuffled copy and clears the flags, and the stages are then spread (spread.h).
+#include "common/early_launch.cuh"
+#include "common/shuffled_tokens.cuh"
+#include "sm90a/dense_schedule.cuh"
+
+namespace nvfp4 {
+namespace {
+
+using namespace sm90a;
+
+constexpr int kLargestTile = 128;  // beyond it, the tensor cores hide either way of decoding
+constexpr int kShuffleThreads = 256;
+
+// A thread takes half a run of one token. The first CTA also clears the flags.
+__global__ void __launch_bounds__(kShuffleThreads)
+    shuffle_tokens_kernel(const DenseMatrix x, unsigned k, unsigned threads, const Divisor halves,
+                          const Divisor tokens, uint4* out, uint4* flags) {
+  let_next_kernel_start();
+  const unsigned thread = blockIdx.x * kShuffleThreads + threadIdx.x;
+  unsigned half = thread, token = halves.take_from(half);
+  const unsigned batch = tokens.take_from(token);
+  const auto* row =
+      static_cast<const uint16_t*>(x.data) + batch * x.batch_stride + token * x.row_stride;
+  wait_for_earlier_kernels();
+  uint4 values[4];
+#pragma unroll
+  for (int block = 0; block < 4; ++block) {
+    uint32_t words[4] = {};
+    if (thread < threads && k_of_half(half, block) < k)
+      load_shared_line(words, row + k_of_half(half, block));
+    values[block] = {words[0], words[1], words[2], words[3]};
+  }
+  if (blockIdx.x == 0) {
+    for (int i = threadIdx.x; i < kSpreadFlagBytes / sizeof(uint4); i += kShuffleThreads)
+      flags[i] = {};
+  }
+  if (thread >= threads) return;
+  shuffle_half(values);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) out[4 * int64_t(thread) + i] = values[i];
+}
+
+// The copy of x follows the sums in the workspace.
+void launch_layer(const LinearParams& params, const Call& call) {
+  const GroupedWgmmaConfig config{call.config<1>()[0], call.workspace, call.workspace_bytes};
+  const int sms = current_device().sm_count;
+  const int64_t sum_bytes = spread_bytes(config.tile_tokens, sms), pitch = shuffled_pitch(params.k),
+                halves = params.batches * params.tokens * pitch / kShuffledHalf;
+  require(halves <= 1 << 30 && call.workspace_bytes >= sum_bytes + 2 * kShuffledHalf * halves,
+          "the workspace is too small");
+  auto* flags = static_cast<uint4*>(call.workspace);
+  uint4* shuffled = flags + sum_bytes / sizeof(uint4);
+  LinearParams p = params;
+  p.x = {shuffled, p.x.type, pitch, p.tokens * pitch};
+  const WgmmaConfig tile{config.tile_tokens};
+  const Problem problem = make_problem(p, tile, true, true);
+  // CTAs that cut every Work alike share their tokens through L2, which is worth a few idle SMs.
+  const int idle = sms % TileOrder(problem).works();
+  const SpreadSchedule schedule(problem, idle <= sms / 32 ? sms - idle : sms, config);
+  launch_dependent<shuffle_tokens_kernel>(
+      thin_shape(ceil_div(halves, kShuffleThreads), kShuffleThreads), call.stream, params.x,
+      unsigned(p.k), unsigned(halves), Divisor(pitch / kShuffledHalf), Divisor(p.tokens), shuffled,
+      flags);
+  launch_schedule<ShuffledReader, kLargestTile>(schedule, schedule.spread.ctas, tile, call.stream);
+}
+
+void launch_decoded(const LinearParams& p, const Call& call) {
+  const auto [tile_tokens, splits] = call.config<2>();
+  const WgmmaConfig config{tile_tokens, splits};
+  const Problem problem = make_problem(p, config);
+  require(p.x.type == FloatType::kBFloat16 && problem.forms.is_aligned(),
+          "expected x in bfloat16, K a multiple of 64, codes aligned to 16 bytes and scales to 4");
+  const DenseSchedule schedule{problem, TileOrder(problem)};
+  launch_schedule_as<ShuffledReader<FloatType::kBFloat16, true>, kLargestTile>(
+      schedule, schedule.order.works(), config, call.stream);
+}
+
+const Registered<LinearParams> kLayer("wgmma_shuffling", launch_layer);
+const Registered<LinearParams> kDecoded("wgmma_shuffled", launch_decoded);
+
+}  // namespace
+}  // namespace nvfp4

@@ -1,0 +1,93 @@
+"""Hopper's kernel for many rows and few tokens (csrc/sm90a/narrow_kernel.cuh)."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..core.formats import ceil_div
+from ..core.problems import Experts, Linear
+from .decoding import DecodingGemm
+from .native import ExpertsKernel, LinearKernel, RoutedKernel
+from .ring_experts import keeps_up_when_crowded
+from .target import Target
+from .wgmma import Wgmma
+from .wgmma_costs import STAGE_K, TILE_ROWS
+
+SHORT_K = 1536  # up to here, the ring spends much of its time on the ends of panels
+MAX_TOKENS = 16
+
+
+class NarrowConfig(NamedTuple):
+    tile_tokens: int
+    splits: int
+    ctas_per_sm: int
+
+
+class Narrow(Wgmma):
+    name = "wgmma_narrow"
+
+
+def _tiles(pieces: float, n: int) -> int:
+    """A piece is a batch's or an expert's tokens, up to a tile of them."""
+    return round(pieces * ceil_div(n, TILE_ROWS))
+
+
+def _config(tile_tokens: int, tiles: int, target: Target, splits: int = 1) -> NarrowConfig:
+    return NarrowConfig(tile_tokens, splits, 1 + (tiles * splits > target.sm_count))
+
+
+def _fills_the_sms(pieces: float, n: int, target: Target) -> bool:
+    """An SM streams a quarter faster than on the ring, which deals out rows more finely."""
+    rounds = max(1, ceil_div(_tiles(pieces, n), target.sm_count))
+    return pieces * n >= 0.8 * rounds * target.sm_count * TILE_ROWS
+
+
+class NarrowLinear(Narrow, LinearKernel[NarrowConfig]):
+    def suits(self, problem: Linear, target: Target) -> bool:
+        # With up to eight tokens, the ring keeps up with memory too.
+        is_few = 8 < problem.tokens <= MAX_TOKENS
+        return is_few and _fills_the_sms(problem.batches, problem.n, target)
+
+    def configs(self, problem: Linear, target: Target) -> list[NarrowConfig]:
+        tile = 8 if problem.tokens <= 8 else MAX_TOKENS
+        tiles = _tiles(problem.batches * ceil_div(problem.tokens, tile), problem.n)
+        stages = max(1, ceil_div(problem.k, STAGE_K))
+        return [_config(tile, tiles, target, min(splits, stages)) for splits in (1, 2, 4)]
+
+
+def _expert_config(problem: Experts, target: Target, tile_tokens: int) -> NarrowConfig:
+    pieces = max(problem.likely_busy(), ceil_div(problem.tokens, tile_tokens))
+    return _config(tile_tokens, _tiles(pieces, problem.n), target)
+
+
+def _suits_experts(problem: Experts, target: Target, tile_tokens: int) -> bool:
+    if problem.likely_tokens() > tile_tokens:
+        return False
+    # In `moe` a token picks an expert once, so crowding only saves passes. Otherwise one expert
+    # may get them all.
+    if not problem.top_k and not keeps_up_when_crowded(problem, tile_tokens):
+        return False
+    pieces = problem.likely_busy() if problem.top_k else ceil_div(problem.tokens, tile_tokens)
+    is_short = problem.k <= SHORT_K and problem.n >= TILE_ROWS
+    return is_short or _fills_the_sms(pieces, problem.n, target)
+
+
+class NarrowExperts(Narrow, ExpertsKernel[NarrowConfig]):
+    def suits(self, problem: Experts, target: Target) -> bool:
+        return _suits_experts(problem, target, self.configs(problem, target)[0].tile_tokens)
+
+    def configs(self, problem: Experts, target: Target) -> list[NarrowConfig]:
+        is_enough = problem.likely_tokens() <= 8 and keeps_up_when_crowded(problem, 8)
+        tiles = (8, MAX_TOKENS) if is_enough else (MAX_TOKENS, 8)
+        return [_expert_config(problem, target, tile) for tile in tiles]
+
+
+class NarrowRouted(Narrow, RoutedKernel[NarrowConfig]):
+    def suits(self, problem: Experts, target: Target) -> bool:
+        return _suits_experts(problem, target, 8)
+
+    def configs(self, problem: Experts, target: Target) -> list[NarrowConfig]:
+        return [_expert_config(problem, target, 8)]
+
+
+KERNELS = (NarrowLinear(), DecodingGemm(NarrowLinear()), NarrowExperts(), NarrowRouted())
