@@ -54,8 +54,8 @@ class Pipe {
   // For a slot that TMA fills, whose refill could overtake loads that are still queued. `loaded`
   // depends on all of them, and the barrier's address on it, since threadIdx.y is a 0 that the
   // assembler cannot see through. A fence would take up to 3% of the ring's time.
-  __device__ Barrier& empty_barrier_after(uint32_t loaded) {
-    return (&empty_barrier())[loaded & threadIdx.y];
+  __device__ Barrier& empty_barrier_after(uint32_t loaded, uint32_t zero = threadIdx.y) {
+    return (&empty_barrier())[loaded & zero];
   }
 
   __device__ Barrier& empty_barrier() { return empty_barrier(index_); }

@@ -12,7 +12,6 @@
 namespace nvfp4 {
 
 constexpr int kShuffledRun = 64;
-constexpr int kShuffledHalf = kShuffledRun / 2;
 
 __host__ __device__ inline int64_t shuffled_pitch(int64_t k) {
   return ceil_div(k, kShuffledRun) * kShuffledRun;
@@ -23,7 +22,30 @@ __device__ inline int k_of_half(int half, int block) {
   return half / 2 * kShuffledRun + block * kBlockSize + half % 2 * 8;
 }
 
-// Turns those four words' values into the half's 64 bytes.
+// Eight lanes take a run, so that their loads and stores are contiguous. Each writes its `piece` of
+// the row's 16 bytes, and reads the eight values from this k on.
+__device__ inline int k_to_shuffle(int piece) { return k_of_half(piece / 4, piece % 4); }
+
+// Called by whole warps, with those values. A quad transposes its pairs.
+__device__ inline uint4 shuffle_in_quad(uint4 values) {
+  const uint4 own = ShuffledDecoder<FloatType::kBFloat16>::shuffle(values);
+  uint32_t pairs[4] = {own.x, own.y, own.z, own.w};
+#pragma unroll
+  for (int distance = 1; distance <= 2; ++distance) {
+    const bool is_upper = threadIdx.x & distance;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if (low & distance) continue;
+      uint32_t &first = pairs[low], &second = pairs[low + distance];
+      const uint32_t other = __shfl_xor_sync(kWholeWarp, is_upper ? first : second, distance);
+      first = is_upper ? other : first;
+      second = is_upper ? second : other;
+    }
+  }
+  return {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
+// The same within one thread: turns a half's four words into its 64 bytes.
 __device__ inline void shuffle_half(uint4 (&words)[4]) {
   uint4 pairs[4];
 #pragma unroll

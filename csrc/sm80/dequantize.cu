@@ -42,7 +42,7 @@ void check(const DequantizeParams& p) {
 
 template <FloatType kType>
 void launch(const DequantizeParams& p, cudaStream_t stream) {
-  const int64_t ctas = ceil_div(Dequantizer<kType>::Items::threads(p), kDequantizeThreads);
+  const int64_t ctas = ceil_div(Dequantizer<kType>::threads(p), kDequantizeThreads);
   require(ctas <= INT_MAX, "too many values to dequantize at once");
   if (ctas == 0) return;
   if (kType == FloatType::kBFloat16 && !p.global_scales.data && starts_early(ctas)) {
@@ -57,14 +57,13 @@ void launch(const DequantizeParams& p, cudaStream_t stream) {
 template <bool kShuffled>
 void launch_groups(const std::vector<DequantizeParams>& groups, uint4* flags, int flag_count,
                    cudaStream_t stream) {
-  using Items = typename Dequantizer<FloatType::kBFloat16, kShuffled>::Items;
   GroupList<DequantizeParams> list;
   for (const DequantizeParams& p : groups) {
     check(p);
     require(p.type == FloatType::kBFloat16 && !p.global_scales.data,
             "groups are dequantised to bfloat16, with no global scale");
     require(!kShuffled || p.k % kShuffledRun == 0, "to be shuffled, K must be a multiple of 64");
-    list.add(p, ceil_div(Items::threads(p), kDequantizeThreads));
+    list.add(p, ceil_div(Dequantizer<FloatType::kBFloat16>::threads(p), kDequantizeThreads));
   }
   if (list.size() == 0) return;
   const auto launcher =

@@ -1,4 +1,5 @@
-// A thread decodes four times 16 bytes of output, so that its small loads overlap.
+// A thread decodes 16 bytes of output from each of four neighbouring rows, so that a warp's stores
+// are contiguous and its small loads overlap.
 //
 // A short launch is mostly latency, so it may guess: it decodes its input while earlier kernels
 // still run, stores that once they finish, and stores again if a second read finds other bytes.
@@ -16,130 +17,72 @@ namespace nvfp4::sm80 {
 
 constexpr int kDequantizeThreads = 256;
 
-constexpr int kItems = 4;  // of a thread, each 16 bytes of output
-
-// The same k of four neighbouring rows, so that a warp's stores are contiguous.
-template <int kValues>
-class FourRows {
- public:
-  __host__ __device__ static int64_t threads(const DequantizeParams& p) {
-    return p.batches * ceil_div(p.rows, kItems) * (p.k / kValues);
-  }
-
-  __device__ FourRows(const DequantizeParams& p, int64_t thread) : pieces_(p.k / kValues) {
-    const int64_t groups = ceil_div(p.rows, kItems), group = thread / pieces_;
-    k_ = (thread - group * pieces_) * kValues;
-    batch = p.batches == 1 ? 0 : group / groups;
-    first_row_ = (group - batch * groups) * kItems;
-    last_item_ = min(p.rows - first_row_, int64_t{kItems}) - 1;
-    out_ = static_cast<uint4*>(p.out) + (batch * p.rows + first_row_) * pieces_ + k_ / kValues;
-  }
-
-  __device__ int64_t row(int item) const { return first_row_ + min(item, last_item_); }
-  __device__ int k(int) const { return k_; }
-  __device__ static void arrange(uint4 (&)[kItems]) {}
-
-  __device__ void store(const uint4 (&values)[kItems]) const {
-#pragma unroll
-    for (int item = 0; item < kItems; ++item) {
-      if (item <= last_item_) out_[item * pieces_] = values[item];
-    }
-  }
-
-  int64_t batch;
-
- private:
-  uint4* out_;
-  int64_t first_row_;
-  int pieces_;
-  int last_item_;
-  int k_;
-};
-
-// Half a run of one row (common/shuffled_tokens.cuh). K is a whole number of runs.
-class ShuffledHalf {
- public:
-  __host__ __device__ static int64_t threads(const DequantizeParams& p) {
-    return p.batches * p.rows * (p.k / kShuffledHalf);
-  }
-
-  __device__ ShuffledHalf(const DequantizeParams& p, int64_t thread)
-      : out_(static_cast<uint4*>(p.out) + kItems * thread) {
-    const int64_t halves = p.k / kShuffledHalf, row = thread / halves;
-    half_ = thread - row * halves;
-    batch = p.batches == 1 ? 0 : row / p.rows;
-    row_ = row - batch * p.rows;
-  }
-
-  __device__ int64_t row(int) const { return row_; }
-  __device__ int k(int item) const { return k_of_half(half_, item); }
-  __device__ static void arrange(uint4 (&values)[kItems]) { shuffle_half(values); }
-
-  __device__ void store(const uint4 (&values)[kItems]) const {
-#pragma unroll
-    for (int item = 0; item < kItems; ++item) out_[item] = values[item];
-  }
-
-  int64_t batch;
-
- private:
-  uint4* out_;
-  int64_t row_;
-  int half_;
-};
-
+// If kShuffled, K is whole runs of common/shuffled_tokens.cuh, and the output is in that order.
 template <FloatType kType, bool kShuffled = false>
 struct Dequantizer {
+  static constexpr int kRows = 4;
   static constexpr int kValues = kType == FloatType::kFloat32 ? 4 : 8;
-  using Items = std::conditional_t<kShuffled, ShuffledHalf, FourRows<kValues>>;
+
+  __host__ __device__ static int64_t threads(const DequantizeParams& p) {
+    return p.batches * ceil_div(p.rows, kRows) * (p.k / kValues);
+  }
 
   // A guess is in bfloat16, with no global scales.
   template <bool kGuess>
   __device__ static void run(const DequantizeParams& p, int64_t thread) {
-    if (thread >= Items::threads(p)) return;
-    const Items items(p, thread);
-    const auto load = [&](uint32_t (&codes)[kItems], uint32_t (&scales)[kItems]) {
+    // Whole warps shuffle, so the last one's spare lanes repeat a run, and store nothing.
+    const bool is_spare = thread >= threads(p);
+    if (kShuffled ? thread / 32 * 32 >= threads(p) : is_spare) return;
+    if (kShuffled && is_spare) thread %= 8;
+    const int64_t pieces = p.k / kValues, groups = ceil_div(p.rows, kRows), group = thread / pieces;
+    const int piece = thread - group * pieces;
+    const int k = kShuffled ? k_to_shuffle(piece) : piece * kValues;
+    const int64_t batch = p.batches == 1 ? 0 : group / groups;
+    const int64_t first_row = (group - batch * groups) * kRows;
+    const auto load = [&](uint32_t (&codes)[kRows], uint32_t (&scales)[kRows]) {
 #pragma unroll
-      for (int i = 0; i < kItems; ++i) {
-        const uint8_t* code = code_row(p.matrix, items.batch, items.row(i)) + items.k(i) / 2;
-        const uint8_t* scale = scale_row(p.matrix, items.batch, items.row(i)) +
-                               scale_column(p.matrix, items.k(i) / kBlockSize);
-        codes[i] = kGuess ? load_afresh<kValues / 2>(code) : load_bytes<kValues / 2>(code);
-        scales[i] = kGuess ? load_afresh<1>(scale) : load_bytes<1>(scale);
+      for (int r = 0; r < kRows; ++r) {
+        const int64_t row = min(first_row + r, p.rows - 1);
+        const uint8_t* code = code_row(p.matrix, batch, row) + k / 2;
+        const uint8_t* scale =
+            scale_row(p.matrix, batch, row) + scale_column(p.matrix, k / kBlockSize);
+        codes[r] = kGuess ? load_afresh<kValues / 2>(code) : load_bytes<kValues / 2>(code);
+        scales[r] = kGuess ? load_afresh<1>(scale) : load_bytes<1>(scale);
       }
     };
-    uint32_t old_codes[kItems], old_scales[kItems], codes[kItems], scales[kItems];
-    uint4 values[kItems];
+    uint4* out = static_cast<uint4*>(p.out) + (batch * p.rows + first_row) * pieces + piece;
+    const auto is_wanted = [&](int r) { return !is_spare && first_row + r < p.rows; };
+    const auto arranged = [](uint4 values) { return kShuffled ? shuffle_in_quad(values) : values; };
+    uint32_t old_codes[kRows], old_scales[kRows], codes[kRows], scales[kRows];
+    uint4 guesses[kRows];
     if constexpr (kGuess) {
       load(old_codes, old_scales);
 #pragma unroll
-      for (int i = 0; i < kItems; ++i) values[i] = decode_unscaled(old_codes[i], old_scales[i]);
-      Items::arrange(values);
-      finish_first(values);
+      for (int r = 0; r < kRows; ++r)
+        guesses[r] = arranged(decode_unscaled(old_codes[r], old_scales[r]));
+      finish_first(guesses);
     }
     // A CTA's first thread always gets here, so no kernel ends before those ahead of it.
     wait_for_earlier_kernels();
     load(codes, scales);
-    if constexpr (kGuess) {
-      items.store(values);
-      bool differs = false;
+    float global_scales[kRows];
 #pragma unroll
-      for (int i = 0; i < kItems; ++i)
-        differs |= codes[i] != old_codes[i] || scales[i] != old_scales[i];
-      if (!differs) return;
+    for (int r = 0; r < kRows; ++r) {
+      global_scales[r] =
+          kGuess ? 1 : read_scale(p.global_scales, batch, min(first_row + r, p.rows - 1));
+      if (kGuess && is_wanted(r)) out[r * pieces] = guesses[r];
     }
-    float global_scales[kItems];
 #pragma unroll
-    for (int i = 0; i < kItems; ++i)
-      global_scales[i] = kGuess ? 1 : read_scale(p.global_scales, items.batch, items.row(i));
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) values[i] = decode(codes[i], scales[i], global_scales[i]);
-    Items::arrange(values);
-    items.store(values);
+    for (int r = 0; r < kRows; ++r) {
+      const bool stored = kGuess && codes[r] == old_codes[r] && scales[r] == old_scales[r];
+      if (kShuffled ? __all_sync(kWholeWarp, stored) : stored || !is_wanted(r)) continue;
+      const uint4 values = arranged(decode(codes[r], scales[r], global_scales[r]));
+      if (is_wanted(r)) out[r * pieces] = values;
+    }
   }
 
   // The assembler would move this work after the wait, unless a branch needs it.
-  __device__ static void finish_first(const uint4 (&values)[kItems]) {
+  __device__ static void finish_first(const uint4 (&values)[kRows]) {
     uint32_t all = ~0u;
 #pragma unroll
     for (const uint4& four : values) all &= four.x & four.y & four.z & four.w;

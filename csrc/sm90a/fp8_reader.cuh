@@ -20,9 +20,11 @@ class Fp8Reader {
   struct Piece {
     uint4 codes[2];
     uint32_t scales[2][2];
+
+    __device__ uint32_t loaded() const { return codes[0].x | codes[1].x; }
   };
 
-  __device__ explicit Fp8Reader(const Tile& tile) {
+  __device__ void start(const Tile& tile) {
     const int n = tile.problem->params.n;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

@@ -61,6 +61,7 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& we
                                         const Pipe& tokens, Inbox& inbox, float4* received,
                                         bool prefetches = true) {
   Mainloop mainloop(weights, tokens);
+  Reader reader;
   TileWalk walk(schedule);
   int next_size = 0;
   walk.take_while([&](const Tile& tile) {
@@ -79,7 +80,7 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& we
       if (kTokens == kOwnTile && next_size != kSize) return false;
       const TileOutput output(tile);
       float sums[kSize / 2];
-      mainloop.multiply<kSize>(tile, Reader(tile), sums);
+      mainloop.multiply<kSize>(tile, reader, sums);
       const Share share(tile, kSize, !kSpreads<Schedule>);
       if constexpr (kSpreads<Schedule>) {
         if (tile.k_begin > 0) return send_sums(*spread_of(schedule), sums), true;

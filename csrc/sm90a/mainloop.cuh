@@ -4,8 +4,9 @@
 // g + 8, so that its two outputs for a token are neighbours in memory. A step is four wgmmas.
 //
 // A Reader (readers.cuh, fp8_reader.cuh) decides which codes of a step a lane takes. It has kType
-// and kRescale, and is made once a tile. read(stage, step) loads a Piece, decode(piece, fragments)
-// turns that into the step's A, and finish(sums) ends the tile.
+// and kRescale. Between a tile's start(tile) and finish(sums), read(stage, step) loads a Piece, and
+// decode(piece, fragments) turns that into the step's A. A Piece's loaded() depends on all its
+// codes.
 #pragma once
 
 #include "sm90a/tiles.cuh"
@@ -38,13 +39,14 @@ class Mainloop {
   // While the tensor cores work on one step, the next is decoded into other registers, and the
   // one after that is loaded.
   template <int kTokens, class Reader>
-  __device__ void multiply(const Tile& tile, const Reader& reader, float (&sums)[kTokens / 2]) {
+  __device__ void multiply(const Tile& tile, Reader& reader, float (&sums)[kTokens / 2]) {
     constexpr int kSteps = Reader::kType == FloatType::kFloat8 ? kStageSteps / 2 : kStageSteps;
     constexpr int kSlotSteps = steps_per_slot(kTokens);
-    // Into the next stage. A narrow tile lacks the registers, and a second CTA hides its waits.
-    constexpr bool kLooksAhead = kTokens > 16;
+    // Into the next stage. It pays where decoding is the limit, and no second CTA hides the wait.
+    constexpr bool kLooksAhead = kTokens > 16 && kTokens <= 128 && kSteps == kStageSteps;
     constexpr int kGroup = kTokens == 16 ? 2 : 4;     // wgmmas in flight, as registers allow
     constexpr bool kTakesTokensFirst = kTokens > 64;  // each order gains 1 or 2% where it is used
+    reader.start(tile);
 #pragma unroll
     for (float& sum : sums) sum = 0;
     pin(sums);
@@ -56,7 +58,6 @@ class Mainloop {
 #pragma unroll 1
     for (int stages = (tile.k_end - tile.k_begin) / kStageK; stages > 0; --stages) {
       if (!kLooksAhead) next = reader.read(*(stage = take_stage()), 0);
-      Barrier& stage_read = weights_.empty_barrier();
       uint64_t x = 0;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
@@ -69,9 +70,20 @@ class Mainloop {
         const auto piece = next;
         const bool is_last = step + 1 == kSteps;
         if (kTakesTokensFirst) take_tokens();
-        if (is_last) weights_.advance();
-        if (is_last && kLooksAhead && stages > 1) stage = take_stage();
-        if (!is_last || kLooksAhead) next = reader.read(*stage, (step + 1) % kSteps);
+        if (is_last) {
+          Barrier& stage_read = weights_.empty_barrier_after(piece.loaded(), zero_);
+          weights_.advance();
+          const bool more = kLooksAhead && stages > 1;
+          if (more) {
+            stage_read.arrive();
+            stage = take_stage();
+          }
+          // At the end it reads the old stage again, since a branch would cost many moves.
+          if (kLooksAhead) next = reader.read(*stage, 0);
+          if (!more) stage_read.arrive();
+        } else {
+          next = reader.read(*stage, step + 1);
+        }
         Fragments a;
         reader.decode(piece, a);
 #pragma unroll
@@ -88,8 +100,6 @@ class Mainloop {
           wgmma_commit();
           wgmma_wait<1>();
         }
-        // With no fence: wgmma has been given all that is wanted of the stage.
-        if (is_last) stage_read.arrive();
         // Only wgmma reads a slot, so one lane arrives for the warp.
         if (step % kSlotSteps == 0) tokens_.empty_barrier(older_slot).arrive_if(releases);
         releases = is_first_lane_;
@@ -117,6 +127,7 @@ class Mainloop {
   Pipe tokens_;
   const uint32_t first_slot_;
   const uint32_t slot_size_;
+  const uint32_t zero_ = kept(threadIdx.y);
   const bool is_first_lane_ = kept(threadIdx.x % 32) == 0;
 };
 

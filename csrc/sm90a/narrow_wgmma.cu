@@ -22,7 +22,6 @@ struct PieceSchedule {
   static constexpr bool kMayGate = true;
   static constexpr bool kAligned = false;
   static constexpr bool kConsumersPrefetch = false;
-  static constexpr bool kTwoCtasAnSm = true;
   using Shared = Table;
 
   Problem problem;
@@ -31,8 +30,8 @@ struct PieceSchedule {
 
   __device__ void prepare(Table& table) const {
     table.build_early(problem.params, source, problem.tile_tokens, [&] {
-      const int first = first_work<PieceSchedule>();
-      if (threadIdx.x < kConsumers && first < size(table)) prefetch_tile({work(table, first), 0});
+      if (threadIdx.x < kConsumers && blockIdx.x < size(table))
+        prefetch_tile({work(table, blockIdx.x), 0});
       __syncwarp();
     });
   }

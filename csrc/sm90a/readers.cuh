@@ -14,17 +14,18 @@ class StepScales {
     uint32_t rows[2];
   };
 
-  __device__ explicit StepScales(const Tile& tile)
-      : offsets_{kept(scales_in_stage<kAligned>(tile, 0) + threadIdx.x % 4),
-                 kAligned ? offsets_[0] + kScaleBytes
-                          : kept(scales_in_stage<kAligned>(tile, 1) + threadIdx.x % 4)} {}
+  __device__ void start(const Tile& tile) {
+    const auto offset = [&](int r) { return scales_in_stage<kAligned>(tile, r) + threadIdx.x % 4; };
+    offsets_[0] = kept(offset(0));
+    offsets_[1] = kAligned ? offsets_[0] + kScaleBytes : kept(offset(1));
+  }
 
   __device__ Bytes read(const WeightStage& stage, int step) const {
     return {{stage.scales[offsets_[0] + 4 * step], stage.scales[offsets_[1] + 4 * step]}};
   }
 
  private:
-  const int offsets_[2];
+  int offsets_[2];
 };
 
 // For tokens in their natural order, which gives lane t byte t of every word of codes.
@@ -39,13 +40,19 @@ class OrderedReader {
   struct Piece {
     uint4 codes[2][2];  // two blocks of each row, twice
     typename StepScales<kAligned>::Bytes scales;
+
+    __device__ uint32_t loaded() const {
+      return codes[0][0].x | codes[0][1].x | codes[1][0].x | codes[1][1].x;
+    }
   };
 
-  __device__ explicit OrderedReader(const Tile& tile) : scales_(tile) {
+  __device__ OrderedReader() {
 #pragma unroll
     for (int index = 0; index < 8; ++index)
       offsets_[index] = kept((8 * lane_row() + (index ^ lane_row() % 8)) * 16);
   }
+
+  __device__ void start(const Tile& tile) { scales_.start(tile); }
 
   __device__ Piece read(const WeightStage& stage, int step) const {
     Piece piece{{}, scales_.read(stage, step)};
@@ -77,7 +84,7 @@ class OrderedReader {
   __device__ void finish(float (&)[kCount]) const {}
 
  private:
-  const StepScales<kAligned> scales_;
+  StepScales<kAligned> scales_;
   int offsets_[8];  // of the pieces of the lane's first row, in a stage
   const uint32_t own_bytes_ = kept(0x40 + 0x11 * (threadIdx.x % 4));
   const CodeTables tables_ = CodeTables().held();
@@ -96,15 +103,19 @@ class ShuffledReader {
   struct Piece {
     uint2 codes[2];
     typename StepScales<kAligned>::Bytes scales;
+
+    __device__ uint32_t loaded() const { return codes[0].x | codes[1].x; }
   };
 
-  __device__ explicit ShuffledReader(const Tile& tile) : scales_(tile) {
+  __device__ ShuffledReader() {
 #pragma unroll
     for (int i = 0; i < 2 * kStageSteps; ++i) {
       const int row = lane_row() + i % 2, piece = i / 2 * 2 + threadIdx.x % 4 / 2;
       offsets_[i / 2][i % 2] = kept((8 * row + (piece ^ row % 8)) * 16 + threadIdx.x % 2 * 8);
     }
   }
+
+  __device__ void start(const Tile& tile) { scales_.start(tile); }
 
   __device__ Piece read(const WeightStage& stage, int step) const {
     const auto* codes = reinterpret_cast<const uint8_t*>(stage.codes);
@@ -131,7 +142,7 @@ class ShuffledReader {
   __device__ void finish(float (&)[kCount]) const {}
 
  private:
-  const StepScales<kAligned> scales_;
+  StepScales<kAligned> scales_;
   int offsets_[kStageSteps][2];  // of the lane's block of each row, in a stage
 };
 

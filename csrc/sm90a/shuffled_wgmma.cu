@@ -12,34 +12,40 @@ using namespace sm90a;
 
 constexpr int kLargestTile = 128;  // beyond it, the tensor cores hide either way of decoding
 constexpr int kShuffleThreads = 256;
+constexpr int kThreadPieces = 4;
 
-// A thread takes half a run of one token. The first CTA also clears the flags.
+// A thread takes four pieces of 16 bytes, a CTA's width apart. The first CTA also clears the flags.
 __global__ void __launch_bounds__(kShuffleThreads)
-    shuffle_tokens_kernel(const DenseMatrix x, unsigned k, unsigned threads, const Divisor halves,
+    shuffle_tokens_kernel(const DenseMatrix x, int k, unsigned pieces, const Divisor row_pieces,
                           const Divisor tokens, uint4* out, uint4* flags) {
   let_next_kernel_start();
-  const unsigned thread = blockIdx.x * kShuffleThreads + threadIdx.x;
-  unsigned half = thread, token = halves.take_from(half);
-  const unsigned batch = tokens.take_from(token);
-  const auto* row =
-      static_cast<const uint16_t*>(x.data) + batch * x.batch_stride + token * x.row_stride;
-  wait_for_earlier_kernels();
-  uint4 values[4];
+  const unsigned first = blockIdx.x * kThreadPieces * kShuffleThreads + threadIdx.x;
+  const uint16_t* from[kThreadPieces];
 #pragma unroll
-  for (int block = 0; block < 4; ++block) {
-    uint32_t words[4] = {};
-    if (thread < threads && k_of_half(half, block) < k)
-      load_shared_line(words, row + k_of_half(half, block));
-    values[block] = {words[0], words[1], words[2], words[3]};
+  for (int i = 0; i < kThreadPieces; ++i) {
+    unsigned piece = first + i * kShuffleThreads;
+    const bool exists = piece < pieces;
+    unsigned token = row_pieces.take_from(piece);
+    const unsigned batch = tokens.take_from(token);
+    const auto* row =
+        static_cast<const uint16_t*>(x.data) + batch * x.batch_stride + token * x.row_stride;
+    from[i] = exists && k_to_shuffle(piece) < k ? row + k_to_shuffle(piece) : nullptr;
+  }
+  wait_for_earlier_kernels();
+  uint32_t words[kThreadPieces][4] = {};
+#pragma unroll
+  for (int i = 0; i < kThreadPieces; ++i) {
+    if (from[i]) load_once(words[i], from[i]);
   }
   if (blockIdx.x == 0) {
     for (int i = threadIdx.x; i < kSpreadFlagBytes / sizeof(uint4); i += kShuffleThreads)
       flags[i] = {};
   }
-  if (thread >= threads) return;
-  shuffle_half(values);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) out[4 * int64_t(thread) + i] = values[i];
+  for (int i = 0; i < kThreadPieces; ++i) {
+    const uint4 values = shuffle_in_quad({words[i][0], words[i][1], words[i][2], words[i][3]});
+    if (first + i * kShuffleThreads < pieces) out[first + i * kShuffleThreads] = values;
+  }
 }
 
 // The copy of x follows the sums in the workspace.
@@ -47,8 +53,8 @@ void launch_layer(const LinearParams& params, const Call& call) {
   const GroupedWgmmaConfig config{call.config<1>()[0], call.workspace, call.workspace_bytes};
   const int sms = current_device().sm_count;
   const int64_t sum_bytes = spread_bytes(config.tile_tokens, sms), pitch = shuffled_pitch(params.k),
-                halves = params.batches * params.tokens * pitch / kShuffledHalf;
-  require(halves <= 1 << 30 && call.workspace_bytes >= sum_bytes + 2 * kShuffledHalf * halves,
+                pieces = params.batches * params.tokens * pitch / 8;
+  require(pieces <= 1 << 30 && call.workspace_bytes >= sum_bytes + 16 * pieces,
           "the workspace is too small");
   auto* flags = static_cast<uint4*>(call.workspace);
   uint4* shuffled = flags + sum_bytes / sizeof(uint4);
@@ -60,9 +66,8 @@ void launch_layer(const LinearParams& params, const Call& call) {
   const int idle = sms % TileOrder(problem).works();
   const SpreadSchedule schedule(problem, idle <= sms / 32 ? sms - idle : sms, config);
   launch_dependent<shuffle_tokens_kernel>(
-      thin_shape(ceil_div(halves, kShuffleThreads), kShuffleThreads), call.stream, params.x,
-      unsigned(p.k), unsigned(halves), Divisor(pitch / kShuffledHalf), Divisor(p.tokens), shuffled,
-      flags);
+      thin_shape(ceil_div(pieces, kThreadPieces * kShuffleThreads), kShuffleThreads), call.stream,
+      params.x, int(p.k), unsigned(pieces), Divisor(pitch / 8), Divisor(p.tokens), shuffled, flags);
   launch_schedule<ShuffledReader, kLargestTile>(schedule, schedule.spread.ctas, tile, call.stream);
 }
 

@@ -37,20 +37,6 @@ __device__ const Spread* spread_of(const Schedule& schedule) {
     return nullptr;
 }
 
-template <class Schedule, class = void>
-constexpr bool kSharesSms = false;
-template <class Schedule>
-constexpr bool kSharesSms<Schedule, std::void_t<decltype(Schedule::kTwoCtasAnSm)>> = true;
-
-// Two CTAs of an SM tend to be neighbours, or half the grid apart. One of them gets a Work of the
-// first half, so that a last round that is not full reaches as many SMs as it can.
-template <class Schedule>
-__device__ int first_work() {
-  if (!kSharesSms<Schedule> || gridDim.x % 4 != 0) return blockIdx.x;
-  const unsigned half = gridDim.x / 2;
-  return (blockIdx.x + (blockIdx.x >= half)) % 2 * half + blockIdx.x / 2;
-}
-
 // This CTA's tiles.
 template <class Schedule>
 class TileWalk {
@@ -94,7 +80,7 @@ class TileWalk {
 
   const Schedule& schedule_;
   int size_;
-  int index_ = first_work<Schedule>();
+  int index_ = blockIdx.x;
   int step_ = gridDim.x;
 };
 

@@ -35,8 +35,8 @@ def _is_faster(problem: Mixture, target: Target) -> bool:
     """It reads an expert again for each of its tokens, which the saved set-up has to pay for."""
     first, second = problem.first, problem.second
     values = first.n * first.k + second.n * second.k
-    # Where K is short, only Hopper's narrow tiles come near a pure read.
-    slowdown = 1.05 if second.k >= 512 or target.wgmma else 1.7
+    # The other kernels fall well short of a pure read where K is short.
+    slowdown = 1.05 if second.k >= 512 else 1.3 if target.wgmma else 1.7
     return first.tokens * values <= slowdown * first.likely_busy() * values + SET_UP_VALUES
 
 

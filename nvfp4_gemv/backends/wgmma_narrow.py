@@ -15,6 +15,7 @@ from .wgmma_costs import STAGE_K, TILE_ROWS
 
 SHORT_K = 1536  # up to here, the ring spends much of its time on the ends of panels
 MAX_TOKENS = 16
+MAX_UNROUTED_TOKENS = 64  # of all the experts, where nothing says how they are shared out
 
 
 class NarrowConfig(NamedTuple):
@@ -63,13 +64,12 @@ def _expert_config(problem: Experts, target: Target, tile_tokens: int) -> Narrow
 def _suits_experts(problem: Experts, target: Target, tile_tokens: int) -> bool:
     if problem.likely_tokens() > tile_tokens:
         return False
-    # In `moe` a token picks an expert once, so crowding only saves passes. Otherwise one expert
-    # may get them all.
-    if not problem.top_k and not keeps_up_when_crowded(problem, tile_tokens):
-        return False
-    pieces = problem.likely_busy() if problem.top_k else ceil_div(problem.tokens, tile_tokens)
     is_short = problem.k <= SHORT_K and problem.n >= TILE_ROWS
-    return is_short or _fills_the_sms(pieces, problem.n, target)
+    if problem.top_k:  # a token picks an expert once, so crowding only saves passes
+        return is_short or _fills_the_sms(problem.likely_busy(), problem.n, target)
+    # One expert may get all the tokens.
+    is_few = problem.tokens <= MAX_UNROUTED_TOKENS and keeps_up_when_crowded(problem, tile_tokens)
+    return is_few and (is_short or _fills_the_sms(1, problem.n, target))
 
 
 class NarrowExperts(Narrow, ExpertsKernel[NarrowConfig]):
