@@ -85,6 +85,13 @@ def test_wgmma_runs_in_the_background():
         assert len(re.findall("[HQ]GMMA.*gsb0", code)) == groups * steps * loops
 
 
+def test_wgmma_finds_its_descriptors_in_uniform_registers():
+    """Moving each there from a lane's registers costs a twentieth of the time."""
+    for code in kernels_named("90a", "wgmma_kernel"):
+        moves = re.findall(r"GMMA.*\n(?:(?!.*GMMA).*\n){0,3}?.*R2UR", code)
+        assert len(moves) < len(re.findall("[HQ]GMMA", code)) / 4
+
+
 @pytest.mark.parametrize("arch", ["100f", "120f"])
 def test_blackwell_converts_e2m1_in_hardware(arch):
     for code in kernels_named(arch, "gemv_portable_kernel") + kernels_named(

@@ -117,7 +117,9 @@ class Mainloop {
   }
 
   __device__ uint64_t take_slot() {
-    const uint64_t descriptor = swizzled_descriptor(first_slot_ + tokens_.index() * slot_size_);
+    // Without the shuffle, the experts' kernel makes every descriptor in a lane's own registers.
+    const uint32_t start = __shfl_sync(kWholeWarp, first_slot_ + tokens_.index() * slot_size_, 0);
+    const uint64_t descriptor = swizzled_descriptor(start);
     tokens_.wait_until_full();
     tokens_.advance();
     return descriptor;
