@@ -204,6 +204,8 @@ def test_tokens_are_shuffled_only_where_the_weight_pays_for_the_launch():
         return getattr(choose(Linear(*sizes), gpu(9)).config, "shuffled", False)
 
     assert shuffles(64, 28672, 4096) and shuffles(128, 8192, 28672)
+    # A GPU test needs these two, and would be skipped without them.
+    assert shuffles(40, 28672, 8192) and shuffles(128, 28672, 8192)
     assert not any((shuffles(64, 4096, 14336), shuffles(256, 28672, 4096)))
 
 

@@ -91,7 +91,7 @@ class OrderedReader {
 };
 
 // For tokens in the order of common/shuffled_tokens.cuh. Lane t takes all of a step's block t,
-// which saves a quarter of the instructions.
+// which saves a fifth of the instructions.
 template <FloatType kTokenType, bool kAligned>
 class ShuffledReader {
   using Decoder = ShuffledDecoder<kTokenType>;
