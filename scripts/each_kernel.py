@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from nvfp4_gemv.backends import block_scaled, portable, slices
+from nvfp4_gemv.backends import block_scaled, portable, slices, wgmma
 from nvfp4_gemv.backends.portable_tiles import FLAG_BYTES, TileConfig
 from nvfp4_gemv.backends.target import target_of
 from nvfp4_gemv.testing.cases import CASES, PRODUCTS, Scope, kernels_to_check
@@ -25,13 +25,20 @@ from nvfp4_gemv.testing.configs import in_each_config
 EVERY = 3
 GPU = torch.device("cuda")
 fresh_workspace = portable.new_workspace
+fresh_spread_workspace = wgmma.new_workspace
 
 
 def workspace_with_known_flags(config: TileConfig, beside: torch.Tensor) -> torch.Tensor | None:
-    """The portable kernel may poll flags that nothing has written yet, and initcheck objects."""
+    """Kernels may poll flags that nothing has written yet, and initcheck objects."""
     workspace = fresh_workspace(config, beside)
     if workspace is not None:
         workspace[: config.ctas * FLAG_BYTES] = 0xFF
+    return workspace
+
+
+def spread_workspace(config: wgmma.TileConfig, beside: torch.Tensor, more: int = 0) -> torch.Tensor:
+    workspace = fresh_spread_workspace(config, beside, more)
+    workspace[: wgmma.SPREAD_FLAG_BYTES] = 0xFF
     return workspace
 
 
@@ -74,6 +81,7 @@ def errors_of(op: str, kernel: str) -> Iterator[float]:
 
 def main(ops: list[str]) -> int:
     portable.new_workspace = workspace_with_known_flags
+    wgmma.new_workspace = spread_workspace
     slices.new_scratch = scratch_of_nans
     block_scaled.new_split_workspace = split_workspace
     torch.mm = torch._scaled_mm = product_on_the_cpu  # type: ignore[assignment]

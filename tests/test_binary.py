@@ -81,8 +81,7 @@ def test_wgmma_runs_in_the_background():
         loops = len(set(re.findall(r"GMMA\.(\w+)", code)))  # one for each size of tile
         steps = 2 if "QGMMA" in code else 4  # FP8's take twice the k
         assert len(re.findall("[HQ]GMMA", code)) == 4 * steps * loops > 0
-        groups = 2 if "GMMA.64x16x" in code else 1  # of a step
-        assert len(re.findall("[HQ]GMMA.*gsb0", code)) == groups * steps * loops
+        assert len(re.findall("[HQ]GMMA.*gsb0", code)) == steps * loops
 
 
 def test_wgmma_finds_its_descriptors_in_uniform_registers():

@@ -143,7 +143,7 @@ def test_the_ring_splits_k_only_for_few_rows():
     ("major", "few", "many"),
     [
         (8, "portable", "portable"),
-        (9, "ring", "wgmma"),
+        (9, "wgmma_narrow", "wgmma"),
         (10, "ring", "portable"),
         (12, "ring", "portable"),
     ],
@@ -154,7 +154,8 @@ def test_linear_for_each_gpu(major, few, many):
 
     assert (name(16, 4096), name(17, 4096)) == (few, many)
     assert (name(16, 4128), name(100, 4128)) == (few, many)
-    assert (name(16, 4112), name(100, 4112)) == ("portable", many)
+    assert (name(4, 4112), name(100, 4112)) == ("portable", many)
+    assert name(16, 4112) == few.replace("ring", "portable")
 
 
 @pytest.mark.parametrize(
@@ -162,16 +163,16 @@ def test_linear_for_each_gpu(major, few, many):
     [
         (1, 512, 8192, "ring"),
         (1, 3072, 384, "portable"),
-        (8, 8192, 256, "wgmma"),
+        (8, 8192, 256, "wgmma_narrow"),
         (16, 64, 2048, "portable"),
-        (16, 2048, 8192, "wgmma"),
+        (16, 2048, 8192, "wgmma_narrow"),
         (16, 896, 29568, "ring"),
         (32, 128, 8192, "portable"),
         (32, 1024, 4096, "wgmma"),
         (2048, 64, 4096, "portable"),
     ],
 )
-def test_small_layers_take_the_kernel_that_was_fastest_on_an_h100(tokens, n, k, kernel):
+def test_small_layers_take_the_kernel_that_was_fastest_on_hopper(tokens, n, k, kernel):
     assert name_for(Linear(tokens, n, k), gpu(9)) == kernel
 
 
@@ -218,16 +219,24 @@ def test_tokens_are_shuffled_only_where_the_weight_pays_for_the_launch():
         (Experts(256, 1536, 2048, 128, top_k=8), "wgmma_narrow"),
         (Experts(256, 32, 4096, 128, top_k=8), "ring"),  # its tiles would be mostly empty
         (Experts(8, 2048, 768, 128), "wgmma_narrow"),
-        (Experts(8, 2048, 7168, 64), "ring"),  # one expert may have them all
+        (Experts(32, 2048, 7168, 64), "ring"),  # one expert may have them all
+        (Experts(8, 2048, 7168, 64), "ring_direct"),
+        (Linear(16, 8191, 3696), "portable"),  # TMA takes such rows only in pairs
+        (Linear(16, 8192, 3696), "wgmma_narrow"),
     ],
 )
 def test_narrow_tiles_need_short_rows_or_enough_of_them(problem, kernel):
     assert name_for(problem, gpu(9)) == kernel
 
 
+def test_narrow_tiles_split_k_as_far_as_clusters_fit():
+    shapes = ((1024, 8192), (4096, 4096), (8192, 28672), (28672, 4096))
+    assert [choose(Linear(16, *x), gpu(9)).config.splits for x in shapes] == [8, 3, 2, 1]
+
+
 def test_the_token_ring_splits_k_to_even_out_long_rows():
     shapes = ((3584, 18944), (3584, 3584), (4096, 14336))
-    assert [choose(Linear(8, *x), gpu(9)).config.splits for x in shapes] == [2, 1, 1]
+    assert [choose(Linear(8, *x), gpu(9), "ring").config.splits for x in shapes] == [2, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -308,7 +317,7 @@ def test_experts_leave_the_ring_where_one_busy_expert_would_make_it_slow():
     def chosen(*sizes):
         return str(choose(Experts(*sizes), gpu(9)))
 
-    assert chosen(8, 1536, 2048, 128).startswith("ring(")
+    assert chosen(32, 1536, 2048, 128).startswith("ring(")
     for sizes in ((1024, 1536, 2048, 128), (2048, 7168, 256, 256), (128, 14336, 4096, 64)):
         assert chosen(*sizes) == "wgmma(tile_tokens=0)"
 

@@ -40,7 +40,7 @@ def layer(device, counts, n, k, dtype=torch.bfloat16, spare=0):
     ids=lambda counts: f"{len(counts)}-experts-{sum(counts)}-tokens",
 )
 def test_matches_float64(experts_backend, counts, dtype):
-    for n, k in ((7, 80), (160, 64), (45, 2112), (152, 352)):
+    for n, k in ((7, 80), (160, 64), (45, 2112), (152, 352), (130, 304)):
         if experts_backend.takes(k, 1, n, len(counts)) and len(counts) * n * k < 2e7:
             x, weight, offsets = layer(experts_backend.device, counts, n, k, dtype, spare=3)
             expected = exact_experts(x, weight, offsets)
@@ -77,6 +77,14 @@ def test_offsets_that_fall_or_overrun(experts_backend, given, meant):
     x, weight, _ = layer(experts_backend.device, (8, 0, 0), 24, 64)
     result = experts_backend(x, weight, int32(given, x.device))
     assert_accurate(result, exact_experts(x, weight, int32(meant, x.device)))
+
+
+def test_offsets_that_fall_among_hundreds_of_experts(experts_backend):
+    x, weight, _ = layer(experts_backend.device, (12,) + (0,) * 599, 24, 64)
+    given = torch.zeros(600, dtype=torch.int32, device=x.device)
+    given[[7, 40, 41, 300, 310, 599]] = int32((2, 1, 5, 3, 9, 11), x.device)
+    expected = exact_experts(x, weight, given.cummax(0).values)
+    assert_accurate(experts_backend(x, weight, given), expected)
 
 
 @pytest.mark.parametrize("counts", [(0, 3, 0, 1), (70, 0, 13)])

@@ -9,7 +9,7 @@ from support import assert_accurate, assert_same_bits_over_runs, copy_late
 import nvfp4_gemv as nv
 from nvfp4_gemv.backends.native import launch_layer
 from nvfp4_gemv.backends.target import target_of
-from nvfp4_gemv.backends.wgmma import workspace_bytes
+from nvfp4_gemv.backends.wgmma import SPREAD_FLAG_BYTES, workspace_bytes
 from nvfp4_gemv.backends.wgmma_costs import LARGEST_SHUFFLED_TILE, TILE_TOKENS, candidates
 from nvfp4_gemv.core.epilogue import Epilogue
 from nvfp4_gemv.core.operands import Layer, Matrix
@@ -64,7 +64,8 @@ def test_every_wgmma_configuration(tile_tokens, dtype):
 def test_every_narrow_configuration(tokens, dtype):
     if "wgmma_narrow" not in nv.kernels("linear", "cuda"):
         pytest.skip("needs Hopper")
-    for n, k in ((40_000, 2048), (385, 2096)):
+    # At an odd multiple of 16, TMA takes rows in pairs if they are even in number.
+    for n, k in ((40_000, 2048), (385, 2096), (386, 2096)):
         x, weight = random_values((tokens, k), dtype, "cuda"), random_weight((n, k), "cuda")
         expected = exact_linear(x, weight)
         for config in itertools.product((8, 16), range(1, 9), (1, 2)):
@@ -90,6 +91,8 @@ def test_every_spread_tile_over_a_dirty_workspace(tile_tokens, dtype):
         launch_layer(name, layer, (tile_tokens,), buffer[:size])
         assert_accurate(out, exact_linear(x, weight))
         assert (buffer[size:] == 0xFF).all()
+        # The flags that were raised are lowered, for whoever gets the workspace next.
+        assert buffer[:SPREAD_FLAG_BYTES].view(torch.int64).unique().tolist() == [-1, 0]
         with pytest.raises((ValueError, RuntimeError), match="the workspace is too small"):
             launch_layer(name, layer, (tile_tokens,), buffer[:8192])
 

@@ -30,15 +30,14 @@ void dequantize_rows(Tensor codes, Tensor scales, std::optional<Tensor> global_s
   dequantize(dequantize_params(codes, scales, global_scales, out), scope.stream());
 }
 
-void dequantize_many(Tensors codes, Tensors scales, Tensors out, MaybeTensor flags, bool shuffled) {
+void dequantize_many(Tensors codes, Tensors scales, Tensors out, bool shuffled) {
   std::vector<DequantizeParams> groups;
   for (size_t i = 0; i < codes.size(); ++i) {
-    require_same_device(codes[i], flags.value_or(codes[0]));
+    require_same_device(codes[i], codes[0]);
     groups.push_back(dequantize_params(codes[i], scales.at(i), {}, out.at(i)));
   }
   const LaunchScope scope(codes.at(0));
-  dequantize_groups(groups, flags ? flags->mutable_data_ptr() : nullptr,
-                    flags ? compact_bytes(*flags) : 0, scope.stream(), shuffled);
+  dequantize_groups(groups, scope.stream(), shuffled);
 }
 
 LinearScales linear_scales(const Tensor& linear, const Tensor& blocked) {
@@ -71,8 +70,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def(
       "dequantize_rows(Tensor codes, Tensor scales, Tensor? global_scales, Tensor(a!) out) -> ()");
   m.def(
-      "dequantize_groups(Tensor[] codes, Tensor[] scales, Tensor(a!)[] out, Tensor(b!)? flags, "
-      "bool shuffled=False) -> ()");
+      "dequantize_groups(Tensor[] codes, Tensor[] scales, Tensor(a!)[] out, bool shuffled) -> ()");
   m.def("block_scales(Tensor linear, Tensor(a!) blocked) -> ()");
   m.def("unblock_scales(Tensor blocked, Tensor(a!) linear) -> ()");
 }

@@ -37,10 +37,11 @@ __device__ inline int scale_skew(const Fp4Matrix& matrix, int batch, int row) {
 
 // What a matrix's alignment allows its copies. A K that is no multiple of 64 spoils it.
 struct CopyForms {
-  bool wide_codes;     // 16 bytes at a time, and not just 8
-  bool wide_scales;    // 16 of a row at a time, and not just a word
-  bool loose_scales;   // a row's may start or end within a word
-  bool skewed_scales;  // and may start there, being linear
+  bool wide_codes;            // 16 bytes at a time, and not just 8
+  bool wide_scales;           // 16 of a row at a time, and not just a word
+  bool loose_scales;          // a row's may start or end within a word
+  bool skewed_scales;         // and may start there, being linear
+  bool paired_codes = false;  // not wide, but mapped two rows at a time (sm90a/tiles.cuh)
 
   CopyForms() = default;
 
@@ -62,6 +63,7 @@ struct CopyForms {
     skewed_scales = loose_scales && linear;
   }
 
+  __host__ __device__ bool maps_codes() const { return wide_codes | paired_codes; }
   bool is_aligned() const { return wide_codes && !loose_scales; }
 };
 

@@ -38,11 +38,13 @@ inline decltype(&cuTensorMapEncodeTiled) tensor_map_encoder() {
 
 // The map has the rows' true width, so whatever a box covers past an edge arrives as zeros.
 inline CUtensorMap make_tensor_map(const WordRows& source, int box_bytes, int box_rows,
-                                   CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE) {
+                                   CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE,
+                                   int box_batches = 1) {
   const cuuint64_t extents[] = {cuuint64_t(source.row_bytes / kWordBytes), cuuint64_t(source.rows),
                                 cuuint64_t(source.batches)};
   const cuuint64_t strides[] = {cuuint64_t(source.row_stride), cuuint64_t(source.batch_stride)};
-  const cuuint32_t box[] = {cuuint32_t(box_bytes / kWordBytes), cuuint32_t(box_rows), 1};
+  const cuuint32_t box[] = {cuuint32_t(box_bytes / kWordBytes), cuuint32_t(box_rows),
+                            cuuint32_t(box_batches)};
   const cuuint32_t steps[] = {1, 1, 1};
   CUtensorMap map;
   encode_tensor_map(tensor_map_encoder(), &map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3,

@@ -27,10 +27,10 @@ struct DequantizeParams {
 
 void dequantize(const DequantizeParams& params, cudaStream_t stream);
 
-// Up to kMaxGroups matrices to bfloat16, in one launch. It also zeroes the next kernel's flags.
+// Up to kMaxGroups matrices to bfloat16, in one launch.
 // If `shuffled`, k is in the order of common/shuffled_tokens.cuh.
-void dequantize_groups(const std::vector<DequantizeParams>& groups, void* flags, int64_t flag_bytes,
-                       cudaStream_t stream, bool shuffled = false);
+void dequantize_groups(const std::vector<DequantizeParams>& groups, cudaStream_t stream,
+                       bool shuffled = false);
 
 // Linear scales with any strides, in bytes.
 struct LinearScales {

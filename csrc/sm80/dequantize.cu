@@ -21,17 +21,12 @@ __global__ void __launch_bounds__(kDequantizeThreads, kGuess ? 4 : 5)
 
 template <bool kGuess, bool kShuffled>
 __global__ void __launch_bounds__(kDequantizeThreads, kGuess ? 4 : 5)
-    dequantize_groups_kernel(const __grid_constant__ GroupList<DequantizeParams> list, uint4* flags,
-                             int flag_count) {
+    dequantize_groups_kernel(const __grid_constant__ GroupList<DequantizeParams> list) {
   let_next_kernel_start();
   int cta = blockIdx.x;
   const DequantizeParams& p = list.find(cta);
   Dequantizer<FloatType::kBFloat16, kShuffled>::template run<kGuess>(
       p, int64_t(cta) * kDequantizeThreads + threadIdx.x);
-  if (blockIdx.x > 0) return;
-  wait_for_earlier_kernels();
-#pragma unroll 1
-  for (int i = threadIdx.x; i < flag_count; i += kDequantizeThreads) flags[i] = {};
 }
 
 void check(const DequantizeParams& p) {
@@ -55,8 +50,7 @@ void launch(const DequantizeParams& p, cudaStream_t stream) {
 }
 
 template <bool kShuffled>
-void launch_groups(const std::vector<DequantizeParams>& groups, uint4* flags, int flag_count,
-                   cudaStream_t stream) {
+void launch_groups(const std::vector<DequantizeParams>& groups, cudaStream_t stream) {
   GroupList<DequantizeParams> list;
   for (const DequantizeParams& p : groups) {
     check(p);
@@ -68,10 +62,9 @@ void launch_groups(const std::vector<DequantizeParams>& groups, uint4* flags, in
   if (list.size() == 0) return;
   const auto launcher =
       starts_early(list.size())
-          ? launch_dependent<dequantize_groups_kernel<true, kShuffled>, decltype(list), uint4*, int>
-          : launch_dependent<dequantize_groups_kernel<false, kShuffled>, decltype(list), uint4*,
-                             int>;
-  launcher(thin_shape(list.size(), kDequantizeThreads), stream, list, flags, flag_count);
+          ? launch_dependent<dequantize_groups_kernel<true, kShuffled>, decltype(list)>
+          : launch_dependent<dequantize_groups_kernel<false, kShuffled>, decltype(list)>;
+  launcher(thin_shape(list.size(), kDequantizeThreads), stream, list);
 }
 
 }  // namespace
@@ -83,11 +76,10 @@ void dequantize(const DequantizeParams& p, cudaStream_t stream) {
   launch<FloatType::kBFloat16>(p, stream);
 }
 
-void dequantize_groups(const std::vector<DequantizeParams>& groups, void* flags, int64_t flag_bytes,
-                       cudaStream_t stream, bool shuffled) {
-  require(aligned_to(16, flags, flag_bytes) && flag_bytes <= INT_MAX, "flags come in 16 bytes");
+void dequantize_groups(const std::vector<DequantizeParams>& groups, cudaStream_t stream,
+                       bool shuffled) {
   const auto launcher = shuffled ? launch_groups<true> : launch_groups<false>;
-  launcher(groups, static_cast<uint4*>(flags), flag_bytes / 16, stream);
+  launcher(groups, stream);
 }
 
 }  // namespace nvfp4

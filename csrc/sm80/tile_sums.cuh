@@ -2,6 +2,7 @@
 // add in a fixed order, so the bits never vary.
 #pragma once
 
+#include "common/flags.cuh"
 #include "sm80/linear_portable.h"
 #include "sm80/tile_stages.cuh"
 
@@ -55,15 +56,11 @@ struct TileSums {
 };
 
 // Each warp of a sender leaves its sums in L2 and raises a flag, for its like in the owner.
-//
-// Clearing the flags first would cost a launch. So a raised flag is 64 bits that no arithmetic
-// makes, which fresh memory will not hold, and the owner lowers it again.
 template <class Shape>
 class Handoff {
   using Sums = TileSums<Shape>;
-  static constexpr uint64_t kRaised = 0x7FA3'5C91'FF96'E24D;  // two signalling NaNs
   static constexpr int kWarps = Shape::kOwners / 32;
-  static_assert(kWarps * sizeof(kRaised) <= kPortableFlagBytes);
+  static_assert(kWarps * sizeof(Flag) <= kPortableFlagBytes);
 
  public:
   static constexpr int kBytesPerCta = kPortableFlagBytes + Shape::kTokens * Shape::kRows * 4;
@@ -76,10 +73,7 @@ class Handoff {
       if (Sums::is_used(i, tokens)) __stcg(slot(own_place()) + i * Shape::kOwners, sums.quad(i));
     }
     __syncwarp();
-    if (threadIdx.x % 32 == 0) {
-      asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag(own_place())), "l"(kRaised)
-                   : "memory");
-    }
+    if (threadIdx.x % 32 == 0) flag(own_place()).raise();
   }
 
   // From the CTAs after this one whose runs start within `stages_left` of its end.
@@ -91,7 +85,10 @@ class Handoff {
       // A look takes a trip to L2, so each lane looks at another sender.
       const int place = first + threadIdx.x % 32;
       const bool sends = place < gridDim.x && shares.start(place) < tile_end;
-      if (sends) take_flag(flag(place));
+      if (sends) {
+        while (!flag(place).is_raised()) continue;
+        flag(place).lower();
+      }
       const int senders = __popc(__ballot_sync(kWholeWarp, sends));
       __syncwarp();
       add_parts(sums, tokens, first, first + senders);
@@ -99,21 +96,13 @@ class Handoff {
   }
 
  private:
-  __device__ uint64_t* flag(int place) const {
-    return reinterpret_cast<uint64_t*>(workspace_ + place * kPortableFlagBytes) + threadIdx.x / 32;
+  __device__ Flag& flag(int place) const {
+    return reinterpret_cast<Flag*>(workspace_ + place * kPortableFlagBytes)[threadIdx.x / 32];
   }
 
   __device__ float4* slot(int place) const {
     return reinterpret_cast<float4*>(workspace_ + gridDim.x * kPortableFlagBytes) +
            place * Sums::kQuads * Shape::kOwners + threadIdx.x;
-  }
-
-  __device__ static void take_flag(uint64_t* flag) {
-    uint64_t seen;
-    do {
-      asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
-    } while (seen != kRaised);
-    __stcg(reinterpret_cast<unsigned long long*>(flag), 0);
   }
 
   // As many loads are in flight as registers allow.

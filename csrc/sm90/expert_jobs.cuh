@@ -70,26 +70,22 @@ class ExpertJobs {
   int turn_ = 0;
 };
 
-// For one token tile, this leaves registers for two CTAs of eight consumer warps.
-template <int kTokenTiles>
-constexpr int kThreadBound = kTokenTiles == 1 ? 2 * 32 * (8 + 4) : kMaxThreads + kFactorThreads;
-
-// Builds the table from `routing`, and prefetches this CTA's first panel.
-template <class Jobs, class Table, class Routing>
-__device__ Jobs started(Jobs jobs, Table& table, const Routing& routing, const Source& source,
-                        const LinearParams& p, const Layout& layout) {
+// The whole kernel. The table lies just ahead of the stages, and is built from `routing`.
+template <FloatType kType, int kTokenTiles, class Jobs, class Table, class Routing>
+__device__ void multiply_experts(const Source& source, const LinearParams& p, const Layout& layout,
+                                 const Routing& routing) {
+  extern __shared__ __align__(128) uint8_t shared[];
+  let_next_kernel_start();
+  const TokenRing<kType, kTokenTiles> ring(source, layout, shared);
+  auto& table = *(reinterpret_cast<Listing<Table>*>(shared + source.stages_offset) - 1);
+  Jobs jobs(table, layout.tokens);
   if (threadIdx.x == 0) prefetch_map(source.codes);
   table.build_early(p, routing, layout.tokens, [&] {
     jobs.start(source, [&](const Job& first) { prefetch_start(source, first, kPrefetchStages); });
     __syncwarp();
   });
-  return jobs;
-}
-
-// It lies just ahead of the stages.
-template <class Table>
-__device__ Listing<Table>& table_in(uint8_t* shared, const Source& source) {
-  return *(reinterpret_cast<Listing<Table>*>(shared + source.stages_offset) - 1);
+  __syncthreads();
+  ring.run(p, jobs);
 }
 
 struct ExpertLaunch : Launch {

@@ -11,13 +11,9 @@ __global__ void __launch_bounds__(kThreadBound<kTokenTiles>, 1)
     experts_ring_kernel(const __grid_constant__ Source source,
                         const __grid_constant__ ExpertParams params,
                         const __grid_constant__ Layout layout) {
-  extern __shared__ __align__(128) uint8_t shared[];
   ExpertTable::prefetch(params.linear, params.offsets);
-  auto& table = table_in<ExpertTable>(shared, source);
-  multiply_tokens<kType, kTokenTiles, false, false>(source, params.linear, layout, shared, [&] {
-    return started(ExpertJobs(table, layout.tokens), table, params.offsets, source, params.linear,
-                   layout);
-  });
+  multiply_experts<kType, kTokenTiles, ExpertJobs, ExpertTable>(source, params.linear, layout,
+                                                                params.offsets);
 }
 
 template <FloatType kType>

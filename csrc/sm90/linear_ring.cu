@@ -22,9 +22,14 @@ __global__ void __launch_bounds__(kMaxThreads + kFactorThreads, 1)
                        const __grid_constant__ LinearParams params,
                        const __grid_constant__ Layout layout) {
   extern __shared__ __align__(128) uint8_t shared[];
-  multiply_tokens<kType, kTokenTiles, kCluster, true>(source, params, layout, shared, [&] {
-    return DenseJobs{Panels(source.partition), layout.tokens};
-  });
+  let_next_kernel_start();
+  const DenseJobs jobs{Panels(source.partition), layout.tokens};
+  if (is_consumer(source) && layout.prefetches_first)
+    prefetch_start(source, jobs.peek(), kPrefetchStages);
+  __syncwarp();
+  const TokenRing<kType, kTokenTiles, kCluster> ring(source, layout, shared);
+  __syncthreads();
+  ring.run(params, jobs, !layout.prefetches_first);
 }
 
 template <FloatType kType, int kTokenTiles>
@@ -61,6 +66,8 @@ void linear_ring(const LinearParams& p, const LinearRingConfig& config, cudaStre
   // The two CTAs of a pair have to want the same tokens, the same number of times.
   layout.paired = config.share_tokens && current_device().major < 12 && ring.splits == 1 &&
                   launch.shape.grid.x % 2 == 0 && partition.batch_panels % 2 == 0;
+  const int64_t cta_values = p.batches * p.n * p.k / (workers_of(ring) * ring.splits);
+  layout.prefetches_first = p.tokens <= 4 && cta_values >= 3 * kStageRows * kMaxSlabK;
   if (layout.paired) launch.shape.cluster = 2;
   const auto launcher = p.x.type == FloatType::kFloat16
                             ? launcher_for<FloatType::kFloat16>(p.tokens)

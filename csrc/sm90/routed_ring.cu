@@ -26,14 +26,10 @@ __global__ void __launch_bounds__(kThreadBound<1>, 1)
     routed_ring_kernel(const __grid_constant__ Source source,
                        const __grid_constant__ RoutedParams params,
                        const __grid_constant__ Layout layout) {
-  extern __shared__ __align__(128) uint8_t shared[];
   if (threadIdx.x * (8 >> params.routing.wide_ids) < params.linear.tokens)
     prefetch_to_l2(static_cast<const uint8_t*>(params.routing.ids) + 32 * threadIdx.x);
-  auto& table = table_in<RoutedTable>(shared, source);
-  multiply_tokens<kType, 1, false, false>(source, params.linear, layout, shared, [&] {
-    return started(RoutedJobs(table, layout.tokens), table, params.routing, source, params.linear,
-                   layout);
-  });
+  multiply_experts<kType, 1, RoutedJobs, RoutedTable>(source, params.linear, layout,
+                                                      params.routing);
 }
 
 void launch_call(const RoutedParams& params, const Call& call) {

@@ -30,8 +30,9 @@ struct Layout {
   int warps;
   int splits;
   int slots;
-  bool sums_in_slot;  // a CTA with one panel reuses a slot for them, which leaves room for two
-  bool paired;        // two CTAs each load every other token, for both
+  bool sums_in_slot;      // a CTA with one panel reuses a slot for them, which leaves room for two
+  bool paired;            // two CTAs each load every other token, for both
+  bool prefetches_first;  // ahead of the set-up, which starts memory sooner and the tokens later
 
   __device__ bool skewed() const { return tokens > 4 && warps % 2 == 0; }
   __host__ __device__ int pitch() const { return 2 * warps * kWarpK + kSkewBytes + 16; }

@@ -16,6 +16,10 @@ namespace nvfp4::ring {
 
 constexpr int kPrefetchStages = 2;  // the tokens queue behind them too
 
+// For one token tile, this leaves registers for two CTAs of eight consumer warps.
+template <int kTokenTiles>
+constexpr int kThreadBound = kTokenTiles == 1 ? 2 * 32 * (8 + 4) : kMaxThreads + kFactorThreads;
+
 template <FloatType kType, int kTokenTiles, bool kCluster>
 struct Consumer {
   using Decoder = AnyOrderDecoder<kType>;
@@ -46,7 +50,7 @@ struct Consumer {
            threadIdx.x % 2 * 32;
   }
 
-  __device__ void take_tokens(Pipe& pipe, int slab_k, Tokens& x) const {
+  __device__ void take_tokens(Pipe& pipe, int slab_k, int count, Tokens& x) const {
     const uint8_t* slot = pipe.wait_until_full();
     // Past K the slot is stale, and a NaN there would survive the weights' zeros.
     const bool valid = slab_k + lane_k < source.k;
@@ -56,7 +60,7 @@ struct Consumer {
       const uint4* row =
           valid ? reinterpret_cast<const uint4*>(slot + token_offsets[tile]) : header.zeros;
       // Lanes that have no token would keep shared memory busy for up to four times as long.
-      const bool has_token = tile + 1 < kTokenTiles || 8 * tile + g < layout.tokens;
+      const bool has_token = tile + 1 < kTokenTiles || 8 * tile + g < count;
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         uint4 values = {};
@@ -90,18 +94,18 @@ struct Consumer {
   }
 
   // Half a stage always has the last sums, so that its code stands only once.
-  __device__ void multiply_slab(StageReader& weights, Pipe& tokens, int k, int octets,
+  __device__ void multiply_slab(StageReader& weights, Pipe& tokens, int k, const Job& job,
                                 Sums& sums) const {
     Tokens x;
-    take_tokens(tokens, k, x);
+    take_tokens(tokens, k, job.tokens, x);
     PackedChunk<2> rows[2];
 #pragma unroll
     for (int stage = 0; stage < kPanelStages; ++stage) {
-      if (stage >= octets / 2) break;
+      if (stage >= job.octets / 2) break;
       weights.take(rows);
       multiply<true>(rows, x, sums[stage]);
     }
-    if (octets % 2 == 0) return;
+    if (job.octets % 2 == 0) return;
     weights.take(rows);
     multiply<false>(rows, x, sums[kPanelStages - 1]);
   }
@@ -163,10 +167,10 @@ struct Consumer {
     }
   }
 
-  template <bool kPrefetch, class Jobs>
-  __device__ void run(const Pipe& stages, Pipe tokens, Jobs panels) const {
+  template <class Jobs>
+  __device__ void run(const Pipe& stages, Pipe tokens, Jobs panels, bool prefetches) const {
     StageReader weights(source, stages, lane_k);
-    if (kPrefetch) prefetch_start(source, panels.peek(), kPrefetchStages);
+    if (prefetches) prefetch_start(source, panels.peek(), kPrefetchStages);
     if (kCluster)
       expect_sums(header.inbox,
                   ceil_div(panels.peek().octets, 2) * kStageRows * ceil_div(layout.tokens, 2) * 2);
@@ -182,7 +186,7 @@ struct Consumer {
     for (int k = source.k_begin(), parity = 1;;) {
       const bool more = k < source.k_end();
       if (more) {
-        multiply_slab(weights, tokens, k, panel.octets, sums);
+        multiply_slab(weights, tokens, k, panel, sums);
         k += source.slab_k();
       }
       if (adding) {
@@ -208,39 +212,53 @@ struct Consumer {
   }
 };
 
-// The whole kernel. `make_jobs` is called by every thread, and returns this CTA's walk over its
-// Jobs. That also has row_of_x(job, token).
-template <FloatType kType, int kTokenTiles, bool kCluster, bool kPrefetch, class MakeJobs>
-__device__ void multiply_tokens(const Source& source, const LinearParams& params,
-                                const Layout& layout, uint8_t* shared, MakeJobs make_jobs) {
-  auto& header = *reinterpret_cast<Header*>(shared);
-  let_next_kernel_start();
-  const Pipe weights = open_ring(source, header.weights, shared);
-  header.tokens.init(layout.slots, 1, 32 * source.warps * (1 + layout.paired));
-  const Pipe tokens(header.tokens, shared + sizeof(Header), layout.slot_bytes(), layout.slots);
-  if (is_producer(source, 0) && elect_one()) header.tokens_requested.init(1);
-  if (is_producer(source, 1) && elect_one()) header.sums_written.init(32 * (source.warps + 1));
-  if (is_producer(source, 2) && elect_one()) header.sums_read.init(32 * kPanelStages * kTokenTiles);
-  if (warp_index() == 0 && threadIdx.x < 4) header.zeros[threadIdx.x] = {};
-  if (kCluster) header.inbox.open();
-  if (kCluster && layout.paired) cluster_arrive();
-  const auto panels = make_jobs();
-  __syncthreads();
-
-  if (kCluster && !is_consumer(source)) cluster_wait();
-  if (is_consumer(source)) {
-    Consumer<kType, kTokenTiles, kCluster>{source, params, layout, shared, header}
-        .template run<kPrefetch>(weights, tokens, panels);
-  } else if (is_producer(source, 0)) {
-    copy_codes(source, weights, panels, &header.tokens_requested);
-  } else if (is_producer(source, 1)) {
-    copy_scales(source, weights, panels);
-  } else if (is_producer(source, 2)) {
-    copy_tokens<kCluster>(source, params, layout, header, tokens, panels);
-  } else {
-    fetch_factors(params, header, panels, AnyOrderDecoder<kType>::kRescale);
+// Every thread of a kernel makes one, passes a barrier, and runs it.
+template <FloatType kType, int kTokenTiles, bool kCluster = false>
+class TokenRing {
+ public:
+  __device__ TokenRing(const Source& source, const Layout& layout, uint8_t* shared)
+      : source_(source),
+        layout_(layout),
+        shared_(shared),
+        header_(*reinterpret_cast<Header*>(shared)),
+        weights_(open_ring(source, header_.weights, shared)),
+        tokens_(header_.tokens, shared + sizeof(Header), layout.slot_bytes(), layout.slots) {
+    header_.tokens.init(layout.slots, 1, 32 * source.warps * (1 + layout.paired));
+    if (is_producer(source, 0) && elect_one()) header_.tokens_requested.init(1);
+    if (is_producer(source, 1) && elect_one()) header_.sums_written.init(32 * (source.warps + 1));
+    if (is_producer(source, 2) && elect_one())
+      header_.sums_read.init(32 * kPanelStages * kTokenTiles);
+    if (warp_index() == 0 && threadIdx.x < 4) header_.zeros[threadIdx.x] = {};
+    if (kCluster) header_.inbox.open();
+    if (kCluster && layout.paired) cluster_arrive();
   }
-}
+
+  // `jobs` is this CTA's walk over its Jobs, which also has row_of_x(job, token).
+  template <class Jobs>
+  __device__ void run(const LinearParams& p, const Jobs& jobs, bool prefetches = false) const {
+    if (kCluster && !is_consumer(source_)) cluster_wait();
+    if (is_consumer(source_)) {
+      Consumer<kType, kTokenTiles, kCluster>{source_, p, layout_, shared_, header_}.run(
+          weights_, tokens_, jobs, prefetches);
+    } else if (is_producer(source_, 0)) {
+      copy_codes(source_, weights_, jobs, &header_.tokens_requested);
+    } else if (is_producer(source_, 1)) {
+      copy_scales(source_, weights_, jobs);
+    } else if (is_producer(source_, 2)) {
+      copy_tokens<kCluster>(source_, p, layout_, header_, tokens_, jobs);
+    } else {
+      fetch_factors(p, header_, jobs, AnyOrderDecoder<kType>::kRescale);
+    }
+  }
+
+ private:
+  const Source& source_;
+  const Layout& layout_;
+  uint8_t* shared_;
+  Header& header_;
+  const Pipe weights_;
+  const Pipe tokens_;
+};
 
 inline void check_tokens(int64_t tokens, const RingConfig& ring, int slots) {
   require(tokens >= 1 && tokens <= kMaxTokens && ring.warps >= kPanelStages * ceil_div(tokens, 8) &&

@@ -22,10 +22,12 @@ struct DenseSchedule {
 struct SpreadSchedule : DenseSchedule {
   Spread spread;
 
-  SpreadSchedule(const Problem& whole, int ctas, const GroupedWgmmaConfig& config)
+  SpreadSchedule(const Problem& whole, const GroupedWgmmaConfig& config)
       : DenseSchedule{whole, TileOrder(whole)} {
     const WorkRun run{order.works(), int(ceil_div(whole.params.k, kStageK)), whole.tile_tokens};
-    spread = make_spread({run}, ctas, config);
+    // CTAs that cut every Work alike share their tokens through L2, which is worth a few idle SMs.
+    const int sms = current_device().sm_count, idle = sms % order.works();
+    spread = make_spread({run}, idle <= sms / 32 ? sms - idle : sms, config);
   }
 };
 

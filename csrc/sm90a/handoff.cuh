@@ -2,12 +2,13 @@
 // like in the other CTA, and the owner adds in a fixed order, so the bits never vary.
 #pragma once
 
+#include "common/flags.cuh"
 #include "sm90a/spread.h"
 #include "sm90a/tiles.cuh"
 
 namespace nvfp4::sm90a {
 
-static_assert(kSpreadFlagBytes == kMaxSpreadCtas * kConsumerWarps * sizeof(int));
+static_assert(kSpreadFlagBytes == kMaxSpreadCtas * kConsumerWarps * sizeof(Flag));
 
 inline int64_t spread_bytes(int tile_tokens, int ctas) {
   return kSpreadFlagBytes + int64_t(ctas) * tile_tokens * kTileRows * sizeof(float);
@@ -23,7 +24,7 @@ inline Spread make_spread(const std::vector<WorkRun>& runs, int ctas,
   const int64_t bytes = spread_bytes(runs[0].tile_tokens, spread.ctas);
   require(config.workspace && aligned_to(16, config.workspace) && config.workspace_bytes >= bytes,
           "the workspace is too small, or misaligned");
-  spread.flags = static_cast<int*>(config.workspace);
+  spread.flags = config.workspace;
   spread.sums = static_cast<float4*>(config.workspace) + kSpreadFlagBytes / sizeof(float4);
   return spread;
 }
@@ -31,8 +32,8 @@ inline Spread make_spread(const std::vector<WorkRun>& runs, int ctas,
 // Counted from the grid's end, so that a CTA waits only for those that started before it.
 __device__ inline int spread_place() { return gridDim.x - 1 - blockIdx.x; }
 
-__device__ inline int* flag_of(const Spread& spread, int place) {
-  return spread.flags + place * kConsumerWarps + threadIdx.x / 32;
+__device__ inline Flag& flag_of(const Spread& spread, int place) {
+  return static_cast<Flag*>(spread.flags)[place * kConsumerWarps + threadIdx.x / 32];
 }
 
 template <int kCount>
@@ -42,10 +43,7 @@ __device__ void send_sums(const Spread& spread, const float (&sums)[kCount]) {
   for (int i = 0; i < kCount; i += 4)
     __stcg(slot + i / 4 * kConsumers, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
   __syncwarp();
-  if (threadIdx.x % 32 == 0) {
-    asm volatile("st.release.gpu.global.s32 [%0], 1;" ::"l"(flag_of(spread, spread_place()))
-                 : "memory");
-  }
+  if (threadIdx.x % 32 == 0) flag_of(spread, spread_place()).raise();
   __syncwarp();
 }
 
@@ -58,13 +56,10 @@ __device__ void collect_sums(const Spread& spread, float (&sums)[kCount]) {
   for (int place = spread_place() + 1; spread.starts[place].work == work; ++place, sent >>= 1) {
     // A look takes a trip to L2, so each lane looks at another sender.
     while (sent % 2 == 0) {
-      int flag;
-      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
-                   : "=r"(flag)
-                   : "l"(flag_of(spread, min(place + int(threadIdx.x % 32), spread.ctas - 1)))
-                   : "memory");
-      sent = __ballot_sync(kWholeWarp, flag);
+      const int other = min(place + int(threadIdx.x % 32), spread.ctas - 1);
+      sent = __ballot_sync(kWholeWarp, flag_of(spread, other).is_raised());
     }
+    if (threadIdx.x % 32 == 0) flag_of(spread, place).lower();
     __syncwarp();
     const float4* slot = spread.sums + place * spread.slot_size + threadIdx.x;
 #pragma unroll

@@ -1,35 +1,39 @@
 // The warp-specialised wgmma kernel.
 //
 // A CTA owns a tile of 128 weight rows by up to 256 tokens. One warpgroup produces (producers.cuh);
-// two consume 64 rows each (mainloop.cuh). CTAs are persistent, and take Works in turn from a
-// schedule. Where Works are too few to fill the GPU, a cluster splits each one's K
-// (common/cluster.cuh), and takes no other; or, if the schedule has a `spread`, CTAs take even runs
-// of stages (spread.h).
+// two consume 64 rows each (mainloop.cuh); and a fourth may shuffle the tokens (shufflers.cuh).
+// CTAs are persistent, and take Works in turn from a schedule. Where Works are too few to fill the
+// GPU, a cluster splits each one's K (common/cluster.cuh), and takes no other; or, if the schedule
+// has a `spread`, CTAs take even runs of stages (spread.h).
 #pragma once
 
 #include <algorithm>
 
 #include "common/launch.cuh"
 #include "sm90a/producers.cuh"
+#include "sm90a/queues.cuh"
 #include "sm90a/readers.cuh"
+#include "sm90a/shufflers.cuh"
 #include "sm90a/tile_output.cuh"
 #include "sm90a/tile_walk.cuh"
 
 namespace nvfp4::sm90a {
 
-template <class Schedule>
+template <int kCopiers, class Schedule>
 __device__ void produce_scales(const Schedule& schedule, Pipe weights) {
   WaitOnce wait(!schedule.static_weight());
-  for_each_tile(schedule,
-                [&](const Tile& tile) { copy_scales<Schedule::kAligned>(tile, weights, wait); });
+  for_each_tile(schedule, [&](const Tile& tile) {
+    copy_scales<Schedule::kAligned, kCopiers>(tile, weights, wait);
+  });
   wait_for_own_copies();
 }
 
 template <FloatType kType, int kTokens, class Schedule>
-__device__ void produce(const Schedule& schedule, int warp, Pipe weights, Pipe tokens) {
+__device__ void produce(const Schedule& schedule, int warp, Pipe weights, Pipe tokens,
+                        Barrier* tokens_copied) {
   WaitOnce wait(warp == 0 || !schedule.static_weight());
   if (warp >= 2) {
-    produce_scales(schedule, weights);
+    produce_scales<kScaleCopiers>(schedule, weights);
   } else if (warp == 1) {
     if (elect_one())
       for_each_tile(schedule,
@@ -37,17 +41,20 @@ __device__ void produce(const Schedule& schedule, int warp, Pipe weights, Pipe t
   } else if (elect_one()) {
     for_each_tile(schedule, [&](const Tile& tile) {
       copy_tokens<kType == FloatType::kFloat8 ? 1 : 2>(
-          tile, kTokens == kOwnTile ? tile.problem->tile_tokens : kTokens, tokens, wait);
+          tile, kTokens == kOwnTile ? tile.problem->tile_tokens : kTokens, tokens, tokens_copied,
+          wait);
     });
   }
 }
 
 // Called by the consumers, while earlier kernels finish. One stage is enough, since memory keeps
 // ahead once the kernel runs. Its codes are one request: TMA would take 13 ns over each row's.
-__device__ inline void prefetch_tile(const Tile& tile) {
+template <bool kMayPair>
+__device__ void prefetch_tile(const Tile& tile) {
   const LinearParams& p = tile.problem->params;
-  if (warp_index() == 0 && tile.problem->forms.wide_codes && elect_one())
-    prefetch_box(tile.problem->codes, {tile.k_begin / 2 / kWordBytes, tile.row, tile.batch});
+  if (warp_index() == 0 && tile.problem->forms.maps_codes() && elect_one())
+    prefetch_box(tile.problem->codes,
+                 tile.problem->codes_at<kMayPair>(tile.batch, tile.row, tile.k_begin));
   const int row = tile.row + threadIdx.x % kTileRows;
   if (threadIdx.x < kTileRows) return RowEpilogue::prefetch(p, tile.batch, row);
   // In the blocked layout four rows share a line, and each step has its own.
@@ -56,16 +63,14 @@ __device__ inline void prefetch_tile(const Tile& tile) {
     prefetch_to_l2(scale_row(p.weight, tile.batch, row) + scale_column(p.weight, k / kBlockSize));
 }
 
-template <class Reader, int kTokens, class Schedule>
-__device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& weights,
-                                        const Pipe& tokens, Inbox& inbox, float4* received,
-                                        bool prefetches = true) {
-  Mainloop mainloop(weights, tokens);
-  Reader reader;
+template <int kTokens, class Schedule, class Reader>
+__device__ __forceinline__ void consume(const Schedule& schedule, const Queues& queues,
+                                        Reader reader, bool prefetches = true) {
+  Mainloop mainloop(queues.weights, queues.tokens);
   TileWalk walk(schedule);
   int next_size = 0;
   walk.take_while([&](const Tile& tile) {
-    if (prefetches) prefetch_tile(tile);
+    if (prefetches) prefetch_tile<kIsNarrow<kTokens>>(tile);
     __syncwarp();
     next_size = tile.problem->tile_tokens;
     return false;
@@ -86,7 +91,7 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& we
         if (tile.k_begin > 0) return send_sums(*spread_of(schedule), sums), true;
         if (tile.k_end < tile.problem->params.k) collect_sums(*spread_of(schedule), sums);
       } else if (split_count() > 1) {
-        exchange_sums(tile, share, sums, inbox, received);
+        exchange_sums(tile, share, sums, queues.barriers.inbox, queues.received);
       }
       output.template store<Schedule::kMayGate>(share, sums, Reader::kRescale);
       return true;
@@ -100,39 +105,42 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Pipe& we
   }
 }
 
-// How shared memory is divided.
-struct Slots {
-  int weights;
-  int tokens;
-  int token_bytes;
-};
+// The threads that shuffle tokens which come in their natural order, where that pays.
+template <class Reader, int kTokens>
+constexpr int kShufflingThreads = 0;
+template <FloatType kType, bool kAligned>
+constexpr int kShufflingThreads<OrderedReader<kType, kAligned>, 32> = 128;
 
 template <class Reader, int kTokens, class Schedule>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads + kShufflingThreads<Reader, kTokens>, 1)
     wgmma_kernel(const __grid_constant__ Schedule schedule, const Slots slots) {
-  const int token_bytes = kTokens == kOwnTile ? slots.token_bytes : slot_bytes(kTokens);
+  constexpr int kShufflers = kShufflingThreads<Reader, kTokens>;
   let_next_kernel_start();
-  uint8_t* memory = kept_shared(tile_memory);
-  auto& barriers = *reinterpret_cast<Barriers*>(memory);
-  uint8_t* weight_memory = memory + kHeaderBytes<Schedule>;
-  uint8_t* token_memory = weight_memory + slots.weights * sizeof(WeightStage);
-  uint8_t* received = token_memory + slots.tokens * token_bytes;
-  barriers.weights.init(slots.weights, kScaleCopiers + 1, kConsumers);
-  barriers.tokens.init(slots.tokens, 1, kConsumerWarps);
-  barriers.inbox.open();
-  const Pipe weights(barriers.weights, weight_memory, sizeof(WeightStage), slots.weights);
-  const Pipe tokens(barriers.tokens, token_memory, token_bytes, slots.tokens);
+  const int token_bytes = kTokens == kOwnTile ? slots.token_bytes : slot_bytes(kTokens);
+  const Queues queues = open_queues<Schedule>({slots.weights, slots.tokens, token_bytes},
+                                              kScaleCopiers, kShufflers > 0 ? kShufflers : 1);
+  Barriers& barriers = queues.barriers;
+  if (kShufflers > 0) open_copied(barriers, slots.tokens, 1);
   schedule.prepare(shared_of(schedule));
   __syncthreads();
 
-  const int warp = warp_index();
-  if (warp >= kConsumerWarps) {
+  const int producer = warp_index() - kConsumerWarps;
+  if constexpr (kShufflers > 0) {
+    if (producer < 0) {
+      consume<kTokens>(schedule, queues, ShuffledReader<Reader::kType, Schedule::kAligned>());
+    } else if (producer < 4) {
+      produce<Reader::kType, kTokens>(schedule, producer, queues.weights, queues.tokens,
+                                      barriers.tokens_copied);
+    } else {
+      shuffle_tokens<kTokens>(schedule, barriers, queues.tokens, producer - 4);
+    }
+  } else if (producer >= 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-    produce<Reader::kType, kTokens>(schedule, warp - kConsumerWarps, weights, tokens);
+    produce<Reader::kType, kTokens>(schedule, producer, queues.weights, queues.tokens,
+                                    barriers.tokens.full);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    consume<Reader, kTokens>(schedule, weights, tokens, barriers.inbox,
-                             reinterpret_cast<float4*>(received));
+    consume<kTokens>(schedule, queues, Reader());
   }
 }
 
@@ -151,7 +159,10 @@ void launch_tiles(const Schedule& schedule, int64_t works, const WgmmaConfig& co
   require(slots.tokens >= 2, "this tile leaves no room for so many splits");
   const dim3 grid(config.splits > 1 ? works : std::min<int64_t>(works, device.sm_count),
                   config.splits);
-  const LaunchShape shape{grid, kThreads, device.shared_bytes_per_cta, {1, grid.y}};
+  const LaunchShape shape{grid,
+                          kThreads + kShufflingThreads<Reader, kTokens>,
+                          device.shared_bytes_per_cta,
+                          {1, grid.y}};
   launch_dependent<wgmma_kernel<Reader, kTokens, Schedule>>(shape, stream, schedule, slots);
 }
 

@@ -23,7 +23,7 @@ int wgmma_cluster_capacity(int size) {
   if (capacity == 0) {
     // Every tile's kernel takes a whole SM, so any of them gives the answer.
     constexpr auto kKernel =
-        wgmma_kernel<OrderedReader<FloatType::kBFloat16, false>, 32, DenseSchedule>;
+        wgmma_kernel<OrderedReader<FloatType::kBFloat16, false>, 64, DenseSchedule>;
     allow_all_shared_memory<kKernel>(device);
     const LaunchConfig config(
         {unsigned(size), kThreads, device.shared_bytes_per_cta, unsigned(size)}, nullptr, false);

@@ -18,12 +18,12 @@ struct WgmmaConfig {
 void linear_wgmma(const LinearParams& params, const WgmmaConfig& config, cudaStream_t stream);
 
 constexpr int kMaxSpreadCtas = 160;
-constexpr int kSpreadFlagBytes = 32 * kMaxSpreadCtas;
+constexpr int kSpreadFlagBytes = 64 * kMaxSpreadCtas;
 
 struct GroupedWgmmaConfig {
   int tile_tokens = 128;  // the largest that a group may take
-  // With a workspace, the Works' stages are spread evenly over the SMs. It holds kSpreadFlagBytes
-  // of zeros, and then 512 bytes for each SM and each token of the largest tile.
+  // With a workspace, the Works' stages are spread evenly over the SMs. It has kSpreadFlagBytes,
+  // and 512 bytes for each SM and each token of the largest tile. It need not be cleared.
   void* workspace = nullptr;
   int64_t workspace_bytes = 0;
   bool shuffled = false;  // groups' x is as dequantize_groups shuffles it, which is faster
@@ -33,7 +33,7 @@ struct GroupedWgmmaConfig {
 void grouped_wgmma(const std::vector<LinearParams>& groups, const GroupedWgmmaConfig& config,
                    cudaStream_t stream);
 
-// One product, always spread. It needs the workspace, and zeroes the flags itself.
+// One product, always spread. It needs the workspace.
 void linear_wgmma_spread(const LinearParams& params, const GroupedWgmmaConfig& config,
                          cudaStream_t stream);
 

@@ -42,10 +42,9 @@ class Mainloop {
   __device__ void multiply(const Tile& tile, Reader& reader, float (&sums)[kTokens / 2]) {
     constexpr int kSteps = Reader::kType == FloatType::kFloat8 ? kStageSteps / 2 : kStageSteps;
     constexpr int kSlotSteps = steps_per_slot(kTokens);
-    // Into the next stage. It pays where decoding is the limit, and no second CTA hides the wait.
-    constexpr bool kLooksAhead = kTokens > 16 && kTokens <= 128 && kSteps == kStageSteps;
-    constexpr int kGroup = kTokens == 16 ? 2 : 4;     // wgmmas in flight, as registers allow
-    constexpr bool kTakesTokensFirst = kTokens > 64;  // each order gains 1 or 2% where it is used
+    // Into the next stage. It pays where decoding is the limit.
+    constexpr bool kLooksAhead = kTokens <= 128 && kSteps == kStageSteps;
+    constexpr bool kTakesTokensFirst = kTokens > 64 && kTokens <= 128;  // worth 1 to 3% either way
     reader.start(tile);
 #pragma unroll
     for (float& sum : sums) sum = 0;
@@ -86,20 +85,16 @@ class Mainloop {
         }
         Fragments a;
         reader.decode(piece, a);
+        pin(a);
+        if (!kTakesTokensFirst) take_tokens();
+        wgmma_fence();
 #pragma unroll
-        for (int first = 0; first < 4; first += kGroup) {
-#pragma unroll
-          for (int i = first; i < first + kGroup; ++i) pin(a[i]);
-          if (!kTakesTokensFirst && first == 0) take_tokens();
-          wgmma_fence();
-#pragma unroll
-          for (int i = first; i < first + kGroup; ++i) {
-            const int offset = step % kSlotSteps * step_bytes(kTokens) + 32 * i;
-            wgmma<Reader::kType>(sums, a[i], x + offset / 16);
-          }
-          wgmma_commit();
-          wgmma_wait<1>();
+        for (int i = 0; i < 4; ++i) {
+          const int offset = step % kSlotSteps * step_bytes(kTokens) + 32 * i;
+          wgmma<Reader::kType>(sums, a[i], x + offset / 16);
         }
+        wgmma_commit();
+        wgmma_wait<1>();
         // Only wgmma reads a slot, so one lane arrives for the warp.
         if (step % kSlotSteps == 0) tokens_.empty_barrier(older_slot).arrive_if(releases);
         releases = is_first_lane_;

@@ -31,7 +31,7 @@ struct PieceSchedule {
   __device__ void prepare(Table& table) const {
     table.build_early(problem.params, source, problem.tile_tokens, [&] {
       if (threadIdx.x < kConsumers && blockIdx.x < size(table))
-        prefetch_tile({work(table, blockIdx.x), 0});
+        prefetch_tile<true>({work(table, blockIdx.x), 0});
       __syncwarp();
     });
   }
@@ -58,7 +58,7 @@ NarrowConfig config_of(const Call& call) {
 void launch_layer(const LinearParams& p, const Call& call) {
   const NarrowConfig config = config_of(call);
   const Problem problem =
-      weight_problem(p, {config.tile_tokens, config.splits}, config.tile_tokens);
+      with_paired_rows(weight_problem(p, {config.tile_tokens, config.splits}, config.tile_tokens));
   const LayerSchedule schedule{{problem, TileOrder(problem)}};
   const auto launch =
       config.tile_tokens == 8 ? launch_narrow<8, LayerSchedule> : launch_narrow<16, LayerSchedule>;
@@ -71,8 +71,8 @@ void launch_pieces(const LinearParams& p, const Source& source, const Call& call
   check_experts({p});
   require(config.splits == 1, "experts do not split K");
   const int row_tiles = ceil_div(p.n, kTileRows);
-  const PieceSchedule<Table, Source> schedule{weight_problem(p, {kTokens}, kTokens), source,
-                                              Divisor(row_tiles)};
+  const PieceSchedule<Table, Source> schedule{
+      with_paired_rows(weight_problem(p, {kTokens}, kTokens)), source, Divisor(row_tiles)};
   launch_narrow<kTokens>(schedule, most_pieces(p, kTokens) * row_tiles, config, call.stream);
 }
 

@@ -107,11 +107,13 @@ class ShuffledReader {
     __device__ uint32_t loaded() const { return codes[0].x | codes[1].x; }
   };
 
-  __device__ ShuffledReader() {
+  __device__ explicit ShuffledReader(bool paired_rows = false) {
 #pragma unroll
     for (int i = 0; i < 2 * kStageSteps; ++i) {
-      const int row = lane_row() + i % 2, piece = i / 2 * 2 + threadIdx.x % 4 / 2;
-      offsets_[i / 2][i % 2] = kept((8 * row + (piece ^ row % 8)) * 16 + threadIdx.x % 2 * 8);
+      const int row = lane_row() + i % 2, block = i / 2 * 4 + threadIdx.x % 4;
+      offsets_[i / 2][i % 2] =
+          kept(paired_rows ? row * kPairedRowBytes + 8 * (block + i % 2)
+                           : (8 * row + (block / 2 ^ row % 8)) * 16 + block % 2 * 8);
     }
   }
 

@@ -23,7 +23,7 @@ struct Place {
 struct Spread {
   int ctas = 0;  // none: CTAs take whole Works in turn
   Place starts[kMaxSpreadCtas + 1];
-  int* flags;
+  void* flags;
   float4* sums;
   int slot_size;  // of one CTA's sums
 };

@@ -46,15 +46,22 @@ inline int tile_that_holds(int tokens) {
 // In place of a kernel's tile: each problem has its own, and they come from large to small.
 constexpr int kOwnTile = 0;
 
+template <int kTokens>
+constexpr bool kIsNarrow = kTokens == 8 || kTokens == 16;  // a tile of narrow_kernel.cuh
+
 // A row's scales in a stage. Those that may start at any byte come with all of the three aligned
 // pieces of 8 bytes that they touch.
 constexpr int kScaleBytes = kStageK / kBlockSize;
 constexpr int kSkewedScaleBytes = kScaleBytes + 8;
 
 struct WeightStage {
-  uint4 codes[kTileRows][8];  // piece p of row r is at p ^ r % 8
   uint8_t scales[kTileRows * kSkewedScaleBytes];
+  uint4 codes[kTileRows][8];  // piece p of row r is at p ^ r % 8
 };
+
+// Where every other row of codes starts between two pieces, TMA can take rows in pairs, with the
+// odd one from 8 bytes early. Then a stage's rows are this long, and have no swizzle.
+constexpr int kPairedRowBytes = kStageK / 2 + 16;
 
 // A slot of x holds more steps when tokens are few, to keep the barriers' share of the work small.
 __host__ __device__ constexpr int steps_per_slot(int tile_tokens) {
@@ -70,13 +77,13 @@ __host__ __device__ constexpr int slot_bytes(int tile_tokens) {
 struct alignas(1024) Barriers {
   PipeBarriers weights;
   PipeBarriers tokens;
-  Barrier tokens_copied[kMaxSlots];  // narrow_kernel.cuh's, and not yet shuffled
+  Barrier tokens_copied[kMaxSlots];  // and not yet shuffled (shufflers.cuh)
   Inbox inbox;
 };
 
 // One product, ready for TMA.
 struct Problem {
-  CUtensorMap codes;  // if they are wide
+  CUtensorMap codes;  // if they are wide, or in pairs
   CUtensorMap x;
   LinearParams params;
   CopyForms forms;
@@ -86,6 +93,17 @@ struct Problem {
   Divisor splits;
   const float* fp8_token_scales;
   const float* fp8_row_factors;
+
+  __host__ __device__ int code_bytes() const {
+    return forms.paired_codes ? kTileRows * kPairedRowBytes : sizeof(WeightStage::codes);
+  }
+
+  template <bool kMayPair>
+  __device__ BoxCorner codes_at(int batch, int row, int k) const {
+    const int word = k / 2 / kWordBytes;
+    if (kMayPair && forms.paired_codes) return {word, 0, (batch * int(params.n) + row) >> 1};
+    return {word, row, batch};
+  }
 };
 
 // The tokens of each tile, if as few tiles as hold them take equal shares.
@@ -109,6 +127,21 @@ inline Problem weight_problem(const LinearParams& p, const WgmmaConfig& config, 
           config.tile_tokens,
           loaded_tokens,
           Divisor(config.splits)};
+}
+
+// For narrow tiles, whose reader can take a block from any multiple of 8 bytes.
+inline Problem with_paired_rows(Problem problem) {
+  const LinearParams& p = problem.params;
+  const int64_t pitch = p.weight.row_stride, rows = p.batches * p.n;
+  problem.forms.paired_codes = aligned_to(16, p.weight.codes, pitch + 8) && pitch > 8 &&
+                               p.n % 2 == 0 && rows <= 1 << 30 &&
+                               (p.batches == 1 || p.weight.batch_stride == p.n * pitch);
+  if (problem.forms.paired_codes) {
+    problem.codes =
+        make_tensor_map({p.weight.codes, p.k / 2 + 8, 2, rows / 2, pitch - 8, 2 * pitch},
+                        kPairedRowBytes, 2, CU_TENSOR_MAP_SWIZZLE_NONE, kTileRows / 2);
+  }
+  return problem;
 }
 
 // TMA fills rows past the last token far more slowly than it loads them, so the tiles take equal

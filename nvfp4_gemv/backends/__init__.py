@@ -25,6 +25,7 @@ KERNELS: list[Kernel[Any, Any, Any]] = with_rounding(
         *cpu.KERNELS,
         *block_scaled.KERNELS,
         *cutlass.KERNELS,
+        ring_experts.DirectRing(),
         *wgmma_narrow.KERNELS,
         *ring.KERNELS,
         *ring_experts.KERNELS,

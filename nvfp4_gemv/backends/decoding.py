@@ -28,14 +28,12 @@ def scratch_for(matrices: Sequence[Matrix]) -> list[torch.Tensor]:
     return [part.view(shape) for part, shape in zip(memory.split(sizes), shapes, strict=True)]
 
 
-def decode_groups(
-    products: Sequence[Product], flags: torch.Tensor | None = None, shuffled: bool = False
-) -> list[Layer]:
-    """In one launch, which also zeroes `flags`. csrc/common/shuffled_tokens.cuh has that order."""
+def decode_groups(products: Sequence[Product], shuffled: bool = False) -> list[Layer]:
+    """In one launch. csrc/common/shuffled_tokens.cuh has that order."""
     tokens, weights, epilogues = zip(*map(tokens_first, products), strict=True)
     values = scratch_for(tokens)
     ops.dequantize_groups.default(
-        [x.codes for x in tokens], [x.scales for x in tokens], values, flags, shuffled
+        [x.codes for x in tokens], [x.scales for x in tokens], values, shuffled
     )
     return list(map(Layer, (part.permute(1, 2, 0) for part in values), weights, epilogues))
 

@@ -10,12 +10,20 @@ from .native import ExpertsKernel, RoutedKernel
 from .ring import MAX_TOKENS, PANEL_OCTETS, Ring, is_roomy, max_warps, ring_config, uneven_batches
 from .target import Target
 
+MAX_GRID_Z = 65535
+
 
 class ExpertRingConfig(NamedTuple):
     warps: int
     stages: int
     workers: int
     tile_tokens: int
+
+
+class DirectConfig(NamedTuple):
+    warps: int
+    stages: int
+    workers: int
 
 
 def _expert_ring(problem: Experts, target: Target, tile_tokens: int) -> ExpertRingConfig:
@@ -67,6 +75,29 @@ class RingExperts(Ring, ExpertsKernel[ExpertRingConfig]):
         is_enough = problem.likely_tokens() <= 8 and keeps_up_when_crowded(problem, few)
         tiles = (few, MAX_TOKENS) if is_enough else (MAX_TOKENS, few)
         return [_expert_ring(problem, target, tile) for tile in tiles]
+
+
+class DirectRing(Ring, ExpertsKernel[DirectConfig]):
+    name = "ring_direct"
+
+    def refusal(self, problem: Experts, target: Target) -> str | None:
+        if problem.tokens > MAX_GRID_Z:
+            return f"there are {problem.tokens} rows; kernel 'ring_direct' takes {MAX_GRID_Z}"
+        return super().refusal(problem, target) or RingExperts().refusal(problem, target)
+
+    def suits(self, problem: Experts, target: Target) -> bool:
+        return problem.tokens <= MAX_TOKENS and problem.k > 1024
+
+    def configs(self, problem: Experts, target: Target) -> list[DirectConfig]:
+        ring = ring_config(problem.k, target.sm_count, max_warps=max_warps(target))
+        whole = DirectConfig(max(ring.warps, 4), min(ring.stages, 4), ring.workers)
+        if not is_roomy(target):
+            return [whole]
+        ring = ring_config(problem.k, 2 * target.sm_count, max_warps=8)
+        half = DirectConfig(max(ring.warps, 4), 3, ring.workers)
+        # One of two small CTAs an SM streams while the other starts, or ends a panel.
+        has_many_ends = problem.tokens > 2 and problem.n * problem.k < 30e6
+        return [half, whole] if has_many_ends else [whole, half]
 
 
 class RoutedRing(Ring, RoutedKernel[ExpertRingConfig]):

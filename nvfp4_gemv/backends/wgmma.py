@@ -18,7 +18,7 @@ from .portable_tiles import is_tiny
 from .target import Target, target_of
 from .wgmma_costs import TILE_ROWS, WgmmaConfig
 
-SPREAD_FLAG_BYTES = 5120  # kSpreadFlagBytes in csrc/sm90a/linear_wgmma.h
+SPREAD_FLAG_BYTES = 10240  # kSpreadFlagBytes in csrc/sm90a/linear_wgmma.h
 SHUFFLED_RUN = 64  # kShuffledRun in csrc/common/shuffled_tokens.cuh
 RIVALS = 4  # configurations that `autotune` tries
 
@@ -36,7 +36,7 @@ def workspace_bytes(tile_tokens: int, target: Target) -> int:
     return SPREAD_FLAG_BYTES + target.sm_count * tile_tokens * TILE_ROWS * 4
 
 
-def _workspace(config: TileConfig, beside: torch.Tensor, more: int = 0) -> torch.Tensor:
+def new_workspace(config: TileConfig, beside: torch.Tensor, more: int = 0) -> torch.Tensor:
     size = workspace_bytes(config.tile_tokens, target_of(beside.device))
     return beside.new_empty(size + more, dtype=torch.uint8)
 
@@ -45,10 +45,7 @@ def _launch_groups(
     products: Sequence[Product], config: TileConfig, workspace: torch.Tensor | None = None
 ) -> None:
     shuffled = all(product.a.info.k % SHUFFLED_RUN == 0 for product in products)
-    flags = None if workspace is None else workspace[:SPREAD_FLAG_BYTES]
-    launch_groups(
-        Wgmma.name, decode_groups(products, flags, shuffled), (*config, shuffled), workspace
-    )
+    launch_groups(Wgmma.name, decode_groups(products, shuffled), (*config, shuffled), workspace)
 
 
 def _tiles(problems: Sequence[Linear], target: Target, spread: bool) -> list[TileConfig]:
@@ -77,12 +74,16 @@ class WgmmaLinear(Wgmma, LinearKernel[WgmmaConfig]):
         return costs.ranked_configs(problem, target)[:RIVALS]
 
 
+def _decodes_shuffled(operands: Product, tile_tokens: int) -> bool:
+    return tile_tokens <= costs.LARGEST_SHUFFLED_TILE and operands.a.info.k % SHUFFLED_RUN == 0
+
+
 class WgmmaGemm(DecodingGemm[WgmmaConfig]):
     def launch(self, operands: Product, config: WgmmaConfig) -> None:
-        if config.tile_tokens > costs.LARGEST_SHUFFLED_TILE or operands.a.info.k % SHUFFLED_RUN:
-            super().launch(operands, config)
-        else:
+        if _decodes_shuffled(operands, config.tile_tokens):
             launch_layer("wgmma_shuffled", decode_groups([operands], shuffled=True)[0], config)
+        else:
+            super().launch(operands, config)
 
 
 def _may_spread(problem: Linear, target: Target) -> bool:
@@ -109,7 +110,7 @@ class SpreadLinear(Wgmma, LinearKernel[SpreadConfig]):
             _, k, batches, *_ = operands.weight.info
             name = "wgmma_shuffling"
             copy_bytes = 2 * batches * len(operands.x) * ceil_div(k, SHUFFLED_RUN) * SHUFFLED_RUN
-        launch_layer(name, operands, tile, _workspace(tile, operands.x, copy_bytes))
+        launch_layer(name, operands, tile, new_workspace(tile, operands.x, copy_bytes))
 
 
 class WgmmaGroups(Wgmma):
@@ -135,7 +136,7 @@ class SpreadGroups(Wgmma):
         return _tiles([group.as_linear() for group in problem.groups], target, True)
 
     def launch(self, operands: Sequence[Product], config: TileConfig) -> None:
-        _launch_groups(operands, config, _workspace(config, operands[0].a.codes))
+        _launch_groups(operands, config, new_workspace(config, operands[0].a.codes))
 
 
 class SpreadGemm(DecodingGemm[SpreadConfig]):
@@ -148,9 +149,10 @@ class SpreadGemm(DecodingGemm[SpreadConfig]):
         return [config for config in super().configs(problem, target) if not config.shuffled]
 
     def launch(self, operands: Product, config: SpreadConfig) -> None:
-        if operands.epilogue.token_scales is None:
-            # As a group: its decoding also shuffles and clears the flags, which saves a launch.
-            SpreadGroups().launch([operands], TileConfig(config.tile_tokens))
+        if _decodes_shuffled(operands, config.tile_tokens):
+            (layer,) = decode_groups([operands], shuffled=True)
+            workspace = new_workspace(TileConfig(config.tile_tokens), layer.x)
+            launch_layer("wgmma_shuffled", layer, WgmmaConfig(config.tile_tokens, 1), workspace)
         else:
             super().launch(operands, config)
 

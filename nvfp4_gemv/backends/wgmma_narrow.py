@@ -8,6 +8,7 @@ from ..core.formats import ceil_div
 from ..core.problems import Experts, Linear
 from .decoding import DecodingGemm
 from .native import ExpertsKernel, LinearKernel, RoutedKernel
+from .portable_tiles import is_tiny
 from .ring_experts import keeps_up_when_crowded
 from .target import Target
 from .wgmma import Wgmma
@@ -43,17 +44,42 @@ def _fills_the_sms(pieces: float, n: int, target: Target) -> bool:
     return pieces * n >= 0.8 * rounds * target.sm_count * TILE_ROWS
 
 
+def _stages(problem: Linear) -> int:
+    return max(1, ceil_div(problem.k, STAGE_K))
+
+
+def _layer_tiles(problem: Linear, tile_tokens: int) -> int:
+    return _tiles(problem.batches * ceil_div(problem.tokens, tile_tokens), problem.n)
+
+
+def _stages_on_an_sm(problem: Linear, config: NarrowConfig, target: Target) -> int:
+    rounds = ceil_div(_layer_tiles(problem, config.tile_tokens), target.sm_count)
+    return rounds * ceil_div(_stages(problem), config.splits)
+
+
 class NarrowLinear(Narrow, LinearKernel[NarrowConfig]):
     def suits(self, problem: Linear, target: Target) -> bool:
-        # With up to eight tokens, the ring keeps up with memory too.
-        is_few = 8 < problem.tokens <= MAX_TOKENS
-        return is_few and _fills_the_sms(problem.batches, problem.n, target)
+        """The ring shares the stages out evenly, but each of its SMs reads all the tokens."""
+        rows, k, sms = problem.batches * problem.n, problem.k, target.sm_count
+        if not 4 < problem.tokens <= MAX_TOKENS or problem.n < TILE_ROWS:
+            return False
+        if k % 32 and problem.n % 2:  # TMA cannot copy such rows
+            return False
+        stages = _stages_on_an_sm(problem, self.configs(problem, target)[0], target)
+        even_share = rows * k / (TILE_ROWS * STAGE_K * sms)
+        if problem.tokens > 8:
+            return stages <= 1.2 * even_share + 3.5 and not is_tiny(problem, target)
+        # The tokens cost the ring most where an SM has few rows, yet too many to split K.
+        lead = 3.6 if 12 * sms <= rows < 26 * sms else 2.2
+        return stages <= 0.85 * even_share + lead and rows >= 3 * TILE_ROWS and rows * k > 700_000
 
     def configs(self, problem: Linear, target: Target) -> list[NarrowConfig]:
         tile = 8 if problem.tokens <= 8 else MAX_TOKENS
-        tiles = _tiles(problem.batches * ceil_div(problem.tokens, tile), problem.n)
-        stages = max(1, ceil_div(problem.k, STAGE_K))
-        return [_config(tile, tiles, target, min(splits, stages)) for splits in (1, 2, 4)]
+        tiles = _layer_tiles(problem, tile)
+        capacities = enumerate(target.cluster_capacity[1 : _stages(problem)], start=2)
+        splits = [1, *(count for count, capacity in capacities if tiles <= capacity)]
+        configs = [_config(tile, tiles, target, count) for count in splits]
+        return sorted(configs, key=lambda config: _stages_on_an_sm(problem, config, target))[:3]
 
 
 def _expert_config(problem: Experts, target: Target, tile_tokens: int) -> NarrowConfig:
