@@ -24,9 +24,9 @@ STAGE_K = 256
 TILE_TOKENS = (32, 64, 96, 128, 160, 192, 256)
 LARGEST_SHUFFLED_TILE = 128  # kLargestTile in csrc/sm90a/shuffled_wgmma.cu
 MAX_SPLITS = 8
-# Microseconds: to send a tile's sums, to clear the flags, and to shuffle the tokens as well.
+# Microseconds: to send a tile's sums; for a lone layer to wait for them; to shuffle the tokens.
 SPREAD_COST = 1.5
-FLAGS_COST = 0.9
+WAIT_COST = 0.9
 SHUFFLE_COST = 3.0
 SPREAD_SLOWDOWN = 1.04  # CTAs at different k share no loads of the tokens
 # Past this, little is left to even out, and CTAs that move in step share more through L2.
@@ -117,8 +117,9 @@ def grouped_estimates(problems: Sequence[Linear], target: Target, spread: bool) 
 
 def _spread_time(problem: Linear, target: Target) -> Estimate:
     time, tile_tokens = grouped_estimates([problem], target, True)[0]
-    # More tensor cores at work lower the clock, and more so with larger tiles.
-    return Estimate(time * (1 + min(0.09, tile_tokens / 1600)) + FLAGS_COST, tile_tokens)
+    # More tensor cores at work lower the clock: more so with larger tiles, and over a longer time.
+    slowdown = min(0.09, tile_tokens / 1600) * min(1, time / 60)
+    return Estimate(time * (1 + slowdown) + WAIT_COST, tile_tokens)
 
 
 def _whole_time(problem: Linear, target: Target) -> float:
@@ -136,6 +137,6 @@ def shuffling_pays(problem: Linear, target: Target) -> bool:
     (spread, tile_tokens), whole = _spread_time(problem, target), _whole_time(problem, target)
     # Tiles that all but fill the SMs are cut alike, as clusters would cut them.
     idle = target.sm_count % WgmmaConfig(tile_tokens, 1).works(problem)
-    time = min(spread, whole + FLAGS_COST) if idle <= target.sm_count // 32 else spread
+    time = min(spread, whole + WAIT_COST) if idle <= target.sm_count // 32 else spread
     saved_share = 0.15 - tile_tokens / 2000
     return time * (1 - saved_share) + SHUFFLE_COST < min(spread, whole)
