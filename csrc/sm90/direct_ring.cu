@@ -1,8 +1,8 @@
 // Experts with so few tokens in all that a table of their work would take longer than it saves.
 //
-// The grid's z is a token, which has the CTAs along its x. One warp of each looks up its expert.
-// Up to eight tokens of one expert pool their CTAs, which then take even runs of its rows.
-// token_ring.cuh divides such a run.
+// The grid's z is a run of 32 tokens. Up to eight neighbours with one expert are a pool. The CTAs
+// along x go evenly to the run's pools, and a pool's take even runs of its expert's rows, which
+// token_ring.cuh divides. One warp of each CTA works that out from the offsets.
 #include "common/experts.cuh"
 #include "sm90/token_ring.cuh"
 
@@ -11,67 +11,92 @@ namespace {
 
 using namespace ring;
 
+constexpr int kRunTokens = 32;
 constexpr int kPoolTokens = 8;
 constexpr int kPrefetchingWarps = kPrefetchStages * kStageRows / 8;
 
-struct Pool {
-  int expert;  // -1 past the last offset
-  int token;
-  int tokens;
-};
+// A warp's view of the offsets, 256 at a time. Every CTA asks for the same few lines of L2, so each
+// line is asked for once, and a guess may take it from L1.
+class Offsets {
+ public:
+  __device__ Offsets(const ExpertParams& params, bool is_guess)
+      : data_(params.offsets), experts_(params.linear.batches), is_guess_(is_guess) {}
 
-// Called by a whole warp. An offset that falls counts as the largest one before it. Every CTA asks
-// for the same few lines of L2, so each is asked for once, and a guess may take it from L1.
-__device__ Pool own_pool(const ExpertParams& params, bool is_sure) {
-  constexpr int kInFlight = 8;
-  const int token = blockIdx.z, experts = params.linear.batches;
-  int begin = 0;
+  // A bit for each token of this run at which an expert ends. An offset that falls adds a needless
+  // one, which only cuts a pool in two.
+  __device__ uint32_t ends_from(int first_token) {
+    uint32_t bits = 0;
 #pragma unroll 1
-  for (int first = 0; first < experts; first += 32 * kInFlight) {
-    const int own = first + threadIdx.x % 32;
-    int ends[kInFlight] = {}, expert = kMaxExperts, end = 0;
+    for (int first = (experts_ - 1) / kWindow * kWindow; first >= 0; first -= kWindow) {
+      load(first);
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int32_t* offset = params.offsets + own + 32 * i;
-      if (own + 32 * i < experts)
-        ends[i] = is_sure ? load_afresh<4>(offset) : load_bytes<4>(offset);
+      for (unsigned end : ends_) bits |= end - first_token < 32 ? 1u << (end - first_token) : 0;
     }
-#pragma unroll
-    for (int i = kInFlight - 1; i >= 0; --i) expert = ends[i] > token ? own + 32 * i : expert;
-    expert = __reduce_min_sync(kWholeWarp, expert);
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (own + 32 * i < expert) begin = max(begin, ends[i]);
-      if (own + 32 * i == expert) end = ends[i];
-    }
-    if (expert == kMaxExperts) continue;
-    begin = __reduce_max_sync(kWholeWarp, begin);
-    end = min(__reduce_max_sync(kWholeWarp, end), int(gridDim.z));
-    const int start = token - unsigned(token - begin) % kPoolTokens;
-    return {expert, start, min(end - start, kPoolTokens)};
+    return __reduce_or_sync(kWholeWarp, bits);
   }
-  return {-1, token, 1};
-}
+
+  // The first whose offset is past the token, or -1. It follows `ends_from`.
+  __device__ int expert_of(int token) {
+#pragma unroll 1
+    for (int first = 0;; load(first)) {
+      unsigned expert = ~0u;
+#pragma unroll
+      for (int i = kWindow / 32 - 1; i >= 0; --i)
+        expert = ends_[i] > token ? first + 32 * i + threadIdx.x % 32 : expert;
+      expert = __reduce_min_sync(kWholeWarp, expert);
+      first += kWindow;
+      if (int(expert) >= 0 || first >= experts_) return expert;
+    }
+  }
+
+ private:
+  static constexpr int kWindow = 256;
+
+  __device__ void load(int first) {
+#pragma unroll
+    for (int i = 0; i < kWindow / 32; ++i) {
+      const int expert = first + 32 * i + threadIdx.x % 32;
+      ends_[i] = 0;
+      if (expert < experts_)
+        ends_[i] = is_guess_ ? load_bytes<4>(data_ + expert) : load_afresh<4>(data_ + expert);
+    }
+  }
+
+  const int32_t* data_;
+  int experts_;
+  bool is_guess_;
+  int ends_[kWindow / 32];
+};
 
 class alignas(16) PoolJobs {
  public:
-  __device__ PoolJobs(const Pool& pool, unsigned octets) : pool_(pool) {
-    const unsigned ctas = pool.tokens * gridDim.x,
-                   rank = (blockIdx.z - pool.token) * gridDim.x + blockIdx.x;
+  // Called by a whole warp, whose lanes stand for the run's tokens.
+  __device__ PoolJobs(Offsets offsets, int all_tokens, unsigned octets) {
+    const int lane = threadIdx.x % 32, first_token = blockIdx.z * kRunTokens;
+    const int tokens = min(all_tokens - first_token, kRunTokens);
+    const uint32_t starts = (offsets.ends_from(first_token) | 0x01010101) & ~0u >> (32 - tokens);
+    const unsigned pools = __popc(starts), pool = __popc(starts & ~0u >> (31 - lane)) - 1;
+    const unsigned share = gridDim.x / pools, more = gridDim.x % pools;
+    const unsigned ctas = share + (pool < more), rank = blockIdx.x - pool * share - min(pool, more);
+    const uint32_t own = __ballot_sync(kWholeWarp, lane < tokens && rank < ctas);
+    const int first = __ffs(own) - 1;
+    token_ = first_token + first;
+    tokens_ = __popc(own);
+    expert_ = offsets.expert_of(token_);
     // Each busy CTA reads all the pool's tokens, so with many it takes a whole stage at least.
-    const bool is_thin = pool.tokens > 2 && octets < 2 * ctas;
-    const unsigned share = is_thin ? 2 : octets / ctas, longer = is_thin ? 0 : octets % ctas;
-    octet_ = rank * share + min(rank, longer);
-    octet_end_ = min(octet_ + share + (rank < longer), octets);
+    const bool is_thin = tokens_ > 2 && octets < 2 * ctas;
+    const unsigned run = is_thin ? 2 : octets / ctas, longer = is_thin ? 0 : octets % ctas;
+    const unsigned begin = rank * run + min(rank, longer);
+    octet_ = __shfl_sync(kWholeWarp, begin, first);
+    octet_end_ = __shfl_sync(kWholeWarp, min(begin + run + (rank < longer), octets), first);
   }
 
-  __device__ bool has_expert() const { return pool_.expert >= 0; }
+  __device__ bool has_expert() const { return expert_ >= 0; }
   __device__ bool done() const { return octet_ >= octet_end_; }
   __device__ int row_of_x(const Job& job, int token) const { return job.token + token; }
 
   __device__ Job peek() const {
-    const Panel panel{pool_.expert, 8 * octet_, min(octet_end_ - octet_, kPanelOctets)};
-    return {panel, pool_.token, pool_.tokens};
+    return {{expert_, 8 * octet_, min(octet_end_ - octet_, kPanelOctets)}, token_, tokens_};
   }
 
   __device__ Job next() {
@@ -80,8 +105,21 @@ class alignas(16) PoolJobs {
     return job;
   }
 
+  // For tokens past the last offset. Every thread calls it.
+  __device__ void store_zeros(const LinearParams& p) const {
+    const int end = min(8 * int64_t(octet_end_), p.n) >> p.gated;
+#pragma unroll 1
+    for (int token = token_; token < token_ + tokens_; ++token) {
+#pragma unroll 1
+      for (int column = (8 * octet_ >> p.gated) + threadIdx.x; column < end; column += blockDim.x)
+        store_output(p.out, 0, token, column, 0);
+    }
+  }
+
  private:
-  Pool pool_;
+  int expert_;
+  int token_;
+  int tokens_;
   int octet_;
   int octet_end_;
 };
@@ -101,7 +139,8 @@ __global__ void __launch_bounds__(kThreadBound<1>, 1)
   }
   // The first warps guess from the offsets as they are while earlier kernels still run.
   if (is_sure || warp_index() < kPrefetchingWarps) {
-    const PoolJobs jobs(own_pool(params, is_sure), source.partition.batch_octets);
+    const PoolJobs jobs(Offsets(params, !is_sure), params.linear.tokens,
+                        source.partition.batch_octets);
     if (!is_sure && jobs.has_expert()) prefetch_start(source, jobs.peek(), kPrefetchStages);
     __syncwarp();
     if (is_sure && elect_one()) found = jobs;
@@ -110,13 +149,9 @@ __global__ void __launch_bounds__(kThreadBound<1>, 1)
   const TokenRing<kType, 1> ring(source, layout, shared);
   __syncthreads();
 
-  const LinearParams& p = params.linear;
   const PoolJobs jobs = found;
-  if (jobs.has_expert()) return ring.run(p, jobs);
-#pragma unroll 1
-  for (int column = blockIdx.x * blockDim.x + threadIdx.x; column < p.n >> p.gated;
-       column += gridDim.x * blockDim.x)
-    store_output(p.out, 0, blockIdx.z, column, 0);
+  if (jobs.has_expert()) return ring.run(params.linear, jobs);
+  jobs.store_zeros(params.linear);
 }
 
 void launch_call(const ExpertParams& params, const Call& call) {
@@ -125,13 +160,14 @@ void launch_call(const ExpertParams& params, const Call& call) {
   if (p.tokens == 0 || p.n == 0) return;
   check_experts(params);
   const RingConfig ring{warps, stages, 1, workers};
-  require(p.tokens <= 65535, "the grid holds at most 65,535 tokens");
+  const int runs = ceil_div(p.tokens, kRunTokens);
+  require(runs <= 65535, "too many tokens for the grid");
   const Layout layout{std::min<int>(p.tokens, kPoolTokens), warps, 1, 2};
   check_tokens(layout.tokens, ring, layout.slots);
   Launch launch =
       plan_launch(p.weight, p.n, p.k, p.batches, ring, partition_for(p.n, 1, ring, false),
                   layout.bytes() + sizeof(PoolJobs));
-  launch.shape.grid = dim3(std::max<int>(workers_of(ring) / p.tokens, 1), 1, p.tokens);
+  launch.shape.grid = dim3(std::max(workers_of(ring) / runs, kRunTokens), 1, runs);
   launch.shape.threads += kFactorThreads;
   const auto launcher =
       p.x.type == FloatType::kFloat16

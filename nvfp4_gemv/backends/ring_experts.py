@@ -10,7 +10,7 @@ from .native import ExpertsKernel, RoutedKernel
 from .ring import MAX_TOKENS, PANEL_OCTETS, Ring, is_roomy, max_warps, ring_config, uneven_batches
 from .target import Target
 
-MAX_GRID_Z = 65535
+MAX_DIRECT_TOKENS = 32 * 65535
 
 
 class ExpertRingConfig(NamedTuple):
@@ -81,8 +81,8 @@ class DirectRing(Ring, ExpertsKernel[DirectConfig]):
     name = "ring_direct"
 
     def refusal(self, problem: Experts, target: Target) -> str | None:
-        if problem.tokens > MAX_GRID_Z:
-            return f"there are {problem.tokens} rows; kernel 'ring_direct' takes {MAX_GRID_Z}"
+        if problem.tokens > MAX_DIRECT_TOKENS:
+            return f"kernel 'ring_direct' expects at most {MAX_DIRECT_TOKENS} tokens"
         return super().refusal(problem, target) or RingExperts().refusal(problem, target)
 
     def suits(self, problem: Experts, target: Target) -> bool:

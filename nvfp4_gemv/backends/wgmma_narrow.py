@@ -8,7 +8,6 @@ from ..core.formats import ceil_div
 from ..core.problems import Experts, Linear
 from .decoding import DecodingGemm
 from .native import ExpertsKernel, LinearKernel, RoutedKernel
-from .portable_tiles import is_tiny
 from .ring_experts import keeps_up_when_crowded
 from .target import Target
 from .wgmma import Wgmma
@@ -60,18 +59,24 @@ def _stages_on_an_sm(problem: Linear, config: NarrowConfig, target: Target) -> i
 class NarrowLinear(Narrow, LinearKernel[NarrowConfig]):
     def suits(self, problem: Linear, target: Target) -> bool:
         """The ring shares the stages out evenly, but each of its SMs reads all the tokens."""
-        rows, k, sms = problem.batches * problem.n, problem.k, target.sm_count
-        if not 4 < problem.tokens <= MAX_TOKENS or problem.n < TILE_ROWS:
+        tokens, rows, k = problem.tokens, problem.batches * problem.n, problem.k
+        if problem.n < 2 * TILE_ROWS or rows * k < 700_000:  # too few tiles to reach the SMs
             return False
         if k % 32 and problem.n % 2:  # TMA cannot copy such rows
             return False
         stages = _stages_on_an_sm(problem, self.configs(problem, target)[0], target)
-        even_share = rows * k / (TILE_ROWS * STAGE_K * sms)
-        if problem.tokens > 8:
-            return stages <= 1.2 * even_share + 3.5 and not is_tiny(problem, target)
+        even_share = rows * k / (TILE_ROWS * STAGE_K * target.sm_count)
+        if tokens > MAX_TOKENS:  # a larger tile would leave most SMs idle
+            return tokens <= 64 and stages <= 2 and rows <= 4 * TILE_ROWS
+        if rows < 3 * TILE_ROWS:
+            return False
+        if tokens > 8:
+            return stages <= 1.13 * even_share + 4
+        if k <= SHORT_K:
+            return stages <= 1.4 * even_share + 2.2 and (tokens > 1 or even_share > 1.8)
         # The tokens cost the ring most where an SM has few rows, yet too many to split K.
-        lead = 3.6 if 12 * sms <= rows < 26 * sms else 2.2
-        return stages <= 0.85 * even_share + lead and rows >= 3 * TILE_ROWS and rows * k > 700_000
+        lead = 3.6 if 12 <= rows / target.sm_count < 26 else 2.2
+        return tokens > 4 and stages <= 0.85 * even_share + lead
 
     def configs(self, problem: Linear, target: Target) -> list[NarrowConfig]:
         tile = 8 if problem.tokens <= 8 else MAX_TOKENS
