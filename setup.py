@@ -65,7 +65,8 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
                     },
                     depends=[str(path) for path in headers],
                 )
-            # tests/emulation starts from the PTX.
+            # tests/emulation starts from the PTX, and asks when it was last known to be current.
+            (folder / "built").touch()
             for path in kept.iterdir():
                 if path.suffix != ".ptx":
                     path.unlink()

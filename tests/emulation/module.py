@@ -94,7 +94,8 @@ def _emulate_object(original: Path, ptx: str | None, emulated: Path) -> Path:
 def _object_of(source: Path, group: str) -> Path:
     path = toolchain.OBJECTS / group / source.relative_to(toolchain.ROOT).with_suffix(".o")
     inputs = [source, *toolchain.included_headers([source])]
-    if not path.exists() or path.stat().st_mtime < max(x.stat().st_mtime for x in inputs):
+    built = toolchain.OBJECTS / group / "built"  # a header that was only touched rebuilds nothing
+    if not built.exists() or built.stat().st_mtime < max(x.stat().st_mtime for x in inputs):
         raise RuntimeError(f"{source} is not built, or has changed: run `scripts/run emulate`")
     return path
 
