@@ -1,10 +1,10 @@
 // The wgmma kernel (kernel.cuh) for tiles of 8 or 16 tokens, which is bound by memory.
 //
 // A warp owns 16 rows for all of K, so no sums meet within a CTA. Its few sums leave registers for
-// two CTAs an SM. Tokens are so few that the producers shuffle them (shufflers.cuh):
-// one warp copies a stage's from wherever they lie, and starts TMA on its codes; a warp for each
-// eight shuffles them in place; and the rest copy scales. A Schedule also has
-// row_of_x(Shared, token), and kConsumersPrefetch unless its `prepare` does that.
+// two CTAs an SM. One producer warp copies a stage's tokens from wherever they lie, and starts TMA
+// on its codes; a warp for each eight tokens shuffles them (shufflers.cuh); and the rest copy
+// scales. A Schedule also has row_of_x(Shared, token), and kConsumersPrefetch unless its `prepare`
+// does that.
 #pragma once
 
 #include "sm90a/kernel.cuh"

@@ -1,6 +1,6 @@
 // One batched product on the wgmma kernel (kernel.cuh), with tokens in the order of
 // common/shuffled_tokens.cuh. gemm's are decoded into that order. For a layer a kernel goes ahead,
-// which makes a shuffled copy, and the stages are then spread (spread.h).
+// which makes a shuffled copy, and the stages are always spread (spread.h).
 #include "common/early_launch.cuh"
 #include "common/shuffled_tokens.cuh"
 #include "sm90a/dense_schedule.cuh"
