@@ -193,7 +193,7 @@ def test_wgmma_splits_k_only_where_the_grid_is_short():
         (128, 5120, 13824, "wgmma_spread"),  # one more tile than there are clusters of three
         (256, 8192, 28672, "wgmma"),
         (128, 1024, 4096, "wgmma"),
-        (8, 5120, 13824, "ring"),
+        (16, 5120, 13824, "ring"),
     ],
 )
 def test_linear_spreads_where_whole_tiles_leave_sms_idle(tokens, n, k, kernel):
@@ -215,7 +215,7 @@ def test_tokens_are_shuffled_only_where_the_weight_pays_for_the_launch():
     [
         (Linear(16, 28672, 4096), "wgmma_narrow"),
         (Linear(8, 28672, 4096), "ring"),
-        (Linear(8, 18944, 3584), "ring"),  # a second round of tiles would be nearly empty
+        (Linear(16, 18944, 3584), "ring"),  # a second round of tiles would be nearly empty
         (Experts(256, 1536, 2048, 128, top_k=8), "wgmma_narrow"),
         (Experts(256, 32, 4096, 128, top_k=8), "ring"),  # its tiles would be mostly empty
         (Experts(8, 2048, 768, 128), "wgmma_narrow"),
@@ -232,12 +232,6 @@ def test_narrow_tiles_need_short_rows_or_enough_of_them(problem, kernel):
 def test_narrow_tiles_split_k_as_far_as_clusters_fit():
     shapes = ((1024, 8192), (4096, 4096), (8192, 28672), (28672, 4096))
     assert [choose(Linear(16, *x), gpu(9)).config.splits for x in shapes] == [8, 3, 2, 1]
-
-
-def test_narrow_tiles_spread_where_clusters_leave_many_sms_idle():
-    shapes = ((18944, 3584), (5120, 13824), (4096, 4096), (8192, 28672))
-    spreads = [choose(Linear(16, *x), gpu(9)).config.spread for x in shapes]
-    assert spreads == [True, True, False, False]
 
 
 def test_the_token_ring_splits_k_to_even_out_long_rows():

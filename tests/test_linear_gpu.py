@@ -68,13 +68,10 @@ def test_every_narrow_configuration(tokens, dtype):
     for n, k in ((40_000, 2048), (385, 2096), (386, 2096)):
         x, weight = random_values((tokens, k), dtype, "cuda"), random_weight((n, k), "cuda")
         expected = exact_linear(x, weight)
-        size = workspace_bytes(16, target_of(x.device))
-        dirty = torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")
-        whole = itertools.product((8, 16), range(1, 9), (1, 2), [None])
-        for *config, workspace in (*whole, (16, 1, 1, dirty)):
+        for config in itertools.product((8, 16), range(1, 9), (1, 2)):
             buffer = torch.full((tokens + 2, n + 2), torch.nan, dtype=dtype, device="cuda")
             out = buffer[1:-1, :n]
-            launch_layer("wgmma_narrow", layer_of(x, weight, out), tuple(config), workspace)
+            launch_layer("wgmma_narrow", layer_of(x, weight, out), config)
             assert expected.error(out) <= 1, config
             assert buffer.isnan().sum() == buffer.numel() - out.numel(), config
 

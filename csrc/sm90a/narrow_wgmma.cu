@@ -9,12 +9,11 @@ namespace {
 
 using namespace sm90a;
 
-template <class Dense>
-struct LayerSchedule : Dense {
+struct LayerSchedule : DenseSchedule {
   static constexpr bool kConsumersPrefetch = true;
 
   __device__ bool static_weight() const { return false; }
-  __device__ int row_of_x(const typename Dense::Shared&, int token) const { return token; }
+  __device__ int row_of_x(const Shared&, int token) const { return token; }
 };
 
 // The table is an ExpertTable, built from offsets; or a RoutedTable, from a Routing.
@@ -56,20 +55,13 @@ NarrowConfig config_of(const Call& call) {
   return {tile_tokens, splits, ctas_per_sm};
 }
 
-// A workspace makes it spread.
 void launch_layer(const LinearParams& p, const Call& call) {
   const NarrowConfig config = config_of(call);
   const Problem problem =
       with_paired_rows(weight_problem(p, {config.tile_tokens, config.splits}, config.tile_tokens));
-  if (call.workspace) {
-    require(config.splits == 1 && config.ctas_per_sm == 1, "a spread has one CTA an SM");
-    const LayerSchedule<SpreadSchedule> schedule{
-        SpreadSchedule(problem, {config.tile_tokens, call.workspace, call.workspace_bytes})};
-    return launch_narrow<16>(schedule, schedule.spread.ctas, config, call.stream);
-  }
-  using Whole = LayerSchedule<DenseSchedule>;
-  const Whole schedule{{problem, TileOrder(problem)}};
-  const auto launch = config.tile_tokens == 8 ? launch_narrow<8, Whole> : launch_narrow<16, Whole>;
+  const LayerSchedule schedule{{problem, TileOrder(problem)}};
+  const auto launch =
+      config.tile_tokens == 8 ? launch_narrow<8, LayerSchedule> : launch_narrow<16, LayerSchedule>;
   launch(schedule, schedule.order.works(), config, call.stream);
 }
 

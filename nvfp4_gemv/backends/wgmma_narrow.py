@@ -5,18 +5,16 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..core.formats import ceil_div
-from ..core.operands import Layer
 from ..core.problems import Experts, Linear
-from . import wgmma
 from .decoding import DecodingGemm
-from .native import ExpertsKernel, LinearKernel, RoutedKernel, launch_layer
+from .native import ExpertsKernel, LinearKernel, RoutedKernel
 from .ring_experts import keeps_up_when_crowded
 from .target import Target
+from .wgmma import Wgmma
 from .wgmma_costs import STAGE_K, TILE_ROWS
 
 SHORT_K = 1536  # up to here, the ring spends much of its time on the ends of panels
 MAX_TOKENS = 16
-SPREAD_STAGES = 3
 MAX_UNROUTED_TOKENS = 64  # of all the experts, where nothing says how they are shared out
 
 
@@ -26,14 +24,7 @@ class NarrowConfig(NamedTuple):
     ctas_per_sm: int
 
 
-class LayerConfig(NamedTuple):
-    tile_tokens: int
-    splits: int
-    ctas_per_sm: int
-    spread: bool = False  # as in `wgmma_spread`, for tiles of 16
-
-
-class Narrow(wgmma.Wgmma):
+class Narrow(Wgmma):
     name = "wgmma_narrow"
 
 
@@ -60,21 +51,12 @@ def _layer_tiles(problem: Linear, tile_tokens: int) -> int:
     return _tiles(problem.batches * ceil_div(problem.tokens, tile_tokens), problem.n)
 
 
-def _even_share(problem: Linear, target: Target) -> float:
-    """The weight's stages for each SM."""
-    return problem.batches * problem.n * problem.k / (TILE_ROWS * STAGE_K * target.sm_count)
+def _stages_on_an_sm(problem: Linear, config: NarrowConfig, target: Target) -> int:
+    rounds = ceil_div(_layer_tiles(problem, config.tile_tokens), target.sm_count)
+    return rounds * ceil_div(_stages(problem), config.splits)
 
 
-def _cost(problem: Linear, config: LayerConfig, target: Target) -> float:
-    """The stages of the busiest SM. A spread's sums through L2 count as some more."""
-    tiles = max(1, _layer_tiles(problem, config.tile_tokens))
-    if config.spread:
-        senders = target.sm_count / tiles
-        return _stages(problem) / senders + SPREAD_STAGES + 0.4 * max(1, senders)
-    return ceil_div(tiles, target.sm_count) * ceil_div(_stages(problem), config.splits)
-
-
-class NarrowLinear(Narrow, LinearKernel[LayerConfig]):
+class NarrowLinear(Narrow, LinearKernel[NarrowConfig]):
     def suits(self, problem: Linear, target: Target) -> bool:
         """The ring shares the stages out evenly, but each of its SMs reads all the tokens."""
         tokens, rows, k = problem.tokens, problem.batches * problem.n, problem.k
@@ -82,8 +64,8 @@ class NarrowLinear(Narrow, LinearKernel[LayerConfig]):
             return False
         if k % 32 and problem.n % 2:  # TMA cannot copy such rows
             return False
-        stages = _cost(problem, self.configs(problem, target)[0], target)
-        even_share = _even_share(problem, target)
+        stages = _stages_on_an_sm(problem, self.configs(problem, target)[0], target)
+        even_share = rows * k / (TILE_ROWS * STAGE_K * target.sm_count)
         if tokens > MAX_TOKENS:  # a larger tile would leave most SMs idle
             return tokens <= 64 and stages <= 2 and rows <= 4 * TILE_ROWS
         if rows < 3 * TILE_ROWS:
@@ -96,19 +78,13 @@ class NarrowLinear(Narrow, LinearKernel[LayerConfig]):
         lead = 3.6 if 12 <= rows / target.sm_count < 26 else 2.2
         return tokens > 4 and stages <= 0.85 * even_share + lead
 
-    def configs(self, problem: Linear, target: Target) -> list[LayerConfig]:
+    def configs(self, problem: Linear, target: Target) -> list[NarrowConfig]:
         tile = 8 if problem.tokens <= 8 else MAX_TOKENS
         tiles = _layer_tiles(problem, tile)
         capacities = enumerate(target.cluster_capacity[1 : _stages(problem)], start=2)
         splits = [1, *(count for count, capacity in capacities if tiles <= capacity)]
-        configs = [LayerConfig(*_config(tile, tiles, target, count)) for count in splits]
-        configs += [LayerConfig(tile, 1, 1, True)] if tile == MAX_TOKENS else []
-        return sorted(configs, key=lambda config: _cost(problem, config, target))[:3]
-
-    def launch(self, operands: Layer, config: LayerConfig) -> None:
-        tile = wgmma.TileConfig(config.tile_tokens)
-        workspace = wgmma.new_workspace(tile, operands.x) if config.spread else None
-        launch_layer(self.name, operands, config[:3], workspace)
+        configs = [_config(tile, tiles, target, count) for count in splits]
+        return sorted(configs, key=lambda config: _stages_on_an_sm(problem, config, target))[:3]
 
 
 def _expert_config(problem: Experts, target: Target, tile_tokens: int) -> NarrowConfig:
