@@ -24,11 +24,38 @@ struct SpreadSchedule : DenseSchedule {
 
   SpreadSchedule(const Problem& whole, const GroupedWgmmaConfig& config)
       : DenseSchedule{whole, TileOrder(whole)} {
-    const WorkRun run{order.works(), int(ceil_div(whole.params.k, kStageK)), whole.tile_tokens};
-    // CTAs that cut every Work alike share their tokens through L2, which is worth a few idle SMs.
-    const int sms = current_device().sm_count, idle = sms % order.works();
-    spread = make_spread({run}, idle <= sms / 32 ? sms - idle : sms, config);
+    const std::vector<WorkRun> runs{
+        {order.works(), int(ceil_div(whole.params.k, kStageK)), whole.tile_tokens}};
+    const int sms = std::min(current_device().sm_count, kMaxSpreadCtas);
+    spread = make_spread(runs, ctas_for(whole, order, runs, sms), config);
   }
+
+  // CTAs that move in step share their tokens through L2, which is worth a few idle SMs.
+  static int ctas_for(const Problem& whole, const TileOrder& order,
+                      const std::vector<WorkRun>& runs, int sms) {
+    const int fewest = sms - sms / 32, alike = sms - sms % order.works();
+    if (alike >= fewest) return alike;
+    const LinearParams& p = whole.params;
+    if (2 * p.batches * p.tokens * p.k < kCachedTokenBytes) return sms;
+    // Memory then delivers the tokens once for each place at which some CTA starts.
+    const auto places = [&](int ctas) {
+      std::vector<std::tuple<int, int, int>> all;
+      for (const Place& start : remembered_starts(runs, ctas)) {
+        const Work work = order(whole, start.work);
+        all.emplace_back(work.batch, work.token, start.stage);
+      }
+      std::sort(all.begin(), all.end());
+      return std::unique(all.begin(), all.end()) - all.begin();
+    };
+    int best = sms;
+    auto enough = places(sms) / 2;
+    for (int ctas = sms - 1; ctas >= fewest; --ctas) {
+      if (const auto count = places(ctas); count <= enough) best = ctas, enough = count / 2;
+    }
+    return best;
+  }
+
+  static constexpr int64_t kCachedTokenBytes = 20'000'000;  // each half of L2 keeps its own copy
 };
 
 }  // namespace nvfp4::sm90a

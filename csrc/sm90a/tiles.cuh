@@ -200,7 +200,7 @@ class TileOrder {
 
   __host__ __device__ int works() const { return works_; }
 
-  __device__ Work operator()(const Problem& problem, unsigned index) const {
+  __host__ __device__ Work operator()(const Problem& problem, unsigned index) const {
     const int batch = batch_works_.take_from(index), band = band_works_.take_from(index);
     const int row_tile = (band == last_band_ ? band_tiles_[1] : band_tiles_[0]).take_from(index);
     const int token = (kBand * band + index) * problem.loaded_tokens;
