@@ -245,7 +245,7 @@ def test_the_token_ring_splits_k_to_even_out_long_rows():
 )
 def test_gemms_for_each_gpu(major, kernel):
     problem = Gemm(128, 4096, 7168, blocked=True)
-    assert name_for(problem, gpu(major)).removesuffix("_spread") == kernel
+    assert name_for(problem, gpu(major)) == ("wgmma_spread" if major == 9 else kernel)
     any_k = "wgmma" if major == 9 else "portable"
     assert name_for(replace(problem, k=48), gpu(major)) == any_k
     assert name_for(GroupedGemm((problem,) * 4), gpu(major)) == kernel

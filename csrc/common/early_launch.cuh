@@ -11,7 +11,7 @@ namespace nvfp4 {
 // Whether all the CTAs start while the kernel ahead still runs, or just as it ends.
 inline bool starts_early(int64_t ctas) {
   const DeviceInfo& device = current_device();
-  return device.major >= 9 && overlap_launches && ctas <= 8 * device.sm_count;
+  return launches_overlap(device) && ctas <= 8 * device.sm_count;
 }
 
 // Early CTAs would crowd onto the few SMs that the kernel ahead leaves idle, and queue there for

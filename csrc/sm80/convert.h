@@ -30,7 +30,7 @@ void dequantize(const DequantizeParams& params, cudaStream_t stream);
 // Up to kMaxGroups matrices to bfloat16, in one launch.
 // If `shuffled`, k is in the order of common/shuffled_tokens.cuh.
 void dequantize_groups(const std::vector<DequantizeParams>& groups, cudaStream_t stream,
-                       bool shuffled = false);
+                       bool shuffled);
 
 // Linear scales with any strides, in bytes.
 struct LinearScales {

@@ -37,7 +37,12 @@ struct SpreadSchedule : DenseSchedule {
     if (alike >= fewest) return alike;
     const LinearParams& p = whole.params;
     if (2 * p.batches * p.tokens * p.k < kCachedTokenBytes) return sms;
-    // Memory then delivers the tokens once for each place at which some CTA starts.
+    // The search takes twice as long as a launch, and a model repeats a few sizes.
+    thread_local std::map<std::array<int64_t, 6>, int> known;
+    if (known.size() > 1024) known.clear();
+    int& best = known[{p.batches, p.tokens, p.n, p.k, whole.tile_tokens, sms}];
+    if (best > 0) return best;
+    // Memory delivers such tokens once for each place at which some CTA starts.
     const auto places = [&](int ctas) {
       std::vector<std::tuple<int, int, int>> all;
       for (const Place& start : remembered_starts(runs, ctas)) {
@@ -47,7 +52,7 @@ struct SpreadSchedule : DenseSchedule {
       std::sort(all.begin(), all.end());
       return std::unique(all.begin(), all.end()) - all.begin();
     };
-    int best = sms;
+    best = sms;
     auto enough = places(sms) / 2;
     for (int ctas = sms - 1; ctas >= fewest; --ctas) {
       if (const auto count = places(ctas); count <= enough) best = ctas, enough = count / 2;

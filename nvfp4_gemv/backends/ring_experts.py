@@ -56,6 +56,12 @@ def keeps_up_when_crowded(problem: Experts, tile_tokens: int) -> bool:
     return ours <= 1.15 * max(8 + problem.k / 320, 6 + millions / 1.4)
 
 
+def ranked_tiles(problem: Experts, small: int) -> tuple[int, int]:
+    """The small tile goes first if it holds most experts' tokens, and keeps up when crowded."""
+    is_enough = problem.likely_tokens() <= 8 and keeps_up_when_crowded(problem, small)
+    return (small, MAX_TOKENS) if is_enough else (MAX_TOKENS, small)
+
+
 class RingExperts(Ring, ExpertsKernel[ExpertRingConfig]):
     def refusal(self, problem: Experts, target: Target) -> str | None:
         return super().refusal(problem, target) or uneven_batches(
@@ -71,9 +77,7 @@ class RingExperts(Ring, ExpertsKernel[ExpertRingConfig]):
         )
 
     def configs(self, problem: Experts, target: Target) -> list[ExpertRingConfig]:
-        few = _narrow_tile(problem)
-        is_enough = problem.likely_tokens() <= 8 and keeps_up_when_crowded(problem, few)
-        tiles = (few, MAX_TOKENS) if is_enough else (MAX_TOKENS, few)
+        tiles = ranked_tiles(problem, _narrow_tile(problem))
         return [_expert_ring(problem, target, tile) for tile in tiles]
 
 

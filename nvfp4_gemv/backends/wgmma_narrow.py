@@ -8,7 +8,7 @@ from ..core.formats import ceil_div
 from ..core.problems import Experts, Linear
 from .decoding import DecodingGemm
 from .native import ExpertsKernel, LinearKernel, RoutedKernel
-from .ring_experts import keeps_up_when_crowded
+from .ring_experts import keeps_up_when_crowded, ranked_tiles
 from .target import Target
 from .wgmma import Wgmma
 from .wgmma_costs import STAGE_K, TILE_ROWS
@@ -108,9 +108,7 @@ class NarrowExperts(Narrow, ExpertsKernel[NarrowConfig]):
         return _suits_experts(problem, target, self.configs(problem, target)[0].tile_tokens)
 
     def configs(self, problem: Experts, target: Target) -> list[NarrowConfig]:
-        is_enough = problem.likely_tokens() <= 8 and keeps_up_when_crowded(problem, 8)
-        tiles = (8, MAX_TOKENS) if is_enough else (MAX_TOKENS, 8)
-        return [_expert_config(problem, target, tile) for tile in tiles]
+        return [_expert_config(problem, target, tile) for tile in ranked_tiles(problem, 8)]
 
 
 class NarrowRouted(Narrow, RoutedKernel[NarrowConfig]):
