@@ -27,8 +27,9 @@ struct alignas(128) PipeBarriers {
 // One thread's place in the queue. A thread either only produces or only consumes.
 class Pipe {
  public:
-  __device__ Pipe(PipeBarriers& barriers, uint8_t* slots, int slot_bytes, int count)
-      : barriers_(barriers), slots_(slots), slot_bytes_(slot_bytes), count_(count) {}
+  __device__ Pipe(PipeBarriers& barriers, uint8_t* slots, int slot_bytes, int count,
+                  int lead = kMaxSlots)
+      : barriers_(barriers), slots_(slots), slot_bytes_(slot_bytes), count_(count), lead_(lead) {}
 
   __device__ int index() const { return index_; }
   __device__ int parity() const { return parity_; }
@@ -38,6 +39,11 @@ class Pipe {
   __device__ uint8_t* wait_until_free() {
     barriers_.empty[index_].wait(parity_ ^ 1);
     return slot();
+  }
+
+  // For producers. The first time round, only `lead` slots may be on their way at once.
+  __device__ void keep_lead() {
+    if (index_ >= lead_) barriers_.full[index_ - lead_].wait(0);
   }
 
   __device__ Barrier& full_barrier() { return barriers_.full[index_]; }
@@ -65,6 +71,7 @@ class Pipe {
     if (++index_ == count_) {
       index_ = 0;
       parity_ ^= 1;
+      lead_ = kMaxSlots;
     }
   }
 
@@ -73,6 +80,7 @@ class Pipe {
   uint8_t* slots_;
   int slot_bytes_;
   int count_;
+  int lead_;
   int index_ = 0;
   int parity_ = 0;
 };

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "common/eviction.h"
+
 namespace nvfp4 {
 
 constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
@@ -123,6 +125,12 @@ NVFP4_DEFINE_LOADS(load_and_keep, "L1::evict_last")
 NVFP4_DEFINE_LOADS(load_shared_line, "L1::evict_first")  // neighbouring loads want the rest of it
 #undef NVFP4_DEFINE_LOADS
 
+__device__ inline void load_once(uint32_t (&words)[4], const void* address, Eviction eviction) {
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(address), "l"(uint64_t(eviction)));
+}
+
 template <int kBytes>
 __device__ inline uint32_t load_bytes(const void* address) {
   uint32_t value;
@@ -164,6 +172,7 @@ __device__ inline uint8_t* kept_shared(uint8_t* pointer) {
 }
 
 // Copies the first `size` of kBytes to shared memory in the background, and zeros for the rest.
+// It takes no Eviction, since ptxas 13.0 can make an illegal instruction of that.
 template <int kBytes>
 __device__ inline void copy_part(uint32_t address, const void* from, int size) {
   if constexpr (kBytes == 16) {

@@ -47,6 +47,7 @@ struct Source {
   bool wide_scales;   // 16 scales of a row can be copied at once
   bool loose_scales;  // a row's may start or end in the middle of a word
   bool early_loads;   // no earlier kernel writes the matrix
+  Eviction eviction;
 
   __device__ int lane_skew() const {
     return loose_scales ? scale_skew<16>(matrix, 0, threadIdx.x % 32 / 4) : 0;
@@ -88,6 +89,7 @@ inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int6
   const CopyForms forms(matrix, k);
   require(forms.wide_codes, "the TMA ring needs rows of codes aligned to 16 bytes");
   source.codes = map_codes(matrix, rows, k, batches, source.code_pitch(), 8);
+  source.eviction = eviction_of_stream(matrix, 2 * kLineBytes);  // with one, a split K loses 3%
   source.wide_scales = forms.wide_scales && source.slab_k() % 256 == 0;
   source.loose_scales = forms.loose_scales;
   // A lane reads two at once, and is skewed alike in every panel and slab.
@@ -178,7 +180,8 @@ __device__ void copy_codes(const Source& source, Pipe pipe, const Walk& panels,
 #pragma unroll 1
     for (int row = 0; row < tile.rows; row += 8) {
       load_box(stage + kScaleBytes + row * source.code_pitch(), source.codes,
-               {tile.k / 2 / kWordBytes, tile.row + row, tile.batch}, pipe.full_barrier());
+               {tile.k / 2 / kWordBytes, tile.row + row, tile.batch}, pipe.full_barrier(),
+               source.eviction);
     }
     if (gives_way) other_requested->wait(0);
     gives_way = false;

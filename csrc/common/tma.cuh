@@ -128,12 +128,12 @@ struct BoxCorner {
 #endif
 
 __device__ inline void load_box(void* to, const CUtensorMap& map, BoxCorner corner,
-                                Barrier& barrier) {
+                                Barrier& barrier, Eviction eviction = Eviction::kNormal) {
   asm volatile("cp.async.bulk.tensor.3d." NVFP4_TMA_TARGET
-               ".global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
                "l"(&map), "r"(corner.word), "r"(corner.row), "r"(corner.batch),
-               "r"(barrier.address())
+               "r"(barrier.address()), "l"(uint64_t(eviction))
                : "memory");
 }
 

@@ -12,6 +12,8 @@ namespace {
 
 using namespace chunks;
 
+constexpr int kWidestCtas = 2;  // on an SM. A third would make registers spill, and cost 10%.
+
 // -1 if the id names none. Through L1, since thousands of warps want the same few ids.
 __device__ int expert_of(const Routing& routing, unsigned pair, unsigned experts) {
   const auto* id = static_cast<const uint32_t*>(routing.ids) + (pair << routing.wide_ids);
@@ -29,7 +31,7 @@ __device__ void fetch_scales(float2& to, const RowValues& scales, unsigned exper
 }
 
 template <FloatType kType>
-__global__ void __launch_bounds__(32 * kMaxWarps, 3)
+__global__ void __launch_bounds__(32 * kMaxWarps, kWidestCtas)
     first_products_kernel(const __grid_constant__ MixtureParams params, const Strides strides) {
   const LinearParams& p = params.first;
   const unsigned token = blockIdx.z, pair = token * gridDim.y + blockIdx.y;
@@ -59,7 +61,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 3)
 }
 
 template <FloatType kType>
-__global__ void __launch_bounds__(32 * kMaxWarps, 3)
+__global__ void __launch_bounds__(32 * kMaxWarps, kWidestCtas)
     second_products_kernel(const __grid_constant__ MixtureParams params, const Strides strides,
                            const Divisor quads) {
   const LinearParams& p = params.second;

@@ -1,6 +1,10 @@
 // The Works of one batched product, for the wgmma kernel (kernel.cuh).
 #pragma once
 
+#include <array>
+#include <cmath>
+#include <set>
+
 #include "sm90a/kernel.cuh"
 
 namespace nvfp4::sm90a {
@@ -33,34 +37,37 @@ struct SpreadSchedule : DenseSchedule {
   // CTAs that move in step share their tokens through L2, which is worth a few idle SMs.
   static int ctas_for(const Problem& whole, const TileOrder& order,
                       const std::vector<WorkRun>& runs, int sms) {
-    const int fewest = sms - sms / 32, alike = sms - sms % order.works();
-    if (alike >= fewest) return alike;
+    if (const int alike = sms - sms % order.works(); alike >= sms - sms / 32) return alike;
     const LinearParams& p = whole.params;
     if (2 * p.batches * p.tokens * p.k < kCachedTokenBytes) return sms;
-    // The search takes twice as long as a launch, and a model repeats a few sizes.
+    // The search takes several times as long as a launch, and a model repeats a few sizes.
     thread_local std::map<std::array<int64_t, 6>, int> known;
     if (known.size() > 1024) known.clear();
     int& best = known[{p.batches, p.tokens, p.n, p.k, whole.tile_tokens, sms}];
     if (best > 0) return best;
-    // Memory delivers such tokens once for each place at which some CTA starts.
-    const auto places = [&](int ctas) {
-      std::vector<std::tuple<int, int, int>> all;
-      for (const Place& start : remembered_starts(runs, ctas)) {
-        const Work work = order(whole, start.work);
-        all.emplace_back(work.batch, work.token, start.stage);
-      }
-      std::sort(all.begin(), all.end());
-      return std::unique(all.begin(), all.end()) - all.begin();
-    };
-    best = sms;
-    auto enough = places(sms) / 2;
-    for (int ctas = sms - 1; ctas >= fewest; --ctas) {
-      if (const auto count = places(ctas); count <= enough) best = ctas, enough = count / 2;
+    float least = INFINITY;
+    for (int ctas = sms; ctas >= sms - sms / 8; --ctas) {
+      const float time = stage_time(whole, order, runs, ctas) / ctas;
+      if (time < least) least = time, best = ctas;
     }
     return best;
   }
 
+  // Tokens that L2 cannot keep come from memory once for each place at which some CTA starts.
+  static float stage_time(const Problem& whole, const TileOrder& order,
+                          const std::vector<WorkRun>& runs, int ctas) {
+    std::set<std::tuple<int, int, int>> places;
+    for (const Place& start : plan_starts(runs, ctas)) {
+      const Work work = order(whole, start.work);
+      places.emplace(work.batch, work.token, start.stage);
+    }
+    const float bytes =
+        places.size() * kStageSteps * step_bytes(whole.loaded_tokens) + ctas * sizeof(WeightStage);
+    return std::max(runs[0].stage_time(), bytes / kMemoryRate);
+  }
+
   static constexpr int64_t kCachedTokenBytes = 20'000'000;  // each half of L2 keeps its own copy
+  static constexpr float kMemoryRate = 3e6;                 // bytes a microsecond
 };
 
 }  // namespace nvfp4::sm90a

@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "common/launch.cuh"
+#include "sm90a/depth.cuh"
 #include "sm90a/producers.cuh"
 #include "sm90a/queues.cuh"
 #include "sm90a/readers.cuh"
@@ -47,14 +48,18 @@ __device__ void produce(const Schedule& schedule, int warp, Pipe weights, Pipe t
   }
 }
 
-// Called by the consumers, while earlier kernels finish. One stage is enough, since memory keeps
-// ahead once the kernel runs. Its codes are one request: TMA would take 13 ns over each row's.
+// Called by the consumers, while earlier kernels finish. A stage's codes are one request: TMA would
+// take 13 ns over each row's.
 template <bool kMayPair>
-__device__ void prefetch_tile(const Tile& tile) {
-  const LinearParams& p = tile.problem->params;
-  if (warp_index() == 0 && tile.problem->forms.maps_codes() && elect_one())
-    prefetch_box(tile.problem->codes,
-                 tile.problem->codes_at<kMayPair>(tile.batch, tile.row, tile.k_begin));
+__device__ void prefetch_tile(const Tile& tile, int stages = 1) {
+  const Problem& problem = *tile.problem;
+  const LinearParams& p = problem.params;
+  if (warp_index() == 0 && problem.forms.maps_codes() && elect_one()) {
+    int k = tile.k_begin;
+#pragma unroll 1
+    do prefetch_box(problem.codes, problem.codes_at<kMayPair>(tile.batch, tile.row, k));
+    while (--stages > 0 && (k += kStageK) < tile.k_end);
+  }
   const int row = tile.row + threadIdx.x % kTileRows;
   if (threadIdx.x < kTileRows) return RowEpilogue::prefetch(p, tile.batch, row);
   // In the blocked layout four rows share a line, and each step has its own.
@@ -65,12 +70,12 @@ __device__ void prefetch_tile(const Tile& tile) {
 
 template <int kTokens, class Schedule, class Reader>
 __device__ __forceinline__ void consume(const Schedule& schedule, const Queues& queues,
-                                        Reader reader, bool prefetches = true) {
+                                        Reader reader, int prefetched = 1) {
   Mainloop mainloop(queues.weights, queues.tokens);
   TileWalk walk(schedule);
   int next_size = 0;
   walk.take_while([&](const Tile& tile) {
-    if (prefetches) prefetch_tile<kIsNarrow<kTokens>>(tile);
+    if (prefetched > 0) prefetch_tile<kIsNarrow<kTokens>>(tile, prefetched);
     __syncwarp();
     next_size = tile.problem->tile_tokens;
     return false;
@@ -117,8 +122,9 @@ __global__ void __launch_bounds__(kThreads + kShufflingThreads<Reader, kTokens>,
   constexpr int kShufflers = kShufflingThreads<Reader, kTokens>;
   let_next_kernel_start();
   const int token_bytes = kTokens == kOwnTile ? slots.token_bytes : slot_bytes(kTokens);
-  const Queues queues = open_queues<Schedule>({slots.weights, slots.tokens, token_bytes},
-                                              kScaleCopiers, kShufflers > 0 ? kShufflers : 1);
+  const Queues queues =
+      open_queues<Schedule>({slots.weights, slots.tokens, slots.lead, token_bytes}, kScaleCopiers,
+                            kShufflers > 0 ? kShufflers : 1);
   Barriers& barriers = queues.barriers;
   if (kShufflers > 0) open_copied(barriers, slots.tokens, 1);
   schedule.prepare(shared_of(schedule));
@@ -154,11 +160,16 @@ void launch_tiles(const Schedule& schedule, int64_t works, const WgmmaConfig& co
   const auto token_slots = [&](int stages) {
     return std::min<int>(kMaxSlots, (room - stages * int(sizeof(WeightStage))) / token_bytes);
   };
-  const int stages = token_slots(4) >= 6 ? 4 : 3;
-  const Slots slots{stages, token_slots(stages), token_bytes};
-  require(slots.tokens >= 2, "this tile leaves no room for so many splits");
   const dim3 grid(config.splits > 1 ? works : std::min<int64_t>(works, device.sm_count),
                   config.splits);
+  Depth depth;
+  if constexpr (kTokens != kOwnTile && Reader::kType != FloatType::kFloat8) {
+    const Problem& problem = schedule.problem;
+    depth = depth_for(problem, stages_of_a_cta(problem, schedule.order.works(), grid));
+  }
+  const int stages = std::min(depth.weights, token_slots(4) >= 6 ? 4 : 3);
+  const Slots slots{stages, std::min(depth.tokens, token_slots(stages)), depth.lead, token_bytes};
+  require(slots.tokens >= 2, "this tile leaves no room for so many splits");
   const LaunchShape shape{grid,
                           kThreads + kShufflingThreads<Reader, kTokens>,
                           device.shared_bytes_per_cta,

@@ -3,8 +3,8 @@
 // A warp owns 16 rows for all of K, so no sums meet within a CTA. Its few sums leave registers for
 // two CTAs an SM. One producer warp copies a stage's tokens from wherever they lie, and starts TMA
 // on its codes; a warp for each eight tokens shuffles them (shufflers.cuh); and the rest copy
-// scales. A Schedule also has row_of_x(Shared, token), and kConsumersPrefetch unless its `prepare`
-// does that.
+// scales. A Schedule also has row_of_x(Shared, token), and kHasExperts, in which case its `prepare`
+// prefetches.
 #pragma once
 
 #include "sm90a/kernel.cuh"
@@ -59,14 +59,15 @@ __device__ void copy_codes_and_tokens(const Schedule& schedule, Barriers& barrie
 
 template <FloatType kType, int kTokens, class Schedule>
 __global__ void __launch_bounds__(kThreads, 2)
-    narrow_wgmma_kernel(const __grid_constant__ Schedule schedule, const int stages,
+    narrow_wgmma_kernel(const __grid_constant__ Schedule schedule, const Depth depth,
                         const int stage_bytes) {
   constexpr int kShufflers = kTokens / 8, kCopiers = 32 * (3 - kShufflers);
   constexpr int kFirstShuffler = kThreads / 32 - kShufflers;
   let_next_kernel_start();
-  const Queues queues = open_queues<Schedule>({stages, stages, slot_bytes(kTokens), stage_bytes},
-                                              kCopiers, 32 * kShufflers);
-  open_copied(queues.barriers, stages, 32);
+  const Queues queues = open_queues<Schedule>(
+      {depth.weights, depth.weights, depth.lead, slot_bytes(kTokens), stage_bytes}, kCopiers,
+      32 * kShufflers);
+  open_copied(queues.barriers, depth.weights, 32);
   if (threadIdx.x == 0 && schedule.problem.forms.maps_codes()) prefetch_map(schedule.problem.codes);
   schedule.prepare(shared_of(schedule));
   __syncthreads();
@@ -74,7 +75,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (warp_index() < kConsumerWarps) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 96;");
     const ShuffledReader<kType, Schedule::kAligned> reader(schedule.problem.forms.paired_codes);
-    consume<kTokens>(schedule, queues, reader, Schedule::kConsumersPrefetch);
+    consume<kTokens>(schedule, queues, reader, Schedule::kHasExperts ? 0 : depth.prefetched);
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
     if (warp_index() == kConsumerWarps) {
@@ -99,18 +100,18 @@ void launch_narrow(const Schedule& schedule, int64_t works, const NarrowConfig& 
   const int bytes = (device.shared_bytes_per_cta + 1024) / config.ctas_per_sm - 1024;
   const int room = bytes - kHeaderBytes<Schedule> - inbox_bytes({kTokens, config.splits});
   const int stage_bytes = sizeof(WeightStage::scales) + schedule.problem.code_bytes();
-  // More loads in flight slow memory down.
-  const int stages =
-      std::min(config.ctas_per_sm == 1 ? 5 : 3, room / (stage_bytes + slot_bytes(kTokens)));
   const int64_t most_ctas = config.splits > 1 ? works : config.ctas_per_sm * device.sm_count;
   const dim3 grid(std::min(works, most_ctas), config.splits);
+  Depth depth = narrow_depth_for(schedule.problem, stages_of_a_cta(schedule.problem, works, grid),
+                                 config.ctas_per_sm, Schedule::kHasExperts);
+  depth.weights = std::min(depth.weights, room / (stage_bytes + slot_bytes(kTokens)));
   const auto launch =
       schedule.problem.params.x.type == FloatType::kFloat16
           ? launch_dependent<narrow_wgmma_kernel<FloatType::kFloat16, kTokens, Schedule>, Schedule,
-                             int, int>
+                             Depth, int>
           : launch_dependent<narrow_wgmma_kernel<FloatType::kBFloat16, kTokens, Schedule>, Schedule,
-                             int, int>;
-  launch({grid, kThreads, bytes, {1, grid.y}}, stream, schedule, stages, stage_bytes);
+                             Depth, int>;
+  launch({grid, kThreads, bytes, {1, grid.y}}, stream, schedule, depth, stage_bytes);
 }
 
 }  // namespace nvfp4::sm90a

@@ -10,7 +10,7 @@ namespace {
 using namespace sm90a;
 
 struct LayerSchedule : DenseSchedule {
-  static constexpr bool kConsumersPrefetch = true;
+  static constexpr bool kHasExperts = false;
 
   __device__ bool static_weight() const { return false; }
   __device__ int row_of_x(const Shared&, int token) const { return token; }
@@ -21,7 +21,7 @@ template <class Table, class Source>
 struct PieceSchedule {
   static constexpr bool kMayGate = true;
   static constexpr bool kAligned = false;
-  static constexpr bool kConsumersPrefetch = false;
+  static constexpr bool kHasExperts = true;
   using Shared = Table;
 
   Problem problem;
@@ -57,8 +57,9 @@ NarrowConfig config_of(const Call& call) {
 
 void launch_layer(const LinearParams& p, const Call& call) {
   const NarrowConfig config = config_of(call);
+  const int tile = config.tile_tokens;
   const Problem problem =
-      with_paired_rows(weight_problem(p, {config.tile_tokens, config.splits}, config.tile_tokens));
+      with_paired_rows(weight_problem(p, {tile, config.splits}, tile, p.tokens <= tile));
   const LayerSchedule schedule{{problem, TileOrder(problem)}};
   const auto launch =
       config.tile_tokens == 8 ? launch_narrow<8, LayerSchedule> : launch_narrow<16, LayerSchedule>;
@@ -72,7 +73,7 @@ void launch_pieces(const LinearParams& p, const Source& source, const Call& call
   require(config.splits == 1, "experts do not split K");
   const int row_tiles = ceil_div(p.n, kTileRows);
   const PieceSchedule<Table, Source> schedule{
-      with_paired_rows(weight_problem(p, {kTokens}, kTokens)), source, Divisor(row_tiles)};
+      with_paired_rows(weight_problem(p, {kTokens}, kTokens, true)), source, Divisor(row_tiles)};
   launch_narrow<kTokens>(schedule, most_pieces(p, kTokens) * row_tiles, config, call.stream);
 }
 

@@ -36,9 +36,10 @@ __device__ void load_codes(const Tile& tile, int k, Pipe& pipe, WaitOnce& wait) 
   pipe.full_barrier().arrive_and_expect(is_mapped ? bytes : 0);
   const BoxCorner corner = problem.codes_at<kMayPair>(tile.batch, tile.row, k);
   wait();
+  pipe.keep_lead();
   if (is_mapped)
-    load_box(pipe.slot() + offsetof(WeightStage, codes), problem.codes, corner,
-             pipe.full_barrier());
+    load_box(pipe.slot() + offsetof(WeightStage, codes), problem.codes, corner, pipe.full_barrier(),
+             problem.eviction);
 }
 
 template <bool kAligned>
@@ -92,6 +93,7 @@ __device__ void copy_scales(const Tile& tile, Pipe& pipe, WaitOnce& wait) {
   for (int k = tile.k_begin; k < tile.k_end; k += kStageK, pipe.advance()) {
     auto& stage = *reinterpret_cast<WeightStage*>(pipe.wait_until_free());
     wait();
+    pipe.keep_lead();
     const int count = (k_extent - k) / kBlockSize;
 #pragma unroll
     for (int i = 0; i < kTileRows / kCopiers; ++i) {

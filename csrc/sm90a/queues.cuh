@@ -9,6 +9,7 @@ namespace nvfp4::sm90a {
 struct Slots {
   int weights;
   int tokens;
+  int lead;  // of the weight's Pipe
   int token_bytes;
   int weight_bytes = sizeof(WeightStage);
 };
@@ -31,7 +32,7 @@ __device__ Queues open_queues(const Slots& slots, int scale_copiers, int token_w
   barriers.tokens.init(slots.tokens, token_writers, kConsumerWarps);
   barriers.inbox.open();
   return {barriers,
-          {barriers.weights, weights, slots.weight_bytes, slots.weights},
+          {barriers.weights, weights, slots.weight_bytes, slots.weights, slots.lead},
           {barriers.tokens, tokens, slots.token_bytes, slots.tokens},
           reinterpret_cast<float4*>(tokens + slots.tokens * slots.token_bytes)};
 }

@@ -91,6 +91,7 @@ struct Problem {
   int tile_tokens;
   int loaded_tokens;  // of a tile. Its other rows are stale, and their sums are dropped.
   Divisor splits;
+  Eviction eviction;
   const float* fp8_token_scales;
   const float* fp8_row_factors;
 
@@ -112,7 +113,8 @@ inline int even_share(int64_t tokens, int tile_tokens) {
 }
 
 // All but the map of x.
-inline Problem weight_problem(const LinearParams& p, const WgmmaConfig& config, int loaded_tokens) {
+inline Problem weight_problem(const LinearParams& p, const WgmmaConfig& config, int loaded_tokens,
+                              bool is_read_once) {
   require(p.tokens <= 1 << 30 && p.n <= 1 << 30, "too many tokens or rows for the wgmma kernel");
   require(config.splits >= 1 && config.splits <= ceil_div(p.k, kStageK),
           "invalid configuration for the wgmma kernel");
@@ -126,7 +128,8 @@ inline Problem weight_problem(const LinearParams& p, const WgmmaConfig& config, 
           pairs_of(p),
           config.tile_tokens,
           loaded_tokens,
-          Divisor(config.splits)};
+          Divisor(config.splits),
+          is_read_once ? eviction_of_stream(p.weight) : Eviction::kNormal};
 }
 
 // For narrow tiles, whose reader can take a block from any multiple of 8 bytes.
@@ -153,8 +156,8 @@ inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config,
           "invalid configuration for the wgmma kernel");
   const int64_t share = evenly_cut ? even_share(p.tokens, config.tile_tokens)
                                    : std::min<int64_t>(p.tokens, config.tile_tokens);
-  Problem problem =
-      weight_problem(p, config, share + share % 2);  // no tile parts a pair of outputs
+  const int loaded_tokens = share + share % 2;  // no tile parts a pair of outputs
+  Problem problem = weight_problem(p, config, loaded_tokens, p.tokens <= config.tile_tokens);
   const int64_t stride = p.x.type == FloatType::kFloat8 ? p.x.row_stride : 2 * p.x.row_stride;
   const WordRows x{p.x.data, permuted ? stride : 2 * p.k, p.tokens, p.batches,
                    stride,   2 * p.x.batch_stride};

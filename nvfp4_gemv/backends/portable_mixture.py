@@ -15,7 +15,8 @@ CTA_ROWS = 8
 CHUNK_K = 1024
 QUAD_K = 128
 MAX_WARPS = 8
-SM_WARPS = 24
+SM_WARPS = 16
+MAX_FIRST_WARPS = 5  # larger CTAs leave more of those unused
 SET_UP_VALUES = 60e6  # as many as an H100 reads while the other kernels sort and start
 
 
@@ -24,11 +25,19 @@ class MixtureConfig(NamedTuple):
     second_warps: int
 
 
-def _warps(k: int, ctas: int, room: int) -> int:
-    """They take equal turns over the chunks, and twice as many turns if they lack room."""
-    chunks = max(1, ceil_div(k, CHUNK_K))
-    turns = ceil_div(chunks, MAX_WARPS)
-    return ceil_div(chunks, turns if ctas * ceil_div(chunks, turns) <= room else 2 * turns)
+def _chunks(k: int) -> int:
+    return max(1, ceil_div(k, CHUNK_K))
+
+
+def _first_warps(k: int) -> int:
+    """They take equal turns over the chunks."""
+    return ceil_div(_chunks(k), ceil_div(_chunks(k), MAX_FIRST_WARPS))
+
+
+def _second_warps(k: int, ctas: int, target: Target) -> int:
+    """Only CTAs that all start at once load their weights ahead of the wait."""
+    fitting = SM_WARPS // max(1, ceil_div(ctas, target.sm_count))
+    return min(_chunks(k), MAX_WARPS, fitting if fitting > 1 else MAX_WARPS // 2)
 
 
 def _is_faster(problem: Mixture, target: Target) -> bool:
@@ -50,15 +59,10 @@ class PortableMixture(Portable):
         return f"{problem} is for the kernels of grouped_linear"
 
     def configs(self, problem: Mixture, target: Target) -> list[MixtureConfig]:
-        first, second, room = problem.first, problem.second, SM_WARPS * target.sm_count
+        first, second = problem.first, problem.second
         joined_k = first.top_k * ceil_div(second.k, QUAD_K) * QUAD_K
-        return [
-            MixtureConfig(
-                _warps(first.k, first.tokens * first.n // CTA_ROWS, 3 * room),
-                # Only those that start at once load their weights ahead of the wait.
-                _warps(joined_k, problem.tokens * second.n // CTA_ROWS, room),
-            )
-        ]
+        ctas = problem.tokens * second.n // CTA_ROWS
+        return [MixtureConfig(_first_warps(first.k), _second_warps(joined_k, ctas, target))]
 
     def launch(self, operands: MixtureOperands, config: MixtureConfig) -> None:
         (x, up, first, *_), (hidden, down, second, *_), ids, weights = operands
