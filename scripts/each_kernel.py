@@ -9,14 +9,14 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from nvfp4_gemv.backends import block_scaled, portable, slices, wgmma
-from nvfp4_gemv.backends.portable_tiles import FLAG_BYTES, TileConfig
+from nvfp4_gemv.backends.portable_tiles import FLAG_BYTES
 from nvfp4_gemv.backends.target import target_of
 from nvfp4_gemv.testing.cases import CASES, PRODUCTS, Scope, kernels_to_check
 from nvfp4_gemv.testing.configs import in_each_config
@@ -24,22 +24,18 @@ from nvfp4_gemv.testing.configs import in_each_config
 # Each size comes in two or four forms, so this meets nearly every size, and every form.
 EVERY = 3
 GPU = torch.device("cuda")
-fresh_workspace = portable.new_workspace
-fresh_spread_workspace = wgmma.new_workspace
 
 
-def workspace_with_known_flags(config: TileConfig, beside: torch.Tensor) -> torch.Tensor | None:
+def with_known_flags(make: Callable[..., Any], flag_bytes: Callable[[Any], int]) -> Any:
     """Kernels may poll flags that nothing has written yet, and initcheck objects."""
-    workspace = fresh_workspace(config, beside)
-    if workspace is not None:
-        workspace[: config.ctas * FLAG_BYTES] = 0xFF
-    return workspace
 
+    def new_workspace(config: Any, *others: Any) -> torch.Tensor | None:
+        workspace: torch.Tensor | None = make(config, *others)
+        if workspace is not None:
+            workspace[: flag_bytes(config)] = 0xFF
+        return workspace
 
-def spread_workspace(config: wgmma.TileConfig, beside: torch.Tensor, more: int = 0) -> torch.Tensor:
-    workspace = fresh_spread_workspace(config, beside, more)
-    workspace[: wgmma.SPREAD_FLAG_BYTES] = 0xFF
-    return workspace
+    return new_workspace
 
 
 def scratch_of_nans(beside: torch.Tensor, *shape: int, dtype: torch.dtype) -> torch.Tensor:
@@ -80,8 +76,8 @@ def errors_of(op: str, kernel: str) -> Iterator[float]:
 
 
 def main(ops: list[str]) -> int:
-    portable.new_workspace = workspace_with_known_flags
-    wgmma.new_workspace = spread_workspace
+    portable.new_workspace = with_known_flags(portable.new_workspace, lambda x: x.ctas * FLAG_BYTES)
+    wgmma.new_workspace = with_known_flags(wgmma.new_workspace, lambda _: wgmma.SPREAD_FLAG_BYTES)
     slices.new_scratch = scratch_of_nans
     block_scaled.new_split_workspace = split_workspace
     torch.mm = torch._scaled_mm = product_on_the_cpu  # type: ignore[assignment]

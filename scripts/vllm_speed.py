@@ -17,24 +17,25 @@ from vllm_timed_engine import BATCHES, PREFILL, serve
 from nvfp4_gemv.bench.decode import LLAMA_8B
 from nvfp4_gemv.checkpoint.writing import quantization_config
 
+_QWEN3_30B: dict[str, Any] = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "llama": {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **LLAMA_8B},
-    # Qwen3-30B-A3B, with 12 of its 48 layers.
-    "qwen3moe": {
-        "architectures": ["Qwen3MoeForCausalLM"],
-        "model_type": "qwen3_moe",
-        "vocab_size": 151936,
-        "hidden_size": 2048,
-        "intermediate_size": 6144,
-        "num_hidden_layers": 12,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 4,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "moe_intermediate_size": 768,
-        "norm_topk_prob": True,
-    },
+    "qwen3moe": _QWEN3_30B | {"num_hidden_layers": 12},
+    "qwen3moe-whole": _QWEN3_30B | {"num_hidden_layers": 48},
 }
+DEFAULT_SHAPES = ["llama", "qwen3moe"]  # the third one's engines take an H100 to themselves
 _EVERY_SHAPE = {
     "head_dim": 128,
     "max_position_embeddings": 4096,
@@ -126,7 +127,7 @@ def measure(contenders: list[Contender], options: argparse.Namespace) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=DEFAULT_SHAPES)
     parser.add_argument("--rounds", type=int, default=5, help="timings of each size")
     parser.add_argument("--start-seconds", type=float, default=1800, help="for engines to start")
     parser.add_argument("--profile", action="store_true", help="also record each kernel's time")

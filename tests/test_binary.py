@@ -164,6 +164,20 @@ def test_only_launch_dependent_asks_for_overlap():
     assert asking == ["launch.cuh"]
 
 
+@pytest.mark.parametrize("arch", ["90a", "100f", "120f"])
+def test_descriptors_are_in_aligned_pairs_of_registers(arch):
+    """ptxas has put a cache hint's in an odd one, which is an illegal instruction."""
+    registers = {
+        int(x) for code in sass(arch).values() for x in re.findall(r"\bdesc\[UR(\d+)", code)
+    }
+    assert {register % 2 for register in registers} == {0}
+
+
+@pytest.mark.parametrize("arch", ["80", "90a", "100f", "120f"])
+def test_the_mixtures_direct_products_do_not_spill(arch):
+    assert not any("STL" in code for code in kernels_named(arch, "_products_kernel"))
+
+
 def test_ampere_has_the_portable_kernel():
     assert all("IDP.4A" in code for code in kernels_named("80", "gemv_portable_kernel"))
 

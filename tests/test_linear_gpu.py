@@ -29,6 +29,19 @@ def layer_of(x, weight, out):
     return Layer(x, matrix, Epilogue(out, row_scales=weight.global_scale))
 
 
+def assert_each_writes_only_its_output(name, configs, tokens, n, k, dtype):
+    if name not in nv.kernels("linear", "cuda"):
+        pytest.skip("needs Hopper")
+    x, weight = random_values((tokens, k), dtype, "cuda"), random_weight((n, k), "cuda")
+    expected = exact_linear(x, weight)
+    for config in configs:
+        buffer = torch.full((tokens + 2, n + 2), torch.nan, dtype=dtype, device="cuda")
+        out = buffer[1:-1, :n]
+        launch_layer(name, layer_of(x, weight, out), config)
+        assert expected.error(out) <= 1, config
+        assert buffer.isnan().sum() == buffer.numel() - out.numel(), config
+
+
 @pytest.mark.parametrize("tokens", [1, 16, 64, 200, 1000])
 @pytest.mark.parametrize("static_weight", [False, True])
 def test_accurate_and_same_bits_over_1000_runs(linear_gpu, tokens, static_weight):
@@ -45,35 +58,29 @@ def test_accurate_and_same_bits_over_1000_runs(linear_gpu, tokens, static_weight
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("tile_tokens", TILE_TOKENS)
 def test_every_wgmma_configuration(tile_tokens, dtype):
-    if "wgmma" not in nv.kernels("linear", "cuda"):
-        pytest.skip("needs Hopper")
     for n, k in ((4480, 2048), (385, 2112)):
-        x, weight = random_values((1100, k), dtype, "cuda"), random_weight((n, k), "cuda")
-        expected = exact_linear(x, weight)
-        for config in candidates(k):
-            if config.tile_tokens == tile_tokens:
-                buffer = torch.full((1102, n + 2), torch.nan, dtype=dtype, device="cuda")
-                out = buffer[1:-1, :n]
-                launch_layer("wgmma", layer_of(x, weight, out), config)
-                assert expected.error(out) <= 1, config
-                assert buffer.isnan().sum() == buffer.numel() - out.numel(), config
+        configs = [config for config in candidates(k) if config.tile_tokens == tile_tokens]
+        assert_each_writes_only_its_output("wgmma", configs, 1100, n, k, dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("tokens", [1, 7, 13, 35])
 def test_every_narrow_configuration(tokens, dtype):
-    if "wgmma_narrow" not in nv.kernels("linear", "cuda"):
-        pytest.skip("needs Hopper")
+    configs = list(itertools.product((8, 16), range(1, 9), (1, 2)))
     # At an odd multiple of 16, TMA takes rows in pairs if they are even in number.
     for n, k in ((40_000, 2048), (385, 2096), (386, 2096)):
-        x, weight = random_values((tokens, k), dtype, "cuda"), random_weight((n, k), "cuda")
-        expected = exact_linear(x, weight)
-        for config in itertools.product((8, 16), range(1, 9), (1, 2)):
-            buffer = torch.full((tokens + 2, n + 2), torch.nan, dtype=dtype, device="cuda")
-            out = buffer[1:-1, :n]
-            launch_layer("wgmma_narrow", layer_of(x, weight, out), config)
-            assert expected.error(out) <= 1, config
-            assert buffer.isnan().sum() == buffer.numel() - out.numel(), config
+        assert_each_writes_only_its_output("wgmma_narrow", configs, tokens, n, k, dtype)
+
+
+@pytest.mark.parametrize("stages", [1, 2, 3, 8, 9, 13, 41])
+@pytest.mark.parametrize("tile", [8, 16, 32, 64, 128])
+def test_queues_of_every_depth_fill_and_go_round(tile, stages):
+    """The depth follows a CTA's stages. With the larger N they are of several tiles."""
+    name, configs = "wgmma", [(tile, 1)]
+    if tile <= 16:
+        name, configs = "wgmma_narrow", [(tile, 1, 1), (tile, 1, 2)]
+    for n in (256, 40_000 // stages + 17_000):
+        assert_each_writes_only_its_output(name, configs, tile, n, 256 * stages, torch.bfloat16)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

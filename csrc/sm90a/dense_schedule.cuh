@@ -40,13 +40,13 @@ struct SpreadSchedule : DenseSchedule {
     if (const int alike = sms - sms % order.works(); alike >= sms - sms / 32) return alike;
     const LinearParams& p = whole.params;
     if (2 * p.batches * p.tokens * p.k < kCachedTokenBytes) return sms;
-    // The search takes several times as long as a launch, and a model repeats a few sizes.
+    // The search can take longer than many launches, and a model repeats a few sizes.
     thread_local std::map<std::array<int64_t, 6>, int> known;
     if (known.size() > 1024) known.clear();
     int& best = known[{p.batches, p.tokens, p.n, p.k, whole.tile_tokens, sms}];
     if (best > 0) return best;
     float least = INFINITY;
-    for (int ctas = sms; ctas >= sms - sms / 8; --ctas) {
+    for (int ctas = sms; ctas >= sms - sms / 8 && runs[0].stage_time() / ctas < least; --ctas) {
       const float time = stage_time(whole, order, runs, ctas) / ctas;
       if (time < least) least = time, best = ctas;
     }

@@ -10,7 +10,7 @@ namespace nvfp4::sm90a {
 
 struct Depth {
   int weights = 4;         // slots, if shared memory has room
-  int tokens = kMaxSlots;  // likewise
+  int tokens = kMaxSlots;  // likewise; a narrow tile has one for each of the weight's
   int lead = kMaxSlots;    // of the weight's Pipe
   int prefetched = 1;      // stages, while earlier kernels finish
 };
@@ -27,7 +27,7 @@ inline Depth depth_for(const Problem& problem, int64_t stages) {
   return {stages <= 40 ? 3 : 4, 4, 2};
 }
 
-// Narrow stages pass sooner, and each has a slot of tokens. Two CTAs on an SM cover for each other.
+// Narrow stages pass sooner. Two CTAs on an SM cover for each other.
 inline Depth narrow_depth_for(const Problem& problem, int64_t stages, int ctas_per_sm,
                               bool has_experts) {
   if (ctas_per_sm == 1) return stages <= 12 ? Depth{3, 3, 2} : Depth{5, 5, 3, 2};

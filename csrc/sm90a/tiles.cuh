@@ -157,7 +157,10 @@ inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config,
   const int64_t share = evenly_cut ? even_share(p.tokens, config.tile_tokens)
                                    : std::min<int64_t>(p.tokens, config.tile_tokens);
   const int loaded_tokens = share + share % 2;  // no tile parts a pair of outputs
-  Problem problem = weight_problem(p, config, loaded_tokens, p.tokens <= config.tile_tokens);
+  // Experts pick a small tile only where it holds all the tokens of most of them.
+  const bool is_read_once =
+      p.tokens <= config.tile_tokens || (!evenly_cut && config.tile_tokens <= 64);
+  Problem problem = weight_problem(p, config, loaded_tokens, is_read_once);
   const int64_t stride = p.x.type == FloatType::kFloat8 ? p.x.row_stride : 2 * p.x.row_stride;
   const WordRows x{p.x.data, permuted ? stride : 2 * p.k, p.tokens, p.batches,
                    stride,   2 * p.x.batch_stride};

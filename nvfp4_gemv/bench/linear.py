@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,10 +50,13 @@ def weights_for(n: int, k: int) -> Weights:
     return Weights(packed, peers.humming_layers(packed), dense)
 
 
+def _timer(tokens: int) -> Callable[[Sequence[timing.Call]], float]:
+    """A full rotation with many tokens would last until the card slows."""
+    return timing.graph_time if tokens <= 256 else timing.brief_time
+
+
 def _time(x: torch.Tensor, weights: list[NVFP4Tensor], **options: Any) -> float:
-    return timing.graph_time(
-        [functools.partial(linear, x, weight, **options) for weight in weights]
-    )
+    return _timer(len(x))([functools.partial(linear, x, weight, **options) for weight in weights])
 
 
 def random_tokens(tokens: int, k: int) -> torch.Tensor:
@@ -64,7 +67,7 @@ def measure(n: int, k: int, tokens: int) -> Row:
     weights, x = weights_for(n, k), random_tokens(tokens, k)
     expected = exact_linear(x, weights.packed[0])
     timing.require_correct(f"linear at {n, k, tokens}", expected, linear(x, weights.packed[0]))
-    humming = peers.humming_time(weights.humming, x, expected)
+    humming = peers.humming_time(weights.humming, x, expected, timer=_timer(tokens))
     chained = _time(x, weights.packed)
     static = _time(x, weights.packed, static_weight=True)
     with timing.alone():
@@ -78,7 +81,7 @@ def measure(n: int, k: int, tokens: int) -> Row:
         "static": static,
         "alone": alone,
         "Humming": humming,
-        "cuBLAS bf16": timing.graph_time(dense),
+        "cuBLAS bf16": _timer(tokens)(dense),
         "speed-up": None if humming is None else humming / chained,
     }
 
