@@ -35,7 +35,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3moe": _QWEN3_30B | {"num_hidden_layers": 12},
     "qwen3moe-whole": _QWEN3_30B | {"num_hidden_layers": 48},
 }
-DEFAULT_SHAPES = ["llama", "qwen3moe"]  # the third one's engines take an H100 to themselves
+DEFAULT_SHAPES = ["llama", "qwen3moe"]  # an H100 cannot hold the third beside them
 _EVERY_SHAPE = {
     "head_dim": 128,
     "max_position_embeddings": 4096,
@@ -128,6 +128,7 @@ def measure(contenders: list[Contender], options: argparse.Namespace) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=DEFAULT_SHAPES)
+    parser.add_argument("--no-fp8", action="store_true", help="start two engines for each shape")
     parser.add_argument("--rounds", type=int, default=5, help="timings of each size")
     parser.add_argument("--start-seconds", type=float, default=1800, help="for engines to start")
     parser.add_argument("--profile", action="store_true", help="also record each kernel's time")
@@ -135,7 +136,8 @@ def main() -> int:
     options = parser.parse_args()
     options.out = options.out or Path(tempfile.mkdtemp(prefix="vllm-speed-"))
     print(f"Logs and results are in {options.out}", flush=True)
-    contenders = [Contender(shape, mode, options.out) for shape in options.shapes for mode in MODES]
+    modes = [mode for mode in MODES if mode != "fp8" or not options.no_fp8]
+    contenders = [Contender(shape, mode, options.out) for shape in options.shapes for mode in modes]
     try:
         measure(contenders, options)
     finally:

@@ -154,8 +154,8 @@ def test_linear_for_each_gpu(major, few, many):
 
     assert (name(16, 4096), name(17, 4096)) == (few, many)
     assert (name(16, 4128), name(100, 4128)) == (few, many)
-    assert (name(4, 4112), name(100, 4112)) == ("portable", many)
-    assert name(16, 4112) == few.replace("ring", "portable")
+    assert (name(1, 4112), name(100, 4112)) == ("portable", many)
+    assert name(4, 4112) == name(16, 4112) == few.replace("ring", "portable")
 
 
 @pytest.mark.parametrize(
@@ -215,6 +215,9 @@ def test_tokens_are_shuffled_only_where_the_weight_pays_for_the_launch():
     [
         (Linear(16, 28672, 4096), "wgmma_narrow"),
         (Linear(8, 28672, 4096), "ring"),
+        (Linear(2, 7168, 2304), "wgmma_narrow"),  # the ring's slabs would be half empty
+        (Linear(8, 3072, 8192), "wgmma_narrow"),  # and so would every other stage
+        (Linear(4, 512, 8192), "ring"),
         (Linear(16, 18944, 3584), "ring"),  # a second round of tiles would be nearly empty
         (Experts(256, 1536, 2048, 128, top_k=8), "wgmma_narrow"),
         (Experts(256, 32, 4096, 128, top_k=8), "ring"),  # its tiles would be mostly empty

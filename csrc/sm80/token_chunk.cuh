@@ -25,8 +25,10 @@ struct Strides {
   unsigned scale_octet, scale_32_rows, scale_band, scale_quad;
   Eviction eviction;
 
-  explicit Strides(const LinearParams& p)
-      : k(p.k), code_row(p.weight.row_stride), eviction(eviction_of_stream(p.weight)) {
+  Strides(const LinearParams& p, bool is_read_once)
+      : k(p.k),
+        code_row(p.weight.row_stride),
+        eviction(is_read_once ? eviction_of_stream(p.weight) : Eviction::kNormal) {
     const unsigned step = p.weight.scale_row_stride;
     const bool linear = p.weight.scale_layout == ScaleLayout::kLinear;
     scale_row = linear ? step : 16;

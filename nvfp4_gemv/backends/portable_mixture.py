@@ -37,7 +37,8 @@ def _first_warps(k: int) -> int:
 def _second_warps(k: int, ctas: int, target: Target) -> int:
     """Only CTAs that all start at once load their weights ahead of the wait."""
     fitting = SM_WARPS // max(1, ceil_div(ctas, target.sm_count))
-    return min(_chunks(k), MAX_WARPS, fitting if fitting > 1 else MAX_WARPS // 2)
+    warps = fitting if fitting > 1 else min(max(_chunks(k) // 4, 2), 4)
+    return min(_chunks(k), MAX_WARPS, warps)
 
 
 def _is_faster(problem: Mixture, target: Target) -> bool:

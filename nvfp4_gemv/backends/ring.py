@@ -16,6 +16,7 @@ from .target import Target
 MAX_TOKENS = 16
 WARP_K = 128
 MAX_WARPS = 16
+STAGE_ROWS = 16
 PANEL_OCTETS = 8
 SPLIT_COST = 2.5
 

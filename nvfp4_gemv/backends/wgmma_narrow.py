@@ -8,6 +8,7 @@ from ..core.formats import ceil_div
 from ..core.problems import Experts, Linear
 from .decoding import DecodingGemm
 from .native import ExpertsKernel, LinearKernel, RoutedKernel
+from .ring import MAX_WARPS, STAGE_ROWS, WARP_K
 from .ring_experts import keeps_up_when_crowded, ranked_tiles
 from .target import Target
 from .wgmma import Wgmma
@@ -74,9 +75,10 @@ class NarrowLinear(Narrow, LinearKernel[NarrowConfig]):
             return stages <= 1.13 * even_share + 4
         if k <= SHORT_K:
             return stages <= 1.4 * even_share + 2.2 and (tokens > 1 or even_share > 1.8)
-        # The tokens cost the ring most where an SM has few rows, yet too many to split K.
-        lead = 3.6 if 12 <= rows / target.sm_count < 26 else 2.2
-        return tokens > 4 and stages <= 0.85 * even_share + lead
+        # The ring's stages are as large, and cost the same when part empty. With very few rows, it
+        # splits K over more SMs.
+        ring_stages = ceil_div(k, MAX_WARPS * WARP_K) * ceil_div(rows, STAGE_ROWS * target.sm_count)
+        return tokens > 1 and stages <= min(0.85 * ring_stages + 2.5, 2 * even_share + 1.5)
 
     def configs(self, problem: Linear, target: Target) -> list[NarrowConfig]:
         tile = 8 if problem.tokens <= 8 else MAX_TOKENS
