@@ -3,6 +3,9 @@
 //
 // In the first, the grid's z is a token, and its y one of that token's ids. In the second, y is a
 // token, whose experts lie end to end along k, so their weighted sum is part of the product.
+//
+// An SM holds two or three of the widest CTAs. With three, registers spill, which costs a tenth at
+// one token; but more loads are in flight, which wins once there are many rounds of CTAs.
 #include "common/epilogue.cuh"
 #include "common/launch.cuh"
 #include "sm80/token_chunk.cuh"
@@ -11,8 +14,6 @@ namespace nvfp4 {
 namespace {
 
 using namespace chunks;
-
-constexpr int kWidestCtas = 2;  // on an SM. A third would make registers spill, and cost 10%.
 
 // -1 if the id names none. Through L1, since thousands of warps want the same few ids.
 __device__ int expert_of(const Routing& routing, unsigned pair, unsigned experts) {
@@ -30,7 +31,7 @@ __device__ void fetch_scales(float2& to, const RowValues& scales, unsigned exper
   copy_async<4>(&to.y, own + scales.row_stride, true);
 }
 
-template <FloatType kType>
+template <FloatType kType, int kWidestCtas>
 __global__ void __launch_bounds__(32 * kMaxWarps, kWidestCtas)
     first_products_kernel(const __grid_constant__ MixtureParams params, const Strides strides) {
   const LinearParams& p = params.first;
@@ -60,7 +61,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, kWidestCtas)
   out.store(0, 1, squared_relu(second), true);
 }
 
-template <FloatType kType>
+template <FloatType kType, int kWidestCtas>
 __global__ void __launch_bounds__(32 * kMaxWarps, kWidestCtas)
     second_products_kernel(const __grid_constant__ MixtureParams params, const Strides strides,
                            const Divisor quads) {
@@ -99,9 +100,9 @@ __global__ void __launch_bounds__(32 * kMaxWarps, kWidestCtas)
   out.store(0, 1, sums.y, true);
 }
 
-template <FloatType kType>
+template <FloatType kType, int kWidestCtas>
 void launch_as(const MixtureParams& p, const Call& call) {
-  const auto [first_warps, second_warps] = call.config<2>();
+  const auto [first_warps, second_warps, _] = call.config<3>();
   const unsigned tokens = p.second.tokens, top_k = p.routing.top_k;
   require(p.first.tokens >= 1 && p.first.tokens <= kMaxRoutedPairs && p.first.n >= 1 &&
               std::min(first_warps, second_warps) >= 1 &&
@@ -112,14 +113,23 @@ void launch_as(const MixtureParams& p, const Call& call) {
   const Strides first_strides(p.first, is_read_once), second_strides(p.second, is_read_once);
   const LaunchShape first{{unsigned(p.first.n / kRows), top_k, tokens}, 32 * first_warps},
       second{{unsigned(p.second.n / kRows), tokens}, 32 * second_warps};
-  launch_dependent<first_products_kernel<kType>>(first, call.stream, p, first_strides);
-  launch_dependent<second_products_kernel<kType>>(second, call.stream, p, second_strides,
-                                                  Divisor(ceil_div(p.second.k, kQuadK)));
+  launch_dependent<first_products_kernel<kType, kWidestCtas>>(first, call.stream, p, first_strides);
+  launch_dependent<second_products_kernel<kType, kWidestCtas>>(
+      second, call.stream, p, second_strides, Divisor(ceil_div(p.second.k, kQuadK)));
+}
+
+template <FloatType kType>
+auto launcher_for(int widest_ctas) {
+  require(widest_ctas == 2 || widest_ctas == 3, "an SM holds two or three of the widest CTAs");
+  return widest_ctas == 2 ? launch_as<kType, 2> : launch_as<kType, 3>;
 }
 
 void launch_call(const MixtureParams& p, const Call& call) {
-  (p.first.x.type == FloatType::kFloat16 ? launch_as<FloatType::kFloat16>
-                                         : launch_as<FloatType::kBFloat16>)(p, call);
+  const int widest_ctas = call.config<3>()[2];
+  const auto launch = p.first.x.type == FloatType::kFloat16
+                          ? launcher_for<FloatType::kFloat16>(widest_ctas)
+                          : launcher_for<FloatType::kBFloat16>(widest_ctas);
+  launch(p, call);
 }
 const Registered<MixtureParams> kRegistered("portable", launch_call);
 

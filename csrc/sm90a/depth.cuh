@@ -27,13 +27,11 @@ inline Depth depth_for(const Problem& problem, int64_t stages) {
   return {stages <= 40 ? 3 : 4, 4, 2};
 }
 
-// Narrow stages pass sooner. Two CTAs on an SM cover for each other.
-inline Depth narrow_depth_for(const Problem& problem, int64_t stages, int ctas_per_sm,
-                              bool has_experts) {
+// Narrow stages pass sooner. Two CTAs on an SM cover for each other, and with only two slots each
+// they would gain 3% on an H100, but lose more on an H200.
+inline Depth narrow_depth_for(int64_t stages, int ctas_per_sm) {
   if (ctas_per_sm == 1) return stages <= 12 ? Depth{3, 3, 2} : Depth{5, 5, 3, 2};
-  const bool is_streaming = problem.eviction == Eviction::kFirst && problem.params.k > kStageK;
-  const int slots = has_experts && is_streaming && problem.tile_tokens == 8 ? 2 : 3;
-  return {slots, slots, kMaxSlots, stages <= 12 ? 1 : 2};
+  return {3, 3, kMaxSlots, stages <= 12 ? 1 : 2};
 }
 
 }  // namespace nvfp4::sm90a

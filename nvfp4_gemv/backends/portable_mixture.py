@@ -15,7 +15,8 @@ CTA_ROWS = 8
 CHUNK_K = 1024
 QUAD_K = 128
 MAX_WARPS = 8
-SM_WARPS = 16
+FEW_TOKENS = 4  # up to here, an SM holds two of the widest CTAs, and then three
+SM_WARPS = 2 * MAX_WARPS
 MAX_FIRST_WARPS = 5  # larger CTAs leave more of those unused
 SET_UP_VALUES = 60e6  # as many as an H100 reads while the other kernels sort and start
 
@@ -23,15 +24,16 @@ SET_UP_VALUES = 60e6  # as many as an H100 reads while the other kernels sort an
 class MixtureConfig(NamedTuple):
     first_warps: int
     second_warps: int
+    widest_ctas: int
 
 
 def _chunks(k: int) -> int:
     return max(1, ceil_div(k, CHUNK_K))
 
 
-def _first_warps(k: int) -> int:
+def _even_warps(k: int, most: int) -> int:
     """They take equal turns over the chunks."""
-    return ceil_div(_chunks(k), ceil_div(_chunks(k), MAX_FIRST_WARPS))
+    return ceil_div(_chunks(k), ceil_div(_chunks(k), most))
 
 
 def _second_warps(k: int, ctas: int, target: Target) -> int:
@@ -62,8 +64,11 @@ class PortableMixture(Portable):
     def configs(self, problem: Mixture, target: Target) -> list[MixtureConfig]:
         first, second = problem.first, problem.second
         joined_k = first.top_k * ceil_div(second.k, QUAD_K) * QUAD_K
-        ctas = problem.tokens * second.n // CTA_ROWS
-        return [MixtureConfig(_first_warps(first.k), _second_warps(joined_k, ctas, target))]
+        if problem.tokens > FEW_TOKENS:
+            up, down = (ceil_div(_even_warps(k, MAX_WARPS), 2) for k in (first.k, joined_k))
+            return [MixtureConfig(up, down, 3)]
+        second_warps = _second_warps(joined_k, problem.tokens * second.n // CTA_ROWS, target)
+        return [MixtureConfig(_even_warps(first.k, MAX_FIRST_WARPS), second_warps, 2)]
 
     def launch(self, operands: MixtureOperands, config: MixtureConfig) -> None:
         (x, up, first, *_), (hidden, down, second, *_), ids, weights = operands
