@@ -17,6 +17,7 @@ struct DeviceInfo {
   int sm_count;
   int shared_bytes_per_cta;
   int minor;
+  float memory_rate;  // at its peak, in bytes a microsecond
 };
 
 inline const DeviceInfo& device_info(int index) {
@@ -28,9 +29,13 @@ inline const DeviceInfo& device_info(int index) {
       check_cuda(cudaDeviceGetAttribute(&value, attribute, index), "querying the device");
       return value;
     };
-    devices[index] = {
-        index, query(cudaDevAttrComputeCapabilityMajor), query(cudaDevAttrMultiProcessorCount),
-        query(cudaDevAttrMaxSharedMemoryPerBlockOptin), query(cudaDevAttrComputeCapabilityMinor)};
+    const float transfers = 2e-3f * query(cudaDevAttrMemoryClockRate);  // two a cycle, from kHz
+    devices[index] = {index,
+                      query(cudaDevAttrComputeCapabilityMajor),
+                      query(cudaDevAttrMultiProcessorCount),
+                      query(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                      query(cudaDevAttrComputeCapabilityMinor),
+                      transfers * query(cudaDevAttrGlobalMemoryBusWidth) / 8};
   });
   return devices[index];
 }

@@ -1,6 +1,7 @@
 // Tensor maps, tensor copies and the barriers that they complete on. Hopper and later.
 #pragma once
 
+#include "common/eviction.h"
 #include "common/ptx.cuh"
 #include "common/tensor_map.h"
 

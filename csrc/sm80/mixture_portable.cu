@@ -109,8 +109,7 @@ void launch_as(const MixtureParams& p, const Call& call) {
               std::max(first_warps, second_warps) <= kMaxWarps &&
               p.first.gated == (p.first.activation != Activation::kSquaredRelu),
           "expected 1 to 1,024 ids, 1 to 8 warps, and an activation");
-  const bool is_read_once = tokens <= 2;  // more tokens may share an expert, and find it in L2
-  const Strides first_strides(p.first, is_read_once), second_strides(p.second, is_read_once);
+  const Strides first_strides(p.first), second_strides(p.second);
   const LaunchShape first{{unsigned(p.first.n / kRows), top_k, tokens}, 32 * first_warps},
       second{{unsigned(p.second.n / kRows), tokens}, 32 * second_warps};
   launch_dependent<first_products_kernel<kType, kWidestCtas>>(first, call.stream, p, first_strides);

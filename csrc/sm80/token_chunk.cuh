@@ -23,12 +23,8 @@ struct Strides {
   unsigned code_row;
   unsigned scale_row;  // within an octet
   unsigned scale_octet, scale_32_rows, scale_band, scale_quad;
-  Eviction eviction;
 
-  Strides(const LinearParams& p, bool is_read_once)
-      : k(p.k),
-        code_row(p.weight.row_stride),
-        eviction(is_read_once ? eviction_of_stream(p.weight) : Eviction::kNormal) {
+  explicit Strides(const LinearParams& p) : k(p.k), code_row(p.weight.row_stride) {
     const unsigned step = p.weight.scale_row_stride;
     const bool linear = p.weight.scale_layout == ScaleLayout::kLinear;
     scale_row = linear ? step : 16;
@@ -67,7 +63,7 @@ class Chunk {
          octet % 4 * strides.scale_octet + k / 64 * strides.scale_quad + k / 16 % 4);
 #pragma unroll
     for (auto& row : codes_) {
-      load_once(row, codes = kept(codes), strides.eviction);
+      load_once(row, codes = kept(codes));
       codes += strides.code_row;
     }
 #pragma unroll

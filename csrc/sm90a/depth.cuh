@@ -10,9 +10,9 @@ namespace nvfp4::sm90a {
 
 struct Depth {
   int weights = 4;         // slots, if shared memory has room
-  int tokens = kMaxSlots;  // likewise; a narrow tile has one for each of the weight's
   int lead = kMaxSlots;    // of the weight's Pipe
   int prefetched = 1;      // stages, while earlier kernels finish
+  int tokens = kMaxSlots;  // slots, at most; a narrow tile has one for each of the weight's
 };
 
 // On average, for the whole launch.
@@ -23,15 +23,21 @@ inline int64_t stages_of_a_cta(const Problem& problem, int64_t works, dim3 grid)
 // For one product with 16-bit tokens.
 inline Depth depth_for(const Problem& problem, int64_t stages) {
   if (problem.tile_tokens > 128) return {};  // the tensor cores hide it all
-  if (stages <= 8 && problem.params.tokens > 32 && problem.forms.is_aligned()) return {2, 4, 1};
-  return {stages <= 40 ? 3 : 4, 4, 2};
+  if (stages <= 8 && problem.params.tokens > 32 && problem.forms.is_aligned()) return {2, 1, 1, 4};
+  return {stages <= 40 ? 3 : 4, 2, 1, 4};
 }
 
-// Narrow stages pass sooner. Two CTAs on an SM cover for each other, and with only two slots each
-// they would gain 3% on an H100, but lose more on an H200.
-inline Depth narrow_depth_for(int64_t stages, int ctas_per_sm) {
-  if (ctas_per_sm == 1) return stages <= 12 ? Depth{3, 3, 2} : Depth{5, 5, 3, 2};
-  return {3, 3, kMaxSlots, stages <= 12 ? 1 : 2};
+// Narrow stages pass sooner, and two CTAs on an SM cover for each other. Small experts then gain 3%
+// from only two slots each, unless memory is faster than those can keep busy, as an H200's is.
+inline Depth narrow_depth_for(const Problem& problem, int64_t stages, int ctas_per_sm,
+                              bool has_experts) {
+  if (ctas_per_sm == 1) return stages <= 12 ? Depth{3, 2} : Depth{5, 3, 2};
+  constexpr float kRateOfTwoSlots = 27e3;  // bytes a microsecond, for one SM
+  const DeviceInfo& device = current_device();
+  const bool is_streaming = problem.eviction == Eviction::kFirst && problem.params.k > kStageK;
+  const bool is_shallow = has_experts && is_streaming && problem.tile_tokens == 8 &&
+                          device.memory_rate <= kRateOfTwoSlots * device.sm_count;
+  return {is_shallow ? 2 : 3, kMaxSlots, stages <= 12 ? 1 : 2};
 }
 
 }  // namespace nvfp4::sm90a

@@ -102,8 +102,8 @@ void launch_narrow(const Schedule& schedule, int64_t works, const NarrowConfig& 
   const int stage_bytes = sizeof(WeightStage::scales) + schedule.problem.code_bytes();
   const int64_t most_ctas = config.splits > 1 ? works : config.ctas_per_sm * device.sm_count;
   const dim3 grid(std::min(works, most_ctas), config.splits);
-  Depth depth =
-      narrow_depth_for(stages_of_a_cta(schedule.problem, works, grid), config.ctas_per_sm);
+  Depth depth = narrow_depth_for(schedule.problem, stages_of_a_cta(schedule.problem, works, grid),
+                                 config.ctas_per_sm, Schedule::kHasExperts);
   depth.weights = std::min(depth.weights, room / (stage_bytes + slot_bytes(kTokens)));
   const auto launch =
       schedule.problem.params.x.type == FloatType::kFloat16
