@@ -163,6 +163,8 @@ def test_linear_for_each_gpu(major, few, many):
     [
         (1, 512, 8192, "ring"),
         (1, 3072, 384, "portable"),
+        (1, 7168, 256, "wgmma_narrow"),
+        (1, 32768, 1024, "ring"),
         (8, 8192, 256, "wgmma_narrow"),
         (16, 64, 2048, "portable"),
         (16, 2048, 8192, "wgmma_narrow"),
@@ -224,6 +226,7 @@ def test_tokens_are_shuffled_only_where_the_weight_pays_for_the_launch():
         (Experts(8, 2048, 768, 128), "wgmma_narrow"),
         (Experts(32, 2048, 7168, 64), "ring"),  # one expert may have them all
         (Experts(8, 2048, 7168, 64), "ring_direct"),
+        (Linear(1, 16383, 1056, 4), "wgmma_narrow"),  # the ring refuses such batches
         (Linear(16, 8191, 3696), "portable"),  # TMA takes such rows only in pairs
         (Linear(16, 8192, 3696), "wgmma_narrow"),
     ],
@@ -235,6 +238,14 @@ def test_narrow_tiles_need_short_rows_or_enough_of_them(problem, kernel):
 def test_narrow_tiles_split_k_as_far_as_clusters_fit():
     shapes = ((1024, 8192), (4096, 4096), (8192, 28672), (28672, 4096))
     assert [choose(Linear(16, *x), gpu(9)).config.splits for x in shapes] == [8, 3, 2, 1]
+
+
+def test_one_vector_takes_two_ctas_an_sm_only_for_many_short_rows():
+    shapes = ((28672, 2048), (2048, 2048), (28672, 16384))
+    for n, k in shapes:
+        for problem in (Linear(1, n, k), Gemv(n, k)):
+            workers = choose(problem, gpu(9), "ring").config.workers
+            assert (workers > 132) == ((n, k) == shapes[0])
 
 
 def test_the_token_ring_splits_k_to_even_out_long_rows():

@@ -124,9 +124,12 @@ def test_a_cta_may_have_more_jobs_than_it_lists(monkeypatch, experts_gpu):
     assert_accurate(experts_gpu(*arguments), exact_experts(*arguments))
 
 
-def test_waits_for_late_offsets(experts_gpu):
-    x, weight, final = layer("cuda", (3, 0, 2), 64, 256)
-    offsets = torch.zeros_like(final)
+@pytest.mark.parametrize("counts", [(3, 0, 2), (0,) * 254 + (1, 1), (2,) + (0,) * 298 + (1,)])
+@pytest.mark.parametrize("stale", [slice(None), slice(-1, None)], ids=["all", "last"])
+def test_waits_for_late_offsets(experts_gpu, counts, stale):
+    x, weight, final = layer("cuda", counts, 64, 256)
+    offsets = final.clone()
+    offsets[stale] = 0
     experts_gpu(x, weight, offsets)
     copy_late(offsets, final)
     assert_accurate(experts_gpu(x, weight, offsets), exact_experts(x, weight, final))

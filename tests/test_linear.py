@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import NAN_SCALE, assert_accurate, padded_scales, shifted
+from support import NAN_SCALE, ONE_SCALE, assert_accurate, padded_scales, shifted
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.testing.reference import (
@@ -44,7 +44,7 @@ def test_sizes_that_fit_no_tile(linear_backend, n):
 @pytest.mark.parametrize("n", [1100, 2500, 8000, 9001])
 def test_each_way_to_share_out_few_tokens(linear_backend, n):
     for k in (1024, 1216, 6400) if linear_backend.device == "cuda" else (1216,):
-        for tokens in (2, 5, 9, 16):
+        for tokens in (1, 2, 5, 9, 16):
             arguments = problem(linear_backend, tokens, n, k)
             assert_accurate(linear_backend(*arguments), exact_linear(*arguments))
 
@@ -125,21 +125,50 @@ def test_every_code_and_scale_decodes_exactly(linear_backend, dtype):
     packed = (codes[:, 0::2] | codes[:, 1::2] << 4).byte().repeat(127, 1)
     weight = nv.NVFP4Tensor(packed, scales)
     one_hot = torch.eye(128, dtype=dtype, device=device)
-    for tokens in (8, 16, 128):
+    for tokens in (1, 8, 16, 128):
         if linear_backend.takes(128, tokens):
             result = torch.cat([linear_backend(x, weight) for x in one_hot.split(tokens)])
             assert torch.equal(result.double(), exact_values(packed, scales).T)
 
 
+def identity(size, device):
+    weight = nv.quantize(torch.eye(size, device=device) * 6, 1.0)
+    return nv.NVFP4Tensor(weight.data & 0x22, weight.scales)  # 6 becomes 1
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
 @pytest.mark.parametrize(
     ("dtype", "value"),
     [(torch.float16, 1 + 2**-10), (torch.bfloat16, 2.0**120), (torch.bfloat16, 2.0**-120)],
 )
-def test_activations_keep_their_precision_and_range(linear_backend, dtype, value):
-    weight = nv.quantize(torch.eye(64, device=linear_backend.device) * 6, 1.0)
-    weight = nv.NVFP4Tensor(weight.data & 0x22, weight.scales)  # 6 becomes 1
-    x = torch.full((2, 64), value, dtype=dtype, device=linear_backend.device)
-    assert torch.equal(linear_backend(x, weight), x)
+def test_activations_keep_their_precision_and_range(linear_backend, dtype, value, tokens):
+    x = torch.full((tokens, 64), value, dtype=dtype, device=linear_backend.device)
+    assert torch.equal(linear_backend(x, identity(64, x.device)), x)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "least", "most"),
+    [(torch.float16, -24, 14), (torch.bfloat16, -100, 10), (torch.bfloat16, 17, 127)],
+)
+def test_small_values_survive_beside_large_ones(linear_backend, dtype, least, most):
+    """The ring scales a lone token by the largest of its neighbouring values."""
+    powers = least + 41 * torch.arange(1024) % (most - least + 1)
+    mantissas = 1 + torch.arange(1024) % 127 / 128
+    x = (mantissas * 2.0**powers * (-1) ** torch.arange(1024)).to(linear_backend.device, dtype)
+    assert torch.equal(linear_backend(x, identity(1024, x.device)), x)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_lone_token_keeps_its_nans_and_infinities(linear_backend, dtype):
+    x, weight, _ = problem(linear_backend, 1, 40, 1056, dtype)
+    weight.scales[7, 19] = NAN_SCALE
+    assert linear_backend(x, weight).isnan().nonzero().tolist() == [[0, 7]]
+    weight.scales.fill_(ONE_SCALE)
+    signs = exact_values(weight.data, weight.scales)[:, 300].sign()
+    for value in (torch.inf, torch.nan):
+        x[0, 300] = value
+        expected = (signs * value).to(dtype)
+        torch.testing.assert_close(linear_backend(x, weight)[0], expected, equal_nan=True)
 
 
 def test_a_nan_stays_in_its_row_and_its_token(linear_backend):

@@ -118,13 +118,32 @@ def test_shuffling_waits_for_late_tokens_and_gives_the_same_bits(tokens):
 
 
 @pytest.mark.parametrize("octets", range(1, 9))
-@pytest.mark.parametrize("tokens", [3, 16])
+@pytest.mark.parametrize("tokens", [1, 3, 16])
 def test_every_height_of_the_rings_panels(octets, tokens):
     if "ring" not in nv.kernels("linear", "cuda"):
         pytest.skip("needs TMA")
     n = 8 * octets * target_of(torch.device("cuda")).sm_count - 3
     x, weight = tokens_of(tokens, 4352), random_weight((n, 4352), "cuda", per_row=True)
     assert_accurate(nv.linear(x, weight, kernel="ring"), exact_linear(x, weight))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_lone_token_on_every_shape_of_ring(dtype):
+    """With few workers, the slots of the warps' sums go round many times."""
+    workers = [(1, 3), (1, 264), (2, 60), (3, 40)]
+    configs = [(warps, 3, *x, 1, False) for warps in (4, 6, 8) for x in workers]
+    assert_each_writes_only_its_output("ring", configs, 1, 2201, 6176, dtype)
+
+
+@pytest.mark.parametrize("late", range(3), ids=["x", "global_scale", "bias"])
+def test_a_lone_token_waits_though_its_weight_is_static(linear_gpu, late):
+    x, weight, bias = tokens_of(1, 1024), random_weight((64, 1024), "cuda"), tokens_of(1, 64)[0]
+    final = [x, weight.global_scale, bias]
+    inputs = [torch.zeros_like(t) if i == late else t for i, t in enumerate(final)]
+    arguments = (inputs[0], nv.NVFP4Tensor(weight.data, weight.scales, inputs[1]), inputs[2])
+    linear_gpu(*arguments)
+    copy_late(inputs[late], final[late])
+    assert_accurate(linear_gpu(*arguments, static_weight=True), exact_linear(x, weight, bias))
 
 
 def test_offsets_past_32_bits(linear_gpu):

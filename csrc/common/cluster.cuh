@@ -14,6 +14,8 @@ constexpr int kMaxSplits = 8;
 __device__ inline int split_count() { return gridDim.y; }
 __device__ inline int split_rank() { return blockIdx.y; }
 
+__device__ inline float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+
 __device__ inline float4 operator+(float4 a, float4 b) {
   return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }
@@ -73,11 +75,12 @@ class Inbox {
   }
 
   // `slot` is where the value would be in this CTA's own shared memory.
-  __device__ void send(int rank, const float* slot, float value) {
-    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
-                     address_in(rank, shared_address(slot))),
-                 "f"(value), "r"(address_in(rank, arrived_.address()))
-                 : "memory");
+  __device__ void send(int rank, const float2* slot, float2 values) {
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(
+            address_in(rank, shared_address(slot))),
+        "f"(values.x), "f"(values.y), "r"(address_in(rank, arrived_.address()))
+        : "memory");
   }
 
   __device__ void send(int rank, const float4* slot, float4 values) {

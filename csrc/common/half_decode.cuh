@@ -20,6 +20,14 @@ __device__ inline uint32_t twice(uint32_t pair, int index) {
   return bit_cast<uint32_t>(index == 0 ? __low2half2(halves) : __high2half2(halves));
 }
 
+template <FloatType kType>
+__device__ void scale_pairs(uint32_t (&pairs)[4], uint32_t scales) {
+  using Pair = HalfPair<kType>;
+#pragma unroll
+  for (uint32_t& pair : pairs)
+    pair = bit_cast<uint32_t>(__hmul2(bit_cast<Pair>(pair), bit_cast<Pair>(scales)));
+}
+
 // Keeps the order of k. A biased byte under a fixed exponent byte is a float worth an offset plus
 // value / kRescale, and one fused multiply-add by the scale takes the offset off again.
 template <FloatType kType>
@@ -94,6 +102,7 @@ template <FloatType kType>
 struct ShuffledDecoder {
   static constexpr bool kIsHalf = kType == FloatType::kFloat16;
   static constexpr float kRescale = 128.0f;
+  static constexpr float kCodeUnit = kIsHalf ? 0x1p-14f : 0x1p-126f;
 
   using Scales = uint32_t;
 
@@ -112,7 +121,7 @@ struct ShuffledDecoder {
   }
 
   // Each `select` spreads two codes of each half apart, and puts one of them in place.
-  __device__ static void decode(uint32_t word, uint32_t scales, int block, uint32_t (&pairs)[4]) {
+  __device__ static void decode_unscaled(uint32_t word, uint32_t (&pairs)[4]) {
     if constexpr (kIsHalf) {
       pairs[2] = select_bits(0x80808080u, word << 4, word << 1);
       pairs[3] = select_bits(0x80808080u, word, word >> 3);
@@ -125,10 +134,12 @@ struct ShuffledDecoder {
       pairs[2] = pairs[3] << 4;
     }
 #pragma unroll
-    for (uint32_t& pair : pairs) {
-      const auto codes = bit_cast<HalfPair<kType>>(pair & (kIsHalf ? 0x8E008E00u : 0x81C081C0u));
-      pair = bit_cast<uint32_t>(__hmul2(codes, bit_cast<HalfPair<kType>>(twice(scales, block))));
-    }
+    for (uint32_t& pair : pairs) pair &= kIsHalf ? 0x8E008E00u : 0x81C081C0u;
+  }
+
+  __device__ static void decode(uint32_t word, uint32_t scales, int block, uint32_t (&pairs)[4]) {
+    decode_unscaled(word, pairs);
+    scale_pairs<kType>(pairs, twice(scales, block));
   }
 
   // Eight 16-bit values, in the order of `decode`'s pairs.
@@ -143,6 +154,7 @@ struct ShuffledDecoder {
 struct ConvertingDecoder {
   using Scales = uint32_t;
   static constexpr float kRescale = 1.0f;
+  static constexpr float kCodeUnit = 1.0f;
 
   __device__ static Scales convert_scales(uint32_t pair) {
     return bit_cast<uint32_t>(scale_pair(pair));
@@ -152,12 +164,15 @@ struct ConvertingDecoder {
     return convert_scales(multiply_add(second, 1 << 8, first));
   }
 
-  __device__ static void decode(uint32_t word, Scales scales, int block, uint32_t (&pairs)[4]) {
+  __device__ static void decode_unscaled(uint32_t word, uint32_t (&pairs)[4]) {
     __half2 codes[4];
     convert_codes(word, codes);
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      pairs[i] = bit_cast<uint32_t>(__hmul2(codes[i], bit_cast<__half2>(twice(scales, block))));
+    memcpy(pairs, codes, sizeof(pairs));
+  }
+
+  __device__ static void decode(uint32_t word, Scales scales, int block, uint32_t (&pairs)[4]) {
+    decode_unscaled(word, pairs);
+    scale_pairs<FloatType::kFloat16>(pairs, twice(scales, block));
   }
 
   __device__ static uint4 shuffle(uint4 x) { return x; }

@@ -43,6 +43,7 @@ class Pipe {
 
   // For producers. The first time round, only `lead` slots may be on their way at once.
   __device__ void keep_lead() {
+    __builtin_assume(index_ < kMaxSlots);  // so that a pipe with no lead has no test
     if (index_ >= lead_) barriers_.full[index_ - lead_].wait(0);
   }
 

@@ -4,8 +4,6 @@
 #include <cstdint>
 #include <cstring>
 
-#include "common/eviction.h"
-
 namespace nvfp4 {
 
 constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
@@ -125,12 +123,6 @@ NVFP4_DEFINE_LOADS(load_and_keep, "L1::evict_last")
 NVFP4_DEFINE_LOADS(load_shared_line, "L1::evict_first")  // neighbouring loads want the rest of it
 #undef NVFP4_DEFINE_LOADS
 
-__device__ inline void load_once(uint32_t (&words)[4], const void* address, Eviction eviction) {
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "l"(address), "l"(uint64_t(eviction)));
-}
-
 template <int kBytes>
 __device__ inline uint32_t load_bytes(const void* address) {
   uint32_t value;
@@ -220,6 +212,11 @@ __device__ inline void wait_for_own_copies() { asm volatile("cp.async.wait_all;"
 // A barrier among some of a CTA's warps. Barrier 0 is __syncthreads's.
 __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// The same, for those that need not wait.
+__device__ inline void arrive_among_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 }  // namespace nvfp4

@@ -2,8 +2,8 @@
 //
 // A CTA walks each of its panels (panels.cuh) along K in slabs, and down each slab in stages of 16
 // rows. Each consumer warp owns 128 k of the slab; its lane 4g + t reads 32 of them, from rows g
-// and g + 8. Three more warps produce: one brings codes by TMA; one brings scales by cp.async,
-// which takes both layouts and any row stride; and one is the kernel's, for the other operand.
+// and g + 8. Four more warps produce: one brings codes by TMA; one brings scales by cp.async,
+// which takes both layouts and any row stride; and two are the kernel's own.
 // Where rows are few, a cluster splits K (cluster.cuh), and takes only one panel.
 //
 // A CTA claims its whole share of an SM, so the next kernel's CTA starts there when this one ends,
@@ -25,7 +25,8 @@
 namespace nvfp4::ring {
 
 constexpr int kMaxWarps = 16;
-constexpr int kMaxThreads = 32 * (kMaxWarps + 3);
+constexpr int kProducers = 4;
+constexpr int kMaxThreads = 32 * (kMaxWarps + kProducers);
 constexpr int kWarpK = 128;
 constexpr int kMaxSlabK = kMaxWarps * kWarpK;
 constexpr int kStageRows = 16;
@@ -108,13 +109,14 @@ inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int6
                              device.shared_bytes_per_cta / (ctas_per_sm + 1) + 1024);
   const int panels = source.partition.panels;
   const dim3 grid(config.splits > 1 ? panels : std::min(workers, panels), config.splits);
-  return {source, {grid, 32 * (config.warps + 3), bytes, {1, grid.y}}};
+  return {source, {grid, 32 * (config.warps + kProducers), bytes, {1, grid.y}}};
 }
 
 // Called by every thread, ahead of a barrier.
-__device__ inline Pipe open_ring(const Source& source, PipeBarriers& barriers, uint8_t* shared) {
+__device__ inline Pipe open_ring(const Source& source, PipeBarriers& barriers, uint8_t* shared,
+                                 int lead = kMaxSlots) {
   barriers.init(source.stages, 32 + 1, 32 * source.warps);  // each lane's scales, and the codes
-  return {barriers, shared + source.stages_offset, source.stage_bytes(), source.stages};
+  return {barriers, shared + source.stages_offset, source.stage_bytes(), source.stages, lead};
 }
 
 // Each test asks afresh. Tests of one value become a jump table, which is cold at every launch.
@@ -160,6 +162,7 @@ __device__ void fill_stages(const Source& source, Pipe& pipe, Walk panels, Fill 
       for (int row = 0; row < 8 * panel.octets; row += kStageRows) {
         uint8_t* stage = pipe.wait_until_free();
         wait();
+        pipe.keep_lead();
         fill(stage, Tile{panel.batch, panel.row + row, min(8 * panel.octets - row, kStageRows), k});
         pipe.advance();
       }

@@ -13,10 +13,11 @@ using namespace ring;
 
 constexpr int kRunTokens = 32;
 constexpr int kPoolTokens = 8;
+constexpr int kWindow = 256;
 constexpr int kPrefetchingWarps = kPrefetchStages * kStageRows / 8;
 
-// A warp's view of the offsets, 256 at a time. Every CTA asks for the same few lines of L2, so each
-// line is asked for once, and a guess may take it from L1.
+// A warp's view of the offsets, a window at a time. Every CTA asks for the same few lines of L2, so
+// each line is asked for once, and a guess may take it from L1.
 class Offsets {
  public:
   __device__ Offsets(const ExpertParams& params, bool is_guess)
@@ -49,9 +50,25 @@ class Offsets {
     }
   }
 
- private:
-  static constexpr int kWindow = 256;
+  // This follows `expert_of`, and leaves the first window if there is no other.
+  __device__ void write_to(int (&window)[kWindow]) const {
+#pragma unroll
+    for (int i = 0; i < kWindow / 32; ++i) window[32 * i + threadIdx.x % 32] = ends_[i];
+  }
 
+  // Whether one window holds them all, and is as `write_to` left it by the time `await` returns.
+  template <class Await>
+  __device__ bool match(const int (&window)[kWindow], Await await) {
+    if (experts_ <= kWindow) load(0);
+    await();
+    if (experts_ > kWindow) return false;
+    bool is_same = true;
+#pragma unroll
+    for (int i = 0; i < kWindow / 32; ++i) is_same &= window[32 * i + threadIdx.x % 32] == ends_[i];
+    return __all_sync(kWholeWarp, is_same);
+  }
+
+ private:
   __device__ void load(int first) {
 #pragma unroll
     for (int i = 0; i < kWindow / 32; ++i) {
@@ -70,8 +87,10 @@ class Offsets {
 
 class alignas(16) PoolJobs {
  public:
+  static constexpr bool kMayHaveOneToken = true;
+
   // Called by a whole warp, whose lanes stand for the run's tokens.
-  __device__ PoolJobs(Offsets offsets, int all_tokens, unsigned octets) {
+  __device__ PoolJobs(Offsets& offsets, int all_tokens, unsigned octets) {
     const int lane = threadIdx.x % 32, first_token = blockIdx.z * kRunTokens;
     const int tokens = min(all_tokens - first_token, kRunTokens);
     const uint32_t starts = (offsets.ends_from(first_token) | 0x01010101) & ~0u >> (32 - tokens);
@@ -92,6 +111,7 @@ class alignas(16) PoolJobs {
   }
 
   __device__ bool has_expert() const { return expert_ >= 0; }
+  __device__ bool has_one_token() const { return tokens_ == 1; }
   __device__ bool done() const { return octet_ >= octet_end_; }
   __device__ int row_of_x(const Job& job, int token) const { return job.token + token; }
 
@@ -124,6 +144,35 @@ class alignas(16) PoolJobs {
   int octet_end_;
 };
 
+// It lies just ahead of the stages.
+struct Finding {
+  PoolJobs jobs;
+  int offsets[kWindow];  // from which they were guessed
+};
+
+// Called by every thread, ahead of a barrier. The first warps guess from the offsets as they are
+// while earlier kernels still run, and prefetch. The last then only has to find them unchanged.
+__device__ void find_jobs(const Source& source, const ExpertParams& params, Finding& found) {
+  const bool is_sure = is_producer(source, kProducers - 1);
+  if (!is_sure && warp_index() >= kPrefetchingWarps) return;
+  Offsets offsets(params, !is_sure);
+  if (is_sure) {
+    prefetch_map(source.codes);
+    wait_for_earlier_kernels();
+    if (offsets.match(found.offsets, [] { sync_threads(1, 64); })) return;
+  }
+  const PoolJobs jobs(offsets, params.linear.tokens, source.partition.batch_octets);
+  const bool tells = warp_index() == kPrefetchingWarps - 1;
+  if ((is_sure || tells) && elect_one()) found.jobs = jobs;
+  __syncwarp();
+  if (tells) {
+    offsets.write_to(found.offsets);
+    arrive_among_threads(1, 64);
+  }
+  if (!is_sure && jobs.has_expert()) prefetch_start(source, jobs.peek(), kPrefetchStages);
+  __syncwarp();
+}
+
 template <FloatType kType>
 __global__ void __launch_bounds__(kThreadBound<1>, 1)
     direct_ring_kernel(const __grid_constant__ Source source,
@@ -131,25 +180,12 @@ __global__ void __launch_bounds__(kThreadBound<1>, 1)
                        const __grid_constant__ Layout layout) {
   extern __shared__ __align__(128) uint8_t shared[];
   let_next_kernel_start();
-  auto& found = *(reinterpret_cast<PoolJobs*>(shared + source.stages_offset) - 1);
-  const bool is_sure = is_producer(source, 3);
-  if (is_sure) {
-    prefetch_map(source.codes);
-    wait_for_earlier_kernels();
-  }
-  // The first warps guess from the offsets as they are while earlier kernels still run.
-  if (is_sure || warp_index() < kPrefetchingWarps) {
-    const PoolJobs jobs(Offsets(params, !is_sure), params.linear.tokens,
-                        source.partition.batch_octets);
-    if (!is_sure && jobs.has_expert()) prefetch_start(source, jobs.peek(), kPrefetchStages);
-    __syncwarp();
-    if (is_sure && elect_one()) found = jobs;
-    __syncwarp();
-  }
-  const TokenRing<kType, 1> ring(source, layout, shared);
+  auto& found = *(reinterpret_cast<Finding*>(shared + source.stages_offset) - 1);
+  find_jobs(source, params, found);
+  const TokenRing<kType, 1, PoolJobs> ring(source, layout, shared);
   __syncthreads();
 
-  const PoolJobs jobs = found;
+  const PoolJobs jobs = found.jobs;
   if (jobs.has_expert()) return ring.run(params.linear, jobs);
   jobs.store_zeros(params.linear);
 }
@@ -164,11 +200,9 @@ void launch_call(const ExpertParams& params, const Call& call) {
   require(runs <= 65535, "too many tokens for the grid");
   const Layout layout{std::min<int>(p.tokens, kPoolTokens), warps, 1, 2};
   check_tokens(layout.tokens, ring, layout.slots);
-  Launch launch =
-      plan_launch(p.weight, p.n, p.k, p.batches, ring, partition_for(p.n, 1, ring, false),
-                  layout.bytes() + sizeof(PoolJobs));
+  Launch launch = plan_launch(p.weight, p.n, p.k, p.batches, ring,
+                              partition_for(p.n, 1, ring, false), layout.bytes() + sizeof(Finding));
   launch.shape.grid = dim3(std::max(workers_of(ring) / runs, kRunTokens), 1, runs);
-  launch.shape.threads += kFactorThreads;
   const auto launcher =
       p.x.type == FloatType::kFloat16
           ? launch_dependent<direct_ring_kernel<FloatType::kFloat16>, Source, ExpertParams, Layout>

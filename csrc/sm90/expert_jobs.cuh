@@ -20,6 +20,8 @@ struct Listing : Table {
 
 class ExpertJobs {
  public:
+  static constexpr bool kMayHaveOneToken = false;
+
   template <class Table>
   __device__ ExpertJobs(Listing<Table>& table, int tile_tokens)
       : table_(table), listed_(table.jobs), tile_tokens_(tile_tokens) {}
@@ -36,6 +38,7 @@ class ExpertJobs {
     listed_[turn] = {job.batch, job.row, job.token, job.octets | job.tokens << 8};
   }
 
+  __device__ bool has_one_token() const { return false; }
   __device__ bool done() const { return index_at(turn_) >= partition_.panels; }
 
   __device__ Job peek() const {
@@ -76,7 +79,7 @@ __device__ void multiply_experts(const Source& source, const LinearParams& p, co
                                  const Routing& routing) {
   extern __shared__ __align__(128) uint8_t shared[];
   let_next_kernel_start();
-  const TokenRing<kType, kTokenTiles> ring(source, layout, shared);
+  const TokenRing<kType, kTokenTiles, Jobs> ring(source, layout, shared);
   auto& table = *(reinterpret_cast<Listing<Table>*>(shared + source.stages_offset) - 1);
   Jobs jobs(table, layout.tokens);
   if (threadIdx.x == 0) prefetch_map(source.codes);
@@ -101,7 +104,6 @@ inline ExpertLaunch plan_experts(const LinearParams& p, const ExpertRingConfig& 
   const Partition largest = partition_for(p.n, most_pieces(p, layout.tokens), ring, true);
   Launch launch =
       plan_launch(p.weight, p.n, p.k, p.batches, ring, largest, layout.bytes() + table_bytes);
-  launch.shape.threads += kFactorThreads;
   return {launch, layout};
 }
 

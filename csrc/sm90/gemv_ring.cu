@@ -1,156 +1,167 @@
 // GEMV on the TMA ring.
 //
-// common/ring.cuh divides the matrix: a CTA owns panels of up to 64 rows, and a warp 128 k of each
-// slab. The kernel's own producer copies the vector, a slab at a time. A lane decodes its 32 values
-// of that once, and uses them for up to eight rows. At the end of a panel the lanes' sums meet in
-// shared memory, in a fixed order.
+// vector_ring.cuh divides the work. The kernel's own producer copies and decodes the vector, a slab
+// at a time. A consumer lane takes its 32 values of that, and uses them for up to eight rows.
 #include "sm90/gemv_ring.h"
 
 #include "common/epilogue.cuh"
-#include "common/ring.cuh"
+#include "sm90/vector_ring.cuh"
 
 namespace nvfp4 {
 namespace {
 
 using namespace ring;
 
-constexpr int kPrefetchStages = 3;
-constexpr int kVectorSlots = 4;
-constexpr int kVectorCodeBytes = kMaxSlabK / 2;  // a slot's scales follow its codes
-constexpr int kVectorSlotBytes = kVectorCodeBytes + kMaxSlabK / kBlockSize;
+constexpr int kPrefetchStages = 2;
+constexpr int kVectorSlots = 2;
+constexpr int kSlabsAhead = 3;  // of the vector, on their way while one is decoded
+constexpr int kChunkK = 32;
+constexpr int kMostChunkBytes = 80;  // of a decoded one, whose form the host does not know
+constexpr int kSlabChunks = kMaxSlabK / kChunkK;
+constexpr int kVectorSlotBytes = kSlabChunks * kMostChunkBytes;
 
-using LaneSums = float[kPanelOctets][32 * kMaxWarps];
+// cp.async splits its requests unless it fills aligned lines. Every CTA sends them to the same
+// slices of L2, so that would add up to a quarter to the time.
+struct alignas(128) PackedSlab {
+  uint4 codes[kSlabChunks];
+  uint16_t scales[kSlabChunks];
+};
 
 struct Storage {
   PipeBarriers matrix_barriers;
   PipeBarriers vector_barriers;
+  PipeBarriers sum_barriers;
   Inbox inbox;
-  float received[kMaxSplits - 1][kPanelRows];
+  float2 received[kMaxSplits - 1][32];
+  PackedSlab packed[kSlabsAhead + 1];
   alignas(128) uint8_t vector[kVectorSlots * kVectorSlotBytes];
-  LaneSums sums[2];  // in turn, so that one barrier a panel is enough
+  uint8_t sums[kSumSlots * kMaxWarps * kWarpSumBytes];
 };
 
-__device__ void copy_vector(const Source& source, const Fp4Matrix& vector, Pipe pipe,
-                            Panels panels) {
-  const int lane = threadIdx.x % 32;
-  if (const int k = source.k_begin() + 64 * lane; k < source.k) {
-    prefetch_to_l2(code_row(vector, panels.peek().batch, 0) + k / 2);
-    prefetch_to_l2(scale_row(vector, panels.peek().batch, 0) +
-                   scale_column(vector, k / kBlockSize));
-  }
-  WaitOnce wait;
-  while (!panels.done()) {
-    const int batch = panels.next().batch;
-#pragma unroll 1
-    for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
-      const uint8_t* codes = code_row(vector, batch, 0) + k / 2 + 32 * lane;
-      const uint8_t* scales = scale_row(vector, batch, 0) + scale_column(vector, k / 16 + 4 * lane);
-      const bool valid = 64 * lane < min(source.k - k, source.slab_k());
-      uint8_t* slot = pipe.wait_until_free();
-      wait();
-      copy_async<16>(slot + 32 * lane, codes, valid);
-      copy_async<16>(slot + 32 * lane + 16, codes + 16, valid);
-      copy_async<4>(slot + kVectorCodeBytes + 4 * lane, scales, valid);
-      pipe.full_barrier().arrive_after_copies();
-      pipe.advance();
-    }
-  }
-  wait_for_own_copies();
-}
+class Fp4Vector {
+  using Chunk = VectorChunk<BlockDot, 2>;
+  static_assert(sizeof(Chunk) <= kMostChunkBytes);
 
-// A warp adds up an octet: lane 8i + g takes row g from every fourth warp, starting at warp i.
-template <bool kSplit>
-__device__ void store_panel(const Source& source, const OutputMatrix& out, const Panel& panel,
-                            const LaneSums& sums, float alpha, Storage& storage) {
-  const int lane = threadIdx.x % 32;
-  for (int octet = warp_index(); octet < panel.octets; octet += source.warps) {
-    float total = 0;
+ public:
+  // Called by the producer.
+  __device__ static void decode(const PackedSlab& packed, Pipe& pipe) {
+    auto* chunks = reinterpret_cast<Chunk*>(pipe.wait_until_free());
 #pragma unroll
-    for (int first = 0; first < kMaxWarps; first += 4) {
-      if (first + lane / 8 >= source.warps) break;
-      const float4 quad = *reinterpret_cast<const float4*>(&sums[octet][32 * first + 4 * lane]);
-      total += (quad.x + quad.y) + (quad.z + quad.w);
+    for (int first = 0; first < kSlabChunks; first += 32) {
+      const int own = first + threadIdx.x % 32;
+      const uint4 codes = packed.codes[own];
+      Chunk chunk;
+      chunk.decode({{codes.x, codes.y, codes.z, codes.w}}, scale_pair(packed.scales[own]));
+      chunks[own] = chunk;
     }
-    total += __shfl_xor_sync(kWholeWarp, total, 8);
-    total += __shfl_xor_sync(kWholeWarp, total, 16);
-    const int row = 8 * octet + lane % 8;
-    if (kSplit)
-      total = storage.inbox.sum_in_rank_0(&storage.received[0][row], kPanelRows, total, lane < 8);
-    if (split_rank() == 0 && lane < 8 && panel.row + row < source.rows) {
-      store_output(out, panel.batch, panel.row + row, 0, alpha * total);
+    pipe.full_barrier().arrive();
+    pipe.advance();
+  }
+
+  __device__ Fp4Vector(Pipe& pipe, int)
+      : chunk_(reinterpret_cast<const Chunk*>(pipe.wait_until_full())[lane_k() / kChunkK]) {
+    pipe.release();
+    pipe.advance();
+  }
+
+  template <bool kWhole>
+  __device__ void accumulate(float2& sums, const PackedChunk<2> (&rows)[2]) const {
+    chunk_.accumulate(sums.x, rows[0], scale_pair(rows[0].scales));
+    if (kWhole) chunk_.accumulate(sums.y, rows[1], scale_pair(rows[1].scales));
+  }
+
+ private:
+  Chunk chunk_;
+};
+
+__device__ void copy_slab(PackedSlab& slab, const Fp4Matrix& vector, int batch, int k, int size) {
+  const int lane = threadIdx.x % 32;
+  const uint8_t* codes = code_row(vector, batch, 0) + k / 2;
+#pragma unroll
+  for (int first = 0; first < kSlabChunks; first += 32) {
+    const int own = first + lane;
+    copy_async<16>(slab.codes + own, codes + own * kChunkK / 2, own * kChunkK < size);
+  }
+  const uint8_t* scales =
+      scale_row(vector, batch, 0) + scale_column(vector, k / kBlockSize + 4 * lane);
+  copy_async<4>(slab.scales + 2 * lane, scales, 2 * lane * kChunkK < size);
+}
+
+__device__ void produce_vector(const Source& source, const Fp4Matrix& vector, Storage& storage,
+                               Pipe pipe, Panels panels) {
+  int batch = panels.next().batch, k = source.k_begin();
+  if (const int own_k = k + threadIdx.x % 32 * 64; own_k < source.k) {
+    prefetch_to_l2(code_row(vector, batch, 0) + own_k / 2);
+    prefetch_to_l2(scale_row(vector, batch, 0) + scale_column(vector, own_k / kBlockSize));
+  }
+  const auto packed = [&](unsigned turn) -> auto& {
+    return storage.packed[turn % (kSlabsAhead + 1)];
+  };
+  WaitOnce wait;
+  // A turn copies a slab, if one is left, and decodes an earlier one.
+#pragma unroll 1
+  for (int copied = 0, decoded = -kSlabsAhead; decoded < copied; ++decoded) {
+    if (k < source.k_end()) {
+      wait();
+      copy_slab(packed(copied++), vector, batch, k, min(source.k - k, source.slab_k()));
+      k += source.slab_k();
+      if (k >= source.k_end() && !panels.done()) batch = panels.next().batch, k = source.k_begin();
     }
+    commit_copies();
+    if (decoded < 0) continue;
+    wait_for_committed_copies<kSlabsAhead>();
+    __syncwarp();  // lanes decode scales that others copied
+    Fp4Vector::decode(packed(decoded), pipe);
+    __syncwarp();
   }
 }
 
 template <bool kSplit>
-__device__ void consume(const Source& source, const ProductParams& p, Storage& storage, Pipe stages,
-                        Pipe vectors, Panels panels) {
-  // With an even number of warps all rows start in one bank. Odd rows then swap with the
-  // neighbouring warp, which avoids the conflict.
-  const int swap = source.warps % 2 == 0 && threadIdx.x / 4 % 2 == 1;
-  const int lane_k = (threadIdx.x / 32 ^ swap) * kWarpK + threadIdx.x % 4 * 32;
-  StageReader matrix(source, stages, lane_k);
-  prefetch_start(source, panels.peek(), kPrefetchStages);
-  prefetch_factor(p.alpha);
-  if (kSplit) expect_sums(storage.inbox, 8 * panels.peek().octets);
+__device__ void store_panels(const Source& source, const ProductParams& p, Storage& storage,
+                             Pipe sums, Panels panels) {
   wait_for_earlier_kernels();
   const float alpha = read_factor(p.alpha);
-
-  for (int turn = 0; !panels.done(); turn ^= 1) {
+  while (!panels.done()) {
     const Panel panel = panels.next();
-    float sums[kPanelOctets] = {};
-#pragma unroll 1
-    for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
-      const uint8_t* slot = vectors.wait_until_full();
-      const PackedChunk<2> packed =
-          read_chunk(slot + lane_k / 2, slot + kVectorCodeBytes + lane_k / kBlockSize);
-      VectorChunk<BlockDot, 2> vector;
-      vector.decode(packed, scale_pair(packed.scales));
-      vectors.release();
-      vectors.advance();
-#pragma unroll
-      for (int octet = 0; octet < kPanelOctets; octet += 2) {
-        if (octet >= panel.octets) break;
-        PackedChunk<2> rows[2];
-        matrix.take(rows);
-        vector.accumulate(sums[octet], rows[0], scale_pair(rows[0].scales));
-        if (octet + 1 >= panel.octets) break;
-        vector.accumulate(sums[octet + 1], rows[1], scale_pair(rows[1].scales));
-      }
-    }
-#pragma unroll
-    for (int octet = 0; octet < kPanelOctets; ++octet) {
-      storage.sums[turn][octet][threadIdx.x] = sums[octet];
-    }
-    sync_threads(1, 32 * source.warps);
-    store_panel<kSplit>(source, p.out, panel, storage.sums[turn], alpha, storage);
+    const AdderRows rows(source, panel);
+    const float2 total = add_sums<kSplit>(source, sums, storage.inbox, storage.received[0]);
+    if (rows.stored > 0) store_output(p.out, panel.batch, rows.first, 0, alpha * total.x);
+    if (rows.stored > 1) store_output(p.out, panel.batch, rows.first + 1, 0, alpha * total.y);
   }
 }
 
 // The bound leaves registers for two CTAs of up to nine consumer warps, or for one of sixteen.
 template <bool kSplit>
-__global__ void __launch_bounds__(2 * 32 * (9 + 3))
+__global__ void __launch_bounds__(2 * 32 * (9 + kProducers))
     gemv_ring_kernel(const __grid_constant__ Source source,
                      const __grid_constant__ ProductParams params) {
   extern __shared__ __align__(128) uint8_t shared[];
   auto& storage = *reinterpret_cast<Storage*>(shared);
   let_next_kernel_start();
   const Panels panels(source.partition);
-  const Pipe matrix = open_ring(source, storage.matrix_barriers, shared);
+  // Memory answers in any order, so a last stage that waits for the first lets that land sooner.
+  const Pipe matrix = open_ring(source, storage.matrix_barriers, shared, source.stages - 1);
   storage.vector_barriers.init(kVectorSlots, 32, 32 * source.warps);
   const Pipe vectors(storage.vector_barriers, storage.vector, kVectorSlotBytes, kVectorSlots);
+  open_sums(source, storage.sum_barriers);
+  const Pipe sums = sums_pipe(source, storage.sum_barriers, storage.sums);
   if (kSplit) storage.inbox.open();
   __syncthreads();
 
   if (kSplit && !is_consumer(source)) cluster_wait();
   if (is_consumer(source)) {
-    consume<kSplit>(source, params, storage, matrix, vectors, panels);
+    prefetch_start(source, panels.peek(), kPrefetchStages);
+    prefetch_factor(params.alpha);
+    if (kSplit) expect_sums(storage.inbox, kPanelRows);
+    multiply_panels<Fp4Vector>(source, matrix, vectors, sums, panels);
   } else if (is_producer(source, 0)) {
     copy_codes(source, matrix, panels);
   } else if (is_producer(source, 1)) {
     copy_scales(source, matrix, panels);
+  } else if (is_producer(source, 2)) {
+    produce_vector(source, params.b, storage, vectors, panels);
   } else {
-    copy_vector(source, params.b, vectors, panels);
+    store_panels<kSplit>(source, params, storage, sums, panels);
   }
 }
 

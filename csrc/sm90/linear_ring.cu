@@ -9,44 +9,52 @@ namespace {
 using namespace ring;
 
 // Every panel serves all the tokens.
+template <bool kLone>
 struct DenseJobs : Panels {
+  static constexpr bool kMayHaveOneToken = kLone;
+
   int tokens;
 
-  __device__ Job next() { return {Panels::next(), 0, tokens}; }
+  __device__ bool has_one_token() const { return kLone; }
+  __device__ Job next() { return {Panels::next(), 0, kLone ? 1 : tokens}; }
   __device__ int row_of_x(const Job&, int token) const { return token; }
 };
 
-template <FloatType kType, int kTokenTiles, bool kCluster>
-__global__ void __launch_bounds__(kMaxThreads + kFactorThreads, 1)
+// It takes up to kTokens, which is 1, 8 or 16.
+template <FloatType kType, int kTokens, bool kCluster>
+__global__ void __launch_bounds__(kTokens == 1 ? kThreadBound<1> : kMaxThreads, 1)
     linear_ring_kernel(const __grid_constant__ Source source,
                        const __grid_constant__ LinearParams params,
                        const __grid_constant__ Layout layout) {
   extern __shared__ __align__(128) uint8_t shared[];
   let_next_kernel_start();
-  const DenseJobs jobs{Panels(source.partition), layout.tokens};
+  using Jobs = DenseJobs<kTokens == 1>;
+  const Jobs jobs{Panels(source.partition), layout.tokens};
   if (is_consumer(source) && layout.prefetches_first)
     prefetch_start(source, jobs.peek(), kPrefetchStages);
   __syncwarp();
-  const TokenRing<kType, kTokenTiles, kCluster> ring(source, layout, shared);
+  const TokenRing<kType, (kTokens + 7) / 8, Jobs, kCluster> ring(source, layout, shared);
   __syncthreads();
   ring.run(params, jobs, !layout.prefetches_first);
 }
 
-template <FloatType kType, int kTokenTiles>
+template <FloatType kType, int kTokens>
 void launch_as(const Launch& launch, const LinearParams& p, const Layout& layout,
                cudaStream_t stream) {
   if (layout.paired || layout.splits > 1) {
-    launch_dependent<linear_ring_kernel<kType, kTokenTiles, true>>(launch.shape, stream,
-                                                                   launch.source, p, layout);
+    launch_dependent<linear_ring_kernel<kType, kTokens, true>>(launch.shape, stream, launch.source,
+                                                               p, layout);
   } else {
-    launch_dependent<linear_ring_kernel<kType, kTokenTiles, false>>(launch.shape, stream,
-                                                                    launch.source, p, layout);
+    launch_dependent<linear_ring_kernel<kType, kTokens, false>>(launch.shape, stream, launch.source,
+                                                                p, layout);
   }
 }
 
 template <FloatType kType>
 auto launcher_for(int tokens) {
-  return tokens <= 8 ? launch_as<kType, 1> : launch_as<kType, 2>;
+  return tokens == 1   ? launch_as<kType, 1>
+         : tokens <= 8 ? launch_as<kType, 8>
+                       : launch_as<kType, 16>;
 }
 
 }  // namespace
@@ -61,11 +69,11 @@ void linear_ring(const LinearParams& p, const LinearRingConfig& config, cudaStre
   require(!layout.sums_in_slot || ring.splits > 1 || partition.panels <= workers_of(ring),
           "two slots of more than eight tokens need a CTA for every panel");
   Launch launch = plan_launch(p.weight, p.n, p.k, p.batches, ring, partition, layout.bytes());
-  launch.shape.threads += kFactorThreads;
   launch.source.early_loads = p.static_weight;
   // The two CTAs of a pair have to want the same tokens, the same number of times.
-  layout.paired = config.share_tokens && current_device().major < 12 && ring.splits == 1 &&
-                  launch.shape.grid.x % 2 == 0 && partition.batch_panels % 2 == 0;
+  layout.paired = config.share_tokens && p.tokens > 1 && current_device().major < 12 &&
+                  ring.splits == 1 && launch.shape.grid.x % 2 == 0 &&
+                  partition.batch_panels % 2 == 0;
   const int64_t cta_values = p.batches * p.n * p.k / (workers_of(ring) * ring.splits);
   layout.prefetches_first = p.tokens <= 4 && cta_values >= 3 * kStageRows * kMaxSlabK;
   if (layout.paired) launch.shape.cluster = 2;

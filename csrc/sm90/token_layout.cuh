@@ -15,6 +15,7 @@ constexpr int kSkewBytes = 32;
 struct Header {
   PipeBarriers weights;
   PipeBarriers tokens;
+  PipeBarriers lone_sums;
   Inbox inbox;
   RowEpilogue factors[kPanelRows];
   uint4 zeros[4];

@@ -5,12 +5,11 @@
 
 namespace nvfp4::ring {
 
-constexpr int kFactorThreads = 32;
-
 template <bool kCluster, class Jobs>
 __device__ void copy_tokens(const Source& source, const LinearParams& p, const Layout& layout,
                             Header& header, Pipe pipe, Jobs panels) {
   const bool paired = kCluster && layout.paired;
+  const bool is_skewed = layout.skewed() && !panels.has_one_token();
   if (!elect_one()) return;
   WaitOnce wait;
   bool is_first = true;
@@ -34,7 +33,7 @@ __device__ void copy_tokens(const Source& source, const LinearParams& p, const L
       };
       // CTAs that asked in one order would all queue at the same slices of L2.
       const int shuffled = 1 << (31 - __clz(job.tokens)), order = blockIdx.x & (shuffled - 1) & ~1;
-      const int first = layout.skewed() ? min(bytes, source.slab_k()) : bytes;
+      const int first = is_skewed ? min(bytes, source.slab_k()) : bytes;
 #pragma unroll 1
       for (int i = paired ? blockIdx.x % 2 : 0; i < job.tokens; i += 1 + paired) {
         const int token = i < shuffled ? i ^ order : i;

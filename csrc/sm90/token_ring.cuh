@@ -7,9 +7,12 @@
 // first warps add them up in a fixed order, a slab later, when none has to be waited for. Every CTA
 // reads all the tokens, which soon costs L2 more than the weight does, so pairs of CTAs can share
 // those loads.
+//
+// Where a CTA has only one token, lone_token.cuh multiplies and adds instead.
 #pragma once
 
 #include "common/half_decode.cuh"
+#include "sm90/lone_token.cuh"
 #include "sm90/token_producers.cuh"
 
 namespace nvfp4::ring {
@@ -18,7 +21,7 @@ constexpr int kPrefetchStages = 2;  // the tokens queue behind them too
 
 // For one token tile, this leaves registers for two CTAs of eight consumer warps.
 template <int kTokenTiles>
-constexpr int kThreadBound = kTokenTiles == 1 ? 2 * 32 * (8 + 4) : kMaxThreads + kFactorThreads;
+constexpr int kThreadBound = kTokenTiles == 1 ? 2 * 32 * (8 + kProducers) : kMaxThreads;
 
 template <FloatType kType, int kTokenTiles, bool kCluster>
 struct Consumer {
@@ -213,7 +216,9 @@ struct Consumer {
 };
 
 // Every thread of a kernel makes one, passes a barrier, and runs it.
-template <FloatType kType, int kTokenTiles, bool kCluster = false>
+// `Jobs` is a CTA's walk over its Jobs, which also has row_of_x(job, token), has_one_token(), and
+// kMayHaveOneToken.
+template <FloatType kType, int kTokenTiles, class Jobs, bool kCluster = false>
 class TokenRing {
  public:
   __device__ TokenRing(const Source& source, const Layout& layout, uint8_t* shared)
@@ -229,15 +234,20 @@ class TokenRing {
     if (is_producer(source, 2) && elect_one())
       header_.sums_read.init(32 * kPanelStages * kTokenTiles);
     if (warp_index() == 0 && threadIdx.x < 4) header_.zeros[threadIdx.x] = {};
+    if (Jobs::kMayHaveOneToken) open_sums(source, header_.lone_sums);
     if (kCluster) header_.inbox.open();
     if (kCluster && layout.paired) cluster_arrive();
   }
 
-  // `jobs` is this CTA's walk over its Jobs, which also has row_of_x(job, token).
-  template <class Jobs>
   __device__ void run(const LinearParams& p, const Jobs& jobs, bool prefetches = false) const {
+    const bool is_lone = jobs.has_one_token();
+    const Pipe sums = sums_pipe(source_, header_.lone_sums, shared_ + layout_.sums_offset());
     if (kCluster && !is_consumer(source_)) cluster_wait();
-    if (is_consumer(source_)) {
+    if (is_consumer(source_) && is_lone) {
+      if (prefetches) prefetch_start(source_, jobs.peek(), kPrefetchStages);
+      if (kCluster) expect_sums(header_.inbox, kPanelRows);
+      multiply_panels<LoneToken<kType>>(source_, weights_, tokens_, sums, jobs);
+    } else if (is_consumer(source_)) {
       Consumer<kType, kTokenTiles, kCluster>{source_, p, layout_, shared_, header_}.run(
           weights_, tokens_, jobs, prefetches);
     } else if (is_producer(source_, 0)) {
@@ -246,6 +256,10 @@ class TokenRing {
       copy_scales(source_, weights_, jobs);
     } else if (is_producer(source_, 2)) {
       copy_tokens<kCluster>(source_, p, layout_, header_, tokens_, jobs);
+    } else if (is_lone) {
+      store_lone_token<kCluster>(source_, p, header_.inbox,
+                                 reinterpret_cast<float2*>(shared_ + layout_.received_offset()),
+                                 sums, jobs, LoneToken<kType>::kRescale);
     } else {
       fetch_factors(p, header_, jobs, AnyOrderDecoder<kType>::kRescale);
     }

@@ -19,6 +19,7 @@ MAX_WARPS = 16
 STAGE_ROWS = 16
 PANEL_OCTETS = 8
 SPLIT_COST = 2.5
+LONE_SHORT_K = 3072  # up to here, one token is faster on two CTAs an SM
 
 
 class RingConfig(NamedTuple):
@@ -60,7 +61,13 @@ def ring_config(k: int, workers: int, splits: int = 1, max_warps: int = MAX_WARP
 
 
 def split_ring_config(
-    rows: int, k: int, batches: int, target: Target, slab_cost: float, max_splits: int = 8
+    rows: int,
+    k: int,
+    batches: int,
+    target: Target,
+    slab_cost: float,
+    max_splits: int = 8,
+    split_cost: float = SPLIT_COST,
 ) -> RingConfig:
     """The ring that finishes first, splitting K where rows are too few to fill the SMs.
 
@@ -76,7 +83,7 @@ def split_ring_config(
             return math.inf
         slabs = ceil_div(k, config.splits * config.warps * WARP_K)
         work = slabs * config.warps / MAX_WARPS * (max(octets, 2) + slab_cost)
-        return work * ceil_div(batches, config.workers) + SPLIT_COST * (config.splits > 1)
+        return work * ceil_div(batches, config.workers) + split_cost * (config.splits > 1)
 
     capacities = enumerate(target.cluster_capacity[1:max_splits], start=2)
     split = (
@@ -87,10 +94,26 @@ def split_ring_config(
     return min((whole, *(config for config in split if config.splits > 1)), key=cost)
 
 
+def _halved_ring(k: int, target: Target, stages: int) -> RingConfig:
+    """Two small CTAs an SM, of which one streams while the other starts or ends."""
+    return ring_config(k, 2 * target.sm_count, max_warps=MAX_WARPS // 2)._replace(stages=stages)
+
+
+def _is_tall(rows: int, target: Target) -> bool:
+    """Whether two CTAs an SM would each have more than a stage of rows."""
+    return is_roomy(target) and rows >= 3 * STAGE_ROWS * target.sm_count
+
+
 def _plain_rings(k: int, target: Target) -> list[RingConfig]:
     """Rivals for `autotune`: K whole, and split in two and in four."""
     splits = (1, 2, 4) if target.clusters else (1,)
     return [ring_config(k, max(1, target.sm_count // x), x, max_warps(target)) for x in splits]
+
+
+def _vector_rings(k: int, target: Target) -> list[RingConfig]:
+    """Rivals for one vector, whose kernels have the registers for two CTAs an SM."""
+    halved = [_halved_ring(k, target, stages=4)] if is_roomy(target) else []
+    return [*_plain_rings(k, target), *halved]
 
 
 class Ring(Kernel[Any, Any, Any]):
@@ -112,16 +135,16 @@ class RingGemv(Ring, GemvKernel[RingConfig]):
         return problem.k >= 768 and enough_rows and not target.fp4_tensor_cores
 
     def configs(self, problem: Gemv, target: Target) -> list[RingConfig]:
-        if problem.k <= 9 * WARP_K and is_roomy(target):
+        m, k, batches = problem.m, problem.k, problem.batches
+        halved = _halved_ring(k, target, stages=4)
+        if k <= 9 * WARP_K and is_roomy(target):
             # Short rows make few warps, and a second CTA hides their latency.
-            best = ring_config(problem.k, 2 * target.sm_count)._replace(stages=4)
+            best = ring_config(k, 2 * target.sm_count)._replace(stages=4)
+        elif _is_tall(m * batches, target) and halved.warps == MAX_WARPS // 2 and k < 8192:
+            best = halved
         else:
-            best = split_ring_config(problem.m, problem.k, problem.batches, target, slab_cost=2)
-        rivals = _plain_rings(problem.k, target)
-        if is_roomy(target):
-            halved = ring_config(problem.k, 2 * target.sm_count, max_warps=MAX_WARPS // 2)
-            rivals.append(halved._replace(stages=4))
-        return [best, *rivals]
+            best = split_ring_config(m, k, batches, target, slab_cost=2)
+        return [best, *_vector_rings(k, target)]
 
 
 def _for_tokens(ring: RingConfig, problem: Linear, target: Target) -> RingConfig:
@@ -133,28 +156,38 @@ def _for_tokens(ring: RingConfig, problem: Linear, target: Target) -> RingConfig
     return ring
 
 
-def _best_token_ring(problem: Linear, target: Target) -> TokenRingConfig:
+def _divided_for_tokens(problem: Linear, target: Target, is_short: bool) -> RingConfig:
+    """Splitting K and sharing loads both cut the tokens' traffic, and sharing costs less.
+
+    Splitting pays where it fills the stages of a short weight, or deals the rows more evenly.
+    """
     tokens, n, k, batches = problem.tokens, problem.n, problem.k, problem.batches
-    octets = ceil_div(n, 8)
+    slab_cost, max_splits = (1.5 + tokens / 8, 4) if is_short else (0.5, 2)
+    if tokens != 1:
+        return split_ring_config(n, k, batches, target, slab_cost, max_splits)
+    if k <= LONE_SHORT_K and _is_tall(n * batches, target):
+        return _halved_ring(k, target, stages=3)
+    return split_ring_config(n, k, batches, target, 1, max_splits, split_cost=3.5)
+
+
+def _best_token_ring(problem: Linear, target: Target) -> TokenRingConfig:
+    tokens, octets, batches = problem.tokens, ceil_div(problem.n, 8), problem.batches
     # Of a panel, if a single round of panels covers the weight.
     panel_octets = (
         ceil_div(octets, target.sm_count // batches) if 0 < batches <= target.sm_count else math.inf
     )
-    # Splitting K and sharing loads both cut the tokens' traffic, and sharing costs less. Splitting
-    # pays where it fills the stages of a short weight, or deals the rows more evenly.
-    slab_cost, max_splits = (1.5 + tokens / 8, 4) if panel_octets <= 2 else (0.5, 2)
-    ring = split_ring_config(n, k, batches, target, slab_cost, max_splits)
-    ring = _for_tokens(ring, problem, target)
-    slabs = ceil_div(k, ring.warps * WARP_K)
+    ring = _for_tokens(_divided_for_tokens(problem, target, panel_octets <= 2), problem, target)
+    slabs = ceil_div(problem.k, ring.warps * WARP_K)
+    has_whole_sms = ring.splits == 1 and ring.workers <= target.sm_count
 
     token_slots = 1
-    if slabs <= 2 and ring.splits == 1 and 0 < panel_octets <= 6:
+    if slabs <= 2 and has_whole_sms and 0 < panel_octets <= 6:
         # A launch this short gains more from an early first stage, and from equal panels.
         panels = ceil_div(octets, 2 * int(panel_octets)) * 2 * batches
         ring = ring._replace(
             stages=min(ring.stages, 48 // ring.warps), workers=min(panels, ring.workers)
         )
-    elif slabs > 2 * ring.splits and is_roomy(target):
+    elif tokens > 1 and slabs > 2 * ring.splits and is_roomy(target):
         # Tokens queue behind the weight's loads, so a short or wide slab asks for them early.
         token_slots += panel_octets <= (PANEL_OCTETS if tokens > 8 else 4)
     # Pairs are clusters, so they are a guess only where it is known how many fit.
@@ -185,9 +218,12 @@ class RingLinear(Ring, LinearKernel[TokenRingConfig]):
 
     def configs(self, problem: Linear, target: Target) -> list[TokenRingConfig]:
         best = _best_token_ring(problem, target)
-        plain = (_for_tokens(ring, problem, target) for ring in _plain_rings(problem.k, target))
-        toggled = best._replace(share_tokens=not best.share_tokens)
-        return [best, toggled, *(TokenRingConfig(*ring) for ring in plain)]
+        if problem.tokens == 1:
+            firsts, rings = [best], _vector_rings(problem.k, target)
+        else:
+            firsts = [best, best._replace(share_tokens=not best.share_tokens)]
+            rings = _plain_rings(problem.k, target)
+        return [*firsts, *(TokenRingConfig(*_for_tokens(x, problem, target)) for x in rings)]
 
 
 KERNELS = (RingGemv(), RingLinear(), DecodingGemm(RingLinear()))

@@ -8,7 +8,8 @@ from ..core.formats import ceil_div
 from ..core.problems import Experts, Linear
 from .decoding import DecodingGemm
 from .native import ExpertsKernel, LinearKernel, RoutedKernel
-from .ring import MAX_WARPS, STAGE_ROWS, WARP_K
+from .portable_tiles import is_tiny
+from .ring import MAX_WARPS, STAGE_ROWS, WARP_K, RingLinear
 from .ring_experts import keeps_up_when_crowded, ranked_tiles
 from .target import Target
 from .wgmma import Wgmma
@@ -73,8 +74,11 @@ class NarrowLinear(Narrow, LinearKernel[NarrowConfig]):
             return False
         if tokens > 8:
             return stages <= 1.13 * even_share + 4
+        ring = RingLinear()
+        if tokens == 1 and ring.suits(problem, target) and not ring.refusal(problem, target):
+            return False  # the ring has a lighter way for one token
         if k <= SHORT_K:
-            return stages <= 1.4 * even_share + 2.2 and (tokens > 1 or even_share > 1.8)
+            return stages <= 1.4 * even_share + 2.2 and (tokens > 1 or not is_tiny(problem, target))
         # The ring's stages are as large, and cost the same when part empty. With very few rows, it
         # splits K over more SMs.
         ring_stages = ceil_div(k, MAX_WARPS * WARP_K) * ceil_div(rows, STAGE_ROWS * target.sm_count)
