@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import multiprocessing
+import os
+import signal
 import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from vllm_timed_engine import BATCHES, PREFILL, serve
 
@@ -65,6 +68,11 @@ class Contender:
         self.has_failed = False
         self.record: dict[str, Any] = {"seconds": {size: [] for size in SIZES}, "kernels": {}}
 
+    def stop(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(cast(int, self.process.pid), signal.SIGKILL)
+        self.process.kill()  # it may have no group yet
+
     def answer(self, seconds: float) -> Any:
         try:
             if self.connection.poll(max(0, seconds)):
@@ -72,7 +80,7 @@ class Contender:
         except EOFError:
             pass
         self.has_failed = True
-        self.process.kill()
+        self.stop()
         ending = (self.folder / "log.txt").read_text()[-1500:]
         print(f"{self.shape}, {self.mode}, failed or was late:\n{ending}", file=sys.stderr)
         return None
@@ -142,7 +150,7 @@ def main() -> int:
         measure(contenders, options)
     finally:
         for each in contenders:
-            each.process.kill()
+            each.stop()
     return any(each.has_failed for each in contenders)
 
 
