@@ -1,1 +1,1 @@
-VERSION = "0.5.2"
+VERSION = "0.5.3"

@@ -66,6 +66,29 @@ def test_each_rounding_is_within_the_stated_bound():
     assert bool(((fp8_weight(weight) - values).abs() <= (values.abs() / 16).maximum(floor)).all())
 
 
+def tokens_with_outliers(k, dtype, device):
+    x = random_values((200, k), dtype, device)
+    x[:, [3, 40, 77, k - 5]] *= 60
+    return x
+
+
+def test_the_choice_of_scale_spares_outliers():
+    x = tokens_with_outliers(1024, torch.bfloat16, "cpu").double()
+    step = x.abs().amax(-1, keepdim=True) / 448
+    fixed = (x / step).to(torch.float8_e4m3fn).double() * step
+    assert (fp8_tokens(x) - x).norm() < 0.75 * (fixed - x).norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("k", [528, 1104, 4112])
+def test_each_value_is_rounded_as_the_reference_says(fp8_linear, dtype, k):
+    """Through six times the identity, which FP8 holds exactly."""
+    x = tokens_with_outliers(k, dtype, "cuda")
+    weight = nv.quantize(6 * torch.eye(k, device="cuda"), 1.0)
+    expected = 6 * fp8_tokens(x)
+    assert bool(((fp8_linear(x, weight) - expected).abs() <= expected.abs() / 250 + 2.0**-24).all())
+
+
 def test_a_nan_stays_with_its_token(fp8_linear):
     x, weight = random_values((3, 256), torch.float16, "cuda"), random_weight((512, 256), "cuda")
     x[1, 7] = torch.nan

@@ -19,10 +19,11 @@ def test_the_simulation_rounds_tokens_and_rows_to_e4m3():
     weight = nv.NVFP4Tensor(codes, scales, torch.tensor(0.5))
     x = torch.zeros(3, 32, dtype=torch.bfloat16)
     x[0, 0], x[0, 16], x[1, 16] = 7.0, 1.0625, 3.5
-    # 1.0625 is 68 steps of 7/448, and rounds to 64. The rows round to 1.5 times an e4m3 value: 5 to
-    # 4.875, 4 to 4.125, 1792 to 1728, and 4/512 to the smallest subnormal beside that, 6/512.
-    sums = [[7 * 4.875 + 4.125, 7 * 1728 + 6 / 512, 0], [3.5 * 4.125, 3.5 * 6 / 512, 0], [0, 0, 0]]
-    expected = 0.5 * torch.tensor(sums)
+    # 1.0625 comes nearest with 7 at 288, where it rounds to 44. The rows round to 1.5 times an e4m3
+    # value: 5 to 4.875, 4 to 4.125, 1792 to 1728, and 4/512 to the smallest subnormal, 6/512.
+    small = 44 * 7 / 288
+    first = [7 * 4.875 + small * 4.125, 7 * 1728 + small * 6 / 512, 0]
+    expected = 0.5 * torch.tensor([first, [3.5 * 4.125, 3.5 * 6 / 512, 0], [0, 0, 0]])
     result = SCRIPT["simulated_fp8_linear"](x, weight, activations="fp8")
     assert torch.equal(result, expected.bfloat16())
 

@@ -1,8 +1,8 @@
 // Operands for FP8 tensor cores.
 //
-// A CTA takes one token, finds its largest magnitude, and then rounds it from registers. A lane
-// writes eight bytes of each run of 256. Further CTAs take 32 rows of the weight each, with eight
-// lanes for a row. They find its factor (common/fp8.cuh), and round it too if torch is to multiply.
+// A CTA takes one token, chooses its scale, and then rounds it from registers. A lane has eight
+// values of each run of 256. Further CTAs take 32 rows of the weight each, with eight lanes for a
+// row. They find its factor (common/fp8.cuh), and round it too if torch is to multiply.
 #include "sm80/fp8_operands.h"
 
 #include <climits>
@@ -15,8 +15,9 @@ namespace nvfp4 {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / 32;
 constexpr int kCtaRows = kThreads / 8;
-constexpr int kStep = kThreads / 32 * kFp8RunK;
+constexpr int kStep = kWarps * kFp8RunK;
 
 struct Job {
   LinearParams p;
@@ -26,19 +27,51 @@ struct Job {
   uint4* rounded_weight;  // compact, or null
 };
 
+__device__ uint32_t fp8_pair(float first, float second) {
+  return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
+}
+
+struct TokenScale {
+  float largest;
+  float top;  // what that becomes
+};
+
+// A few outliers make most of a real token's error. So each warp tries one of the e4m3 values from
+// 448 down to 256 as the top, on the lanes' largest magnitudes. `most` is this thread's.
+template <FloatType kType>
+__device__ TokenScale choose_scale(uint32_t most) {
+  __shared__ uint32_t peaks[kWarps][32], verdicts[kWarps];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const auto top_of = [](int trial) { return 448.f - 32 * min(trial, 6); };
+  peaks[warp][lane] = most;
+  __syncthreads();
+#pragma unroll
+  for (int other = 0; other < kWarps; ++other) most = max(most, peaks[other][lane]);
+  // The floor keeps the multiplier finite. A NaN reaches the sums as a token, not as a scale.
+  const float largest = fmaxf(float_of(__reduce_max_sync(kWholeWarp, most), kType), 0x1p-110f);
+  const float scaled = __fmul_rn(float_of(most, kType), top_of(warp) / largest);
+  const float miss = scaled - __low2float(scale_pair(fp8_pair(scaled, 0)));
+  // In 2^-15 of the largest. Integers give the same sum in any order.
+  const uint32_t steps = __float2uint_rn(fabsf(miss) * (0x1p15f / top_of(warp)));
+  const uint32_t error = __reduce_add_sync(kWholeWarp, steps * steps);
+  if (lane == 0) verdicts[warp] = error * kWarps + warp;
+  __syncthreads();
+  return {largest, top_of(__reduce_min_sync(kWholeWarp, verdicts[lane % kWarps]) % kWarps)};
+}
+
 template <FloatType kType, int kRuns>
 __device__ void round_token(const Job& job, int64_t token) {
   const auto* x = static_cast<const uint16_t*>(job.p.x.data) + token * job.p.x.row_stride;
   const int lane = threadIdx.x % 32, k_end = job.p.k, pitch = job.out.pitch;
-  const int own = job.permuted ? lane % 2 * 128 + lane / 16 * 64 + lane % 16 / 2 * 4 : 8 * lane;
-  const int second = job.permuted ? 32 : 4;
+  // Four values from here, and four from 32 further on.
+  const int own = lane % 2 * 128 + lane / 16 * 64 + lane % 16 / 2 * 4;
   // A pass has kRuns runs' loads in flight. The last one's values stay for the rounding.
   constexpr int kPass = kRuns * kStep;
   uint32_t words[kRuns][2][2];
   const auto load = [&](int first) {
 #pragma unroll
     for (int i = 0; i < 2 * kRuns; ++i) {
-      const int k = first + i / 2 * kStep + own + i % 2 * second;
+      const int k = first + i / 2 * kStep + own + i % 2 * 32;
       words[i / 2][i % 2][0] = words[i / 2][i % 2][1] = 0;
       if (k < k_end) load_shared_line(words[i / 2][i % 2], x + k);
     }
@@ -54,25 +87,27 @@ __device__ void round_token(const Job& job, int64_t token) {
       most = __vmaxu2(most, words[i / 4][i / 2 % 2][i % 2] & 0x7FFF7FFF);
     if (first + kPass >= pitch) break;
   }
-  // The floor keeps the multiplier finite. A NaN reaches the sums as a token, not as a scale.
-  const float largest =
-      fmaxf(float_of(max_in_cta(max(most >> 16, most & 0xFFFF)), kType), 0x1p-110f);
-  const float multiplier = 448 / largest;
-  if (threadIdx.x == 0) job.out.token_scales[token] = largest / 448;
-  const auto two = [&](uint32_t word) -> uint32_t {
-    return __nv_cvt_float2_to_fp8x2(
-        {float_of(word, kType) * multiplier, float_of(word >> 16, kType) * multiplier},
-        __NV_SATFINITE, __NV_E4M3);
+  const TokenScale scale = choose_scale<kType>(max(most >> 16, most & 0xFFFF));
+  const float multiplier = scale.top / scale.largest;
+  if (threadIdx.x == 0) job.out.token_scales[token] = scale.largest / scale.top;
+  const auto two = [&](uint32_t word) {
+    return fp8_pair(float_of(word, kType) * multiplier, float_of(word >> 16, kType) * multiplier);
   };
+  uint8_t* out = job.out.tokens + token * pitch;
 #pragma unroll 1
   for (;; load(first)) {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      const int at = first + i * kStep + 8 * lane;
-      if (at >= pitch) break;
-      *reinterpret_cast<uint2*>(job.out.tokens + token * pitch + at) = {
-          two(words[i][0][0]) | two(words[i][0][1]) << 16, two(words[i][1][0]) | two(words[i][1][1])
-                                                                                     << 16};
+      const int run = first + i * kStep;
+      if (run >= pitch) break;
+      const uint32_t near = two(words[i][0][0]) | two(words[i][0][1]) << 16;
+      const uint32_t far = two(words[i][1][0]) | two(words[i][1][1]) << 16;
+      if (job.permuted) {
+        *reinterpret_cast<uint2*>(out + run + 8 * lane) = {near, far};
+      } else {
+        if (run + own < pitch) *reinterpret_cast<uint32_t*>(out + run + own) = near;
+        if (run + own + 32 < pitch) *reinterpret_cast<uint32_t*>(out + run + own + 32) = far;
+      }
     }
     if ((first -= kPass) < 0) break;
   }

@@ -15,9 +15,22 @@ def _e4m3(values: torch.Tensor) -> torch.Tensor:
     return values.float().clamp(-448, 448).to(torch.float8_e4m3fn).double()
 
 
+def _best_top(magnitudes: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
+    """As csrc/sm80/fp8_operands.cu chooses it, from the largest magnitude that each lane holds."""
+    runs = torch.nn.functional.pad(magnitudes, (0, -magnitudes.shape[-1] % 256))
+    peaks = runs.unflatten(-1, (-1, 4, 2, 8, 4)).amax((-5, -3, -1)).flatten(-2)
+    tops = torch.arange(448, 255, -32, dtype=torch.float32, device=peaks.device)
+    scaled = peaks[..., None, :] * (tops / largest)[..., None]
+    units = torch.full_like(tops, 2.0**15) / tops
+    steps = ((scaled - _e4m3(scaled).float()) * units[:, None]).round().long()
+    return tops[steps.square().sum(-1).argmin(-1, keepdim=True)]
+
+
 def fp8_tokens(x: torch.Tensor) -> torch.Tensor:
-    largest = x.float().abs().amax(-1, keepdim=True).clamp(min=2.0**-110)
-    return _e4m3(x.float() * (torch.full_like(largest, 448) / largest)) * largest.double() / 448
+    magnitudes = x.float().abs()
+    largest = magnitudes.amax(-1, keepdim=True).clamp(min=2.0**-110)
+    top = _best_top(magnitudes, largest)
+    return _e4m3(x.float() * (top / largest)) * largest.double() / top
 
 
 def fp8_weight(weight: NVFP4Tensor) -> torch.Tensor:
