@@ -16,25 +16,6 @@ namespace nvfp4 {
 constexpr int kFp8RunK = 256;
 constexpr float kFp8Rescale = 1.5f;
 
-// Called by eight neighbouring lanes. It puts 4 times the row's largest scale in (224, 448].
-__device__ inline float fp8_row_factor(const Fp4Matrix& weight, int batch, int row, int blocks) {
-  const uint8_t* scales = scale_row(weight, batch, row);
-  const int words = uintptr_t(scales) % 4 == 0 ? blocks / 4 : 0;
-  uint32_t most = 1;
-#pragma unroll 8
-  for (int word = threadIdx.x % 8; word < words; word += 8)
-    most = __vmaxu4(most, load_bytes<4>(scales + scale_column(weight, 4 * word)) & 0x7F7F7F7F);
-  most = max(max(most & 0xFF, most >> 8 & 0xFF), max(most >> 16 & 0xFF, most >> 24));
-#pragma unroll 1
-  for (int block = 4 * words + threadIdx.x % 8; block < blocks; block += 8)
-    most = max(most, load_bytes<1>(scales + scale_column(weight, block)) & 0x7F);
-#pragma unroll
-  for (int distance = 1; distance < 8; distance *= 2)
-    most = max(most, __shfl_xor_sync(kWholeWarp, most, distance));
-  const float room = 448 / (4 * __low2float(scale_pair(min(most, 0x7Eu))));
-  return __uint_as_float(__float_as_uint(room) & 0x7F800000);
-}
-
 // Two thirds of a block's eight magnitudes, in e4m3.
 class Fp8Table {
  public:
