@@ -1,1 +1,1 @@
-VERSION = "0.5.3"
+VERSION = "0.5.4"

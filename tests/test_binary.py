@@ -118,15 +118,15 @@ def test_blackwell_quantises_tokens_in_hardware(arch):
     )
 
 
-def arrivals_that_wait_for_loads(code):
+def arrivals_that_wait_for_loads(code, words):
     """How many have an address that is made from a wide load of shared memory."""
     loaded, count = set(), 0
     for name, operands in re.findall(r"\*/\s+(?:@\S+ )?([A-Z]\S*) ([^;]*);", code):
         registers = re.findall(r"\bR\d+", operands)
         if name.startswith("SYNCS.ARRIVE"):
             count += not loaded.isdisjoint(registers)
-        elif name == "LDS.128":
-            loaded |= {f"R{int(registers[0][1:]) + word}" for word in range(4)}
+        elif name == f"LDS.{32 * words}":
+            loaded |= {f"R{int(registers[0][1:]) + word}" for word in range(words)}
         elif re.match(r"R\d", operands):
             is_derived = not loaded.isdisjoint(registers[1:])
             (loaded.add if is_derived else loaded.discard)(registers[0])
@@ -135,9 +135,11 @@ def arrivals_that_wait_for_loads(code):
 
 @pytest.mark.parametrize("arch", ["90a", "100f", "120f"])
 def test_the_ring_uses_tma_and_frees_a_slot_only_once_it_is_read(arch):
+    skewed = kernels_named(arch, "SkewedRows")
     for code in kernels_named(arch, "ring_kernel"):
-        assert "UTMALDG" in code
-        assert "SR_TID.Y" in code and arrivals_that_wait_for_loads(code) >= 4  # a panel's stages
+        copy, words = ("UBLKCP", 2) if code in skewed else ("UTMALDG", 4)
+        assert copy in code and "SR_TID.Y" in code
+        assert arrivals_that_wait_for_loads(code, words) >= 4  # a panel's stages
 
 
 @pytest.mark.parametrize("arch", ["90a", "100f", "120f"])

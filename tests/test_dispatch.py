@@ -154,7 +154,7 @@ def test_linear_for_each_gpu(major, few, many):
 
     assert (name(16, 4096), name(17, 4096)) == (few, many)
     assert (name(16, 4128), name(100, 4128)) == (few, many)
-    assert (name(1, 4112), name(100, 4112)) == ("portable", many)
+    assert (name(1, 4112), name(100, 4112)) == (few.replace("wgmma_narrow", "ring"), many)
     assert name(4, 4112) == name(16, 4112) == few.replace("ring", "portable")
 
 
@@ -229,6 +229,8 @@ def test_tokens_are_shuffled_only_where_the_weight_pays_for_the_launch():
         (Linear(1, 16383, 1056, 4), "wgmma_narrow"),  # the ring refuses such batches
         (Linear(16, 8191, 3696), "portable"),  # TMA takes such rows only in pairs
         (Linear(16, 8192, 3696), "wgmma_narrow"),
+        (Linear(1, 8191, 3696), "portable"),
+        (Linear(1, 8192, 3696), "ring"),
     ],
 )
 def test_narrow_tiles_need_short_rows_or_enough_of_them(problem, kernel):

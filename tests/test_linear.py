@@ -36,7 +36,7 @@ def test_every_token_count(linear_backend, dtype):
 def test_sizes_that_fit_no_tile(linear_backend, n):
     for k in (16, 80, 176, 96, 2080, 3696, 64, 320, 2112, 2880, 4096, 11008):
         for tokens in (1, 13, 40):
-            if linear_backend.takes(k, tokens):
+            if linear_backend.takes(k, tokens, n):
                 arguments = problem(linear_backend, tokens, n, k)
                 assert_accurate(linear_backend(*arguments), exact_linear(*arguments))
 
@@ -210,6 +210,22 @@ def test_views_give_the_bits_of_their_copies(linear_backend, view):
         if x.is_cuda:
             torch.cuda.synchronize()
         assert torch.equal(run(*tensors), run(*copies)), index
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_lone_token_at_an_odd_multiple_of_16(linear_backend, dtype):
+    """Codes are aligned only to 8 bytes there, and scales not at all. Views have NaNs beside."""
+    x, weight, bias = problem(linear_backend, 1, 202, 2320, dtype)
+    expected = exact_linear(x, weight, bias)
+    for blocked in blocked_forms(weight):
+        assert_accurate(linear_backend(x, blocked, bias), expected)
+    for offset in range(8):
+        codes = shifted(_in_wider_rows(weight.data, 8 + offset % 2 * 8), offset // 4 * 8)
+        scales = shifted(_in_wider_rows(weight.scales, 1 + offset // 2), offset)
+        view = nv.NVFP4Tensor(codes, scales, weight.global_scale)
+        assert_accurate(linear_backend(x, view, bias), expected)
+    weight.scales[7, -1] = weight.scales[100, 0] = NAN_SCALE
+    assert linear_backend(x, weight).isnan().nonzero().tolist() == [[0, 7], [0, 100]]
 
 
 def test_beyond_the_grid_limit(linear_backend):

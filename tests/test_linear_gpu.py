@@ -128,11 +128,19 @@ def test_every_height_of_the_rings_panels(octets, tokens):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_lone_token_on_every_shape_of_ring(dtype):
+@pytest.mark.parametrize(("n", "k", "middle"), [(2201, 6176, 6), (2202, 6160, 5)])
+def test_a_lone_token_on_every_shape_of_ring(dtype, n, k, middle):
     """With few workers, the slots of the warps' sums go round many times."""
     workers = [(1, 3), (1, 264), (2, 60), (3, 40)]
-    configs = [(warps, 3, *x, 1, False) for warps in (4, 6, 8) for x in workers]
-    assert_each_writes_only_its_output("ring", configs, 1, 2201, 6176, dtype)
+    configs = [(warps, 3, *x, 1, False) for warps in (4, middle, 8) for x in workers]
+    assert_each_writes_only_its_output("ring", configs, 1, n, k, dtype)
+
+
+@pytest.mark.parametrize("static_weight", [False, True])
+def test_skewed_rows_give_the_same_bits_over_1000_runs(linear_gpu, static_weight):
+    x, weight = tokens_of(1, 7408), random_weight((9002, 7408), "cuda")
+    assert_accurate(linear_gpu(x, weight), exact_linear(x, weight))
+    assert_same_bits_over_runs(lambda: linear_gpu(x, weight, static_weight=static_weight))
 
 
 @pytest.mark.parametrize("late", range(3), ids=["x", "global_scale", "bias"])

@@ -50,7 +50,7 @@ def sizes(largest):
 
 
 def draw_k(data, backend, largest=4608):
-    step = next(step for step in (16, 32, 64) if backend.takes(step))
+    step = next(step for step in (16, 32, 64) if backend.takes(step, 2))
     return step * data.draw(st.integers(0, 20) | st.integers(1, largest // step), label="K / step")
 
 

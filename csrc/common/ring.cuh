@@ -33,6 +33,7 @@ constexpr int kStageRows = 16;
 constexpr int kPanelStages = kPanelRows / kStageRows;
 constexpr int kScalePitch = kMaxSlabK / kBlockSize + 16;  // padded against bank conflicts
 constexpr int kScaleBytes = kStageRows * kScalePitch;     // a stage's codes follow its scales
+constexpr int kSkewRoom = 32;  // after a skewed row of codes; 16 would make bank conflicts
 
 // The matrix, and the ring's shape.
 struct Source {
@@ -43,6 +44,7 @@ struct Source {
   int k;
   int split_k;  // each CTA's share of K, in whole slabs
   int warps;
+  int code_pitch;
   int stages;
   int stages_offset;  // in shared memory, after what the kernel keeps there
   bool wide_scales;   // 16 scales of a row can be copied at once
@@ -50,14 +52,10 @@ struct Source {
   bool early_loads;   // no earlier kernel writes the matrix
   Eviction eviction;
 
-  __device__ int lane_skew() const {
-    return loose_scales ? scale_skew<16>(matrix, 0, threadIdx.x % 32 / 4) : 0;
-  }
   __device__ int k_begin() const { return split_rank() * split_k; }
   __device__ int k_end() const { return min(k, k_begin() + split_k); }
   __host__ __device__ int slab_k() const { return warps * kWarpK; }
-  __host__ __device__ int code_pitch() const { return slab_k() / 2; }
-  __host__ __device__ int stage_bytes() const { return kScaleBytes + kStageRows * code_pitch(); }
+  __host__ __device__ int stage_bytes() const { return kScaleBytes + kStageRows * code_pitch; }
 };
 
 struct Launch {
@@ -77,7 +75,8 @@ inline Partition partition_for(int64_t rows, int64_t batches, const RingConfig& 
 
 // `kernel_bytes` is the shared memory that the kernel keeps ahead of the stages.
 inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int64_t batches,
-                          const RingConfig& config, const Partition& partition, int kernel_bytes) {
+                          const RingConfig& config, const Partition& partition, int kernel_bytes,
+                          bool skewed_rows = false) {
   require(config.warps >= 1 && config.warps <= kMaxWarps && config.stages <= kMaxSlots &&
               config.splits >= 1 && config.splits <= kMaxSplits && config.workers >= 0,
           "invalid configuration for the TMA ring");
@@ -88,17 +87,23 @@ inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int6
   source.split_k = ceil_div(k, config.splits * source.slab_k()) * source.slab_k();
   require(int64_t(config.splits - 1) * source.split_k < k, "K is too short for so many splits");
   const CopyForms forms(matrix, k);
-  require(forms.wide_codes, "the TMA ring needs rows of codes aligned to 16 bytes");
-  source.codes = map_codes(matrix, rows, k, batches, source.code_pitch(), 8);
+  source.code_pitch = source.slab_k() / 2 + (skewed_rows ? kSkewRoom : 0);
+  if (skewed_rows) {
+    // The copy of an odd last row would run past the matrix.
+    require(batches == 1 && rows % 2 == 0, "skewed rows come in pairs, and in one batch");
+  } else {
+    require(forms.wide_codes, "the TMA ring needs rows of codes aligned to 16 bytes");
+    // A lane reads two at once, and is skewed alike in every panel and slab.
+    require(!forms.skewed_scales ||
+                (aligned_to(2, matrix.scales, matrix.scale_row_stride, config.warps) &&
+                 (batches == 1 || aligned_to(16, matrix.scale_batch_stride))),
+            "scales that are not in whole words need an even number of warps in the TMA ring, rows "
+            "aligned to 2 bytes, and batches 16 bytes apart");
+    source.codes = map_codes(matrix, rows, k, batches, source.code_pitch, 8);
+  }
   source.eviction = eviction_of_stream(matrix, 2 * kLineBytes);  // with one, a split K loses 3%
   source.wide_scales = forms.wide_scales && source.slab_k() % 256 == 0;
   source.loose_scales = forms.loose_scales;
-  // A lane reads two at once, and is skewed alike in every panel and slab.
-  require(!forms.skewed_scales ||
-              (aligned_to(2, matrix.scales, matrix.scale_row_stride, config.warps) &&
-               (batches == 1 || aligned_to(16, matrix.scale_batch_stride))),
-          "scales that are not in whole words need an even number of warps in the TMA ring, rows "
-          "aligned to 2 bytes, and batches 16 bytes apart");
   source.stages_offset = ceil_div(kernel_bytes, 128) * 128;
   const int room = device.shared_bytes_per_cta - source.stages_offset;
   source.stages = std::min(config.stages, room / source.stage_bytes());
@@ -128,11 +133,13 @@ __device__ inline bool is_producer(const Source& source, int index) {
 
 // Called by the consumers, which have nothing else to do until earlier kernels finish. Memory
 // delivers two or three stages in that time; the first loads would queue behind any more.
-__device__ inline void prefetch_start(const Source& source, const Panel& panel, int stages) {
+template <bool kSkewed = false>
+__device__ void prefetch_start(const Source& source, const Panel& panel, int stages) {
   const int rows = min(min(8 * panel.octets, source.rows - panel.row), stages * kStageRows);
   const int slabs = rows <= kStageRows ? stages : 1;
-  prefetch_rows(source.matrix, panel.batch, panel.row, rows, source.k_begin(),
-                min(source.k_end(), source.k_begin() + slabs * source.slab_k()), 32 * source.warps);
+  prefetch_rows<kSkewed>(source.matrix, panel.batch, panel.row, rows, source.k_begin(),
+                         min(source.k_end(), source.k_begin() + slabs * source.slab_k()),
+                         32 * source.warps);
 }
 
 // Called by the consumers. If K is split, each CTA but the first will send it `count` sums.
@@ -179,10 +186,10 @@ __device__ void copy_codes(const Source& source, Pipe pipe, const Walk& panels,
   bool gives_way = other_requested && !source.early_loads;
   prefetch_map(source.codes);
   fill_stages(source, pipe, panels, [&](uint8_t* stage, const Tile& tile) {
-    pipe.full_barrier().arrive_and_expect(tile.rows * source.code_pitch());
+    pipe.full_barrier().arrive_and_expect(tile.rows * source.code_pitch);
 #pragma unroll 1
     for (int row = 0; row < tile.rows; row += 8) {
-      load_box(stage + kScaleBytes + row * source.code_pitch(), source.codes,
+      load_box(stage + kScaleBytes + row * source.code_pitch, source.codes,
                {tile.k / 2 / kWordBytes, tile.row + row, tile.batch}, pipe.full_barrier(),
                source.eviction);
     }
@@ -223,7 +230,8 @@ template <int kPiece, ScaleLayout kLayout, class Walk>
 __device__ void copy_loose_scales(const Source& source, Pipe& pipe, const Walk& panels) {
   Fp4Matrix matrix = source.matrix;
   matrix.scale_layout = kLayout;
-  const int lane_block = threadIdx.x % 4 * kPiece, skew = source.lane_skew();
+  const int lane_block = threadIdx.x % 4 * kPiece;
+  const int skew = scale_skew<kPiece>(matrix, 0, threadIdx.x % 32 / 4);
   fill_stages(source, pipe, panels, [&](uint8_t* stage, const Tile& tile) {
     const int rows = min(tile.rows, source.rows - tile.row);
     const int bytes = skew + min(source.k - tile.k, source.slab_k()) / kBlockSize - lane_block;
@@ -261,21 +269,34 @@ __device__ void copy_scales(const Source& source, Pipe pipe, const Walk& panels)
   }
 }
 
-// Two blocks in shared memory.
-__device__ inline PackedChunk<2> read_chunk(const uint8_t* codes, const uint8_t* scales) {
-  const uint4 words = *reinterpret_cast<const uint4*>(codes);
-  return {{words.x, words.y, words.z, words.w}, *reinterpret_cast<const uint16_t*>(scales)};
-}
+// Where a stage has a matrix whose K is a multiple of 32. sm90/skewed_rows.cuh takes the others.
+struct AlignedRows {
+  static constexpr bool kSkewed = false;
+
+  __device__ static int skew_of_codes(const Source&, int) { return 0; }
+
+  __device__ static int skew_of_scales(const Source& source, int row) {
+    return source.loose_scales ? scale_skew<16>(source.matrix, 0, row) : 0;
+  }
+
+  // Two blocks.
+  __device__ static PackedChunk<2> read(const uint8_t* codes, const uint8_t* scales) {
+    const uint4 words = *reinterpret_cast<const uint4*>(codes);
+    return {{words.x, words.y, words.z, words.w}, *reinterpret_cast<const uint16_t*>(scales)};
+  }
+};
 
 // A consumer lane's end of the ring.
+template <class Rows = AlignedRows>
 class StageReader {
  public:
   __device__ StageReader(const Source& source, const Pipe& pipe, int lane_k)
-      : pipe_(pipe),
-        octet_bytes_(8 * source.code_pitch()),
-        codes_(kept(kScaleBytes + threadIdx.x % 32 / 4 * source.code_pitch() + lane_k / 2)),
-        scales_(
-            kept(threadIdx.x % 32 / 4 * kScalePitch + lane_k / kBlockSize + source.lane_skew())) {}
+      : pipe_(pipe), octet_bytes_(8 * source.code_pitch) {
+    const int row = threadIdx.x % 32 / 4;
+    codes_ =
+        kept(kScaleBytes + row * source.code_pitch + lane_k / 2 + Rows::skew_of_codes(source, row));
+    scales_ = kept(row * kScalePitch + lane_k / kBlockSize + Rows::skew_of_scales(source, row));
+  }
 
   // Moves this lane's part of the next stage into registers, and frees the stage. If the stage has
   // only eight rows, rows[1] is noise.
@@ -283,10 +304,12 @@ class StageReader {
     const uint8_t* stage = pipe_.wait_until_full();
 #pragma unroll
     for (int octet = 0; octet < 2; ++octet) {
-      rows[octet] = read_chunk(stage + octet * octet_bytes_ + codes_,
+      rows[octet] = Rows::read(stage + octet * octet_bytes_ + codes_,
                                stage + octet * 8 * kScalePitch + scales_);
     }
-    pipe_.empty_barrier_after(rows[0].codes[0] | rows[1].codes[0]).arrive();
+    uint32_t loaded = rows[0].codes[0] | rows[1].codes[0];
+    if (Rows::kSkewed) loaded |= rows[0].codes[2] | rows[1].codes[2];  // loads of their own
+    pipe_.empty_barrier_after(loaded).arrive();
     pipe_.advance();
   }
 

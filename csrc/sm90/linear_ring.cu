@@ -21,7 +21,7 @@ struct DenseJobs : Panels {
 };
 
 // It takes up to kTokens, which is 1, 8 or 16.
-template <FloatType kType, int kTokens, bool kCluster>
+template <FloatType kType, int kTokens, bool kCluster, class Rows>
 __global__ void __launch_bounds__(kTokens == 1 ? kThreadBound<1> : kMaxThreads, 1)
     linear_ring_kernel(const __grid_constant__ Source source,
                        const __grid_constant__ LinearParams params,
@@ -31,28 +31,29 @@ __global__ void __launch_bounds__(kTokens == 1 ? kThreadBound<1> : kMaxThreads, 
   using Jobs = DenseJobs<kTokens == 1>;
   const Jobs jobs{Panels(source.partition), layout.tokens};
   if (is_consumer(source) && layout.prefetches_first)
-    prefetch_start(source, jobs.peek(), kPrefetchStages);
+    prefetch_start<Rows::kSkewed>(source, jobs.peek(), kPrefetchStages);
   __syncwarp();
-  const TokenRing<kType, (kTokens + 7) / 8, Jobs, kCluster> ring(source, layout, shared);
+  const TokenRing<kType, (kTokens + 7) / 8, Jobs, kCluster, Rows> ring(source, layout, shared);
   __syncthreads();
   ring.run(params, jobs, !layout.prefetches_first);
 }
 
-template <FloatType kType, int kTokens>
+template <FloatType kType, int kTokens, class Rows = AlignedRows>
 void launch_as(const Launch& launch, const LinearParams& p, const Layout& layout,
                cudaStream_t stream) {
   if (layout.paired || layout.splits > 1) {
-    launch_dependent<linear_ring_kernel<kType, kTokens, true>>(launch.shape, stream, launch.source,
-                                                               p, layout);
+    launch_dependent<linear_ring_kernel<kType, kTokens, true, Rows>>(launch.shape, stream,
+                                                                     launch.source, p, layout);
   } else {
-    launch_dependent<linear_ring_kernel<kType, kTokens, false>>(launch.shape, stream, launch.source,
-                                                                p, layout);
+    launch_dependent<linear_ring_kernel<kType, kTokens, false, Rows>>(launch.shape, stream,
+                                                                      launch.source, p, layout);
   }
 }
 
 template <FloatType kType>
-auto launcher_for(int tokens) {
-  return tokens == 1   ? launch_as<kType, 1>
+auto launcher_for(int tokens, bool skewed) {
+  return skewed        ? launch_as<kType, 1, SkewedRows>
+         : tokens == 1 ? launch_as<kType, 1>
          : tokens <= 8 ? launch_as<kType, 8>
                        : launch_as<kType, 16>;
 }
@@ -68,7 +69,9 @@ void linear_ring(const LinearParams& p, const LinearRingConfig& config, cudaStre
   layout.sums_in_slot = p.tokens > 8 && layout.slots > 1;
   require(!layout.sums_in_slot || ring.splits > 1 || partition.panels <= workers_of(ring),
           "two slots of more than eight tokens need a CTA for every panel");
-  Launch launch = plan_launch(p.weight, p.n, p.k, p.batches, ring, partition, layout.bytes());
+  const bool skewed = p.tokens == 1 && p.k % 32 != 0;
+  Launch launch =
+      plan_launch(p.weight, p.n, p.k, p.batches, ring, partition, layout.bytes(), skewed);
   launch.source.early_loads = p.static_weight;
   // The two CTAs of a pair have to want the same tokens, the same number of times.
   layout.paired = config.share_tokens && p.tokens > 1 && current_device().major < 12 &&
@@ -78,8 +81,8 @@ void linear_ring(const LinearParams& p, const LinearRingConfig& config, cudaStre
   layout.prefetches_first = p.tokens <= 4 && cta_values >= 3 * kStageRows * kMaxSlabK;
   if (layout.paired) launch.shape.cluster = 2;
   const auto launcher = p.x.type == FloatType::kFloat16
-                            ? launcher_for<FloatType::kFloat16>(p.tokens)
-                            : launcher_for<FloatType::kBFloat16>(p.tokens);
+                            ? launcher_for<FloatType::kFloat16>(p.tokens, skewed)
+                            : launcher_for<FloatType::kBFloat16>(p.tokens, skewed);
   launcher(launch, p, layout, stream);
 }
 

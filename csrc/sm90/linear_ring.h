@@ -14,7 +14,7 @@ struct LinearRingConfig {
 };
 
 // The product for up to 16 tokens, on the TMA ring, for compute capability 9.0 and later. Needs
-// K a multiple of 32, and codes aligned to 16 bytes. plan_launch has what linear scales need.
+// K a multiple of 32, and codes aligned to 16 bytes; or one token. plan_launch has the rest.
 void linear_ring(const LinearParams& params, const LinearRingConfig& config, cudaStream_t stream);
 
 struct ExpertRingConfig {

@@ -13,6 +13,7 @@
 
 #include "common/half_decode.cuh"
 #include "sm90/lone_token.cuh"
+#include "sm90/skewed_rows.cuh"
 #include "sm90/token_producers.cuh"
 
 namespace nvfp4::ring {
@@ -97,7 +98,7 @@ struct Consumer {
   }
 
   // Half a stage always has the last sums, so that its code stands only once.
-  __device__ void multiply_slab(StageReader& weights, Pipe& tokens, int k, const Job& job,
+  __device__ void multiply_slab(StageReader<>& weights, Pipe& tokens, int k, const Job& job,
                                 Sums& sums) const {
     Tokens x;
     take_tokens(tokens, k, job.tokens, x);
@@ -172,7 +173,7 @@ struct Consumer {
 
   template <class Jobs>
   __device__ void run(const Pipe& stages, Pipe tokens, Jobs panels, bool prefetches) const {
-    StageReader weights(source, stages, lane_k);
+    StageReader<> weights(source, stages, lane_k);
     if (prefetches) prefetch_start(source, panels.peek(), kPrefetchStages);
     if (kCluster)
       expect_sums(header.inbox,
@@ -217,8 +218,9 @@ struct Consumer {
 
 // Every thread of a kernel makes one, passes a barrier, and runs it.
 // `Jobs` is a CTA's walk over its Jobs, which also has row_of_x(job, token), has_one_token(), and
-// kMayHaveOneToken.
-template <FloatType kType, int kTokenTiles, class Jobs, bool kCluster = false>
+// kMayHaveOneToken. Only one token may have SkewedRows.
+template <FloatType kType, int kTokenTiles, class Jobs, bool kCluster = false,
+          class Rows = AlignedRows>
 class TokenRing {
  public:
   __device__ TokenRing(const Source& source, const Layout& layout, uint8_t* shared)
@@ -244,16 +246,22 @@ class TokenRing {
     const Pipe sums = sums_pipe(source_, header_.lone_sums, shared_ + layout_.sums_offset());
     if (kCluster && !is_consumer(source_)) cluster_wait();
     if (is_consumer(source_) && is_lone) {
-      if (prefetches) prefetch_start(source_, jobs.peek(), kPrefetchStages);
+      if (prefetches) prefetch_start<Rows::kSkewed>(source_, jobs.peek(), kPrefetchStages);
       if (kCluster) expect_sums(header_.inbox, kPanelRows);
-      multiply_panels<LoneToken<kType>>(source_, weights_, tokens_, sums, jobs);
+      multiply_panels<LoneToken<kType>, Rows>(source_, weights_, tokens_, sums, jobs);
     } else if (is_consumer(source_)) {
       Consumer<kType, kTokenTiles, kCluster>{source_, p, layout_, shared_, header_}.run(
           weights_, tokens_, jobs, prefetches);
     } else if (is_producer(source_, 0)) {
-      copy_codes(source_, weights_, jobs, &header_.tokens_requested);
+      if constexpr (Rows::kSkewed)
+        copy_skewed_codes(source_, weights_, jobs, header_.tokens_requested);
+      else
+        copy_codes(source_, weights_, jobs, &header_.tokens_requested);
     } else if (is_producer(source_, 1)) {
-      copy_scales(source_, weights_, jobs);
+      if constexpr (Rows::kSkewed)
+        copy_skewed_scales(source_, weights_, jobs);
+      else
+        copy_scales(source_, weights_, jobs);
     } else if (is_producer(source_, 2)) {
       copy_tokens<kCluster>(source_, p, layout_, header_, tokens_, jobs);
     } else if (is_lone) {

@@ -54,10 +54,10 @@ __device__ inline void leave_sums(Pipe& pipe, const float2 (&sums)[kPanelStages]
 
 // Called by the consumers. Half a stage always has the last sums, so that its code stands only
 // once.
-template <class Vector, class Walk>
+template <class Vector, class Rows = AlignedRows, class Walk>
 __device__ void multiply_panels(const Source& source, const Pipe& stages, Pipe vectors,
                                 Pipe results, Walk panels) {
-  StageReader matrix(source, stages, lane_k());
+  StageReader<Rows> matrix(source, stages, lane_k());
   while (!panels.done()) {
     const int octets = panels.next().octets;
     float2 sums[kPanelStages] = {};

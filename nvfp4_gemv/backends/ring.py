@@ -52,7 +52,7 @@ def ring_config(k: int, workers: int, splits: int = 1, max_warps: int = MAX_WARP
     k = max(k, 1)
     slabs = splits * ceil_div(k, splits * max_warps * WARP_K)
     warps = ceil_div(k, slabs * WARP_K)
-    if k % (2 * WARP_K) == 0 or k % 64:
+    if k % (2 * WARP_K) == 0 or k % 64 == 32:
         warps += warps % 2  # so that scales can be copied 16 at a time
     # Wider slabs may leave the last splits with nothing.
     slabs = ceil_div(k, warps * WARP_K)
@@ -204,6 +204,8 @@ class RingLinear(Ring, LinearKernel[TokenRingConfig]):
     def refusal(self, problem: Linear, target: Target) -> str | None:
         if problem.tokens > MAX_TOKENS:
             return f"there are {problem.tokens} tokens; kernel 'ring' expects at most {MAX_TOKENS}"
+        if problem.tokens == problem.batches == 1 and problem.n % 2 == 0:
+            return None  # csrc/sm90/skewed_rows.cuh takes any K
         return super().refusal(problem, target) or uneven_batches(
             problem.batches, problem.n, problem.k
         )
