@@ -18,6 +18,15 @@ _KV_BLOCK = 64
 _PROFILED_STEPS = 20
 
 
+def _greedy(tokens: int, streams: bool = False) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    kind = RequestOutputKind.DELTA if streams else RequestOutputKind.FINAL_ONLY
+    return SamplingParams(
+        max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False, output_kind=kind
+    )
+
+
 class Engine:
     def __init__(self, folder: Path) -> None:
         from vllm import LLM
@@ -47,32 +56,48 @@ class Engine:
             },
         )
         for batch in BATCHES:
-            self._seconds(batch, PROMPT, FIRST_STEPS)
-        self._seconds(1, PREFILL, 1)
+            self._step_ends(batch, PROMPT, FIRST_STEPS)
+        self._prefill_seconds()
 
-    def _seconds(self, batch: int, prompt: int, new: int) -> float:
-        from vllm import SamplingParams
-
+    def _prompts(self, batch: int, length: int) -> list[Any]:
         generator = torch.Generator().manual_seed(0)
-        tokens = torch.randint(3, self.vocabulary, (batch, prompt), generator=generator)
-        prompts = [{"prompt_token_ids": row} for row in tokens.tolist()]
-        greedy = SamplingParams(max_tokens=new, temperature=0, ignore_eos=True, detokenize=False)
+        tokens = torch.randint(3, self.vocabulary, (batch, length), generator=generator)
+        return [{"prompt_token_ids": row} for row in tokens.tolist()]
+
+    def _prefill_seconds(self) -> float:
+        prompts = self._prompts(1, PREFILL)
         start = time.perf_counter()
-        self.llm.generate(prompts, greedy, use_tqdm=False)
+        self.llm.generate(prompts, _greedy(1), use_tqdm=False)
         return time.perf_counter() - start
 
+    def _step_ends(self, batch: int, prompt: int, steps: int) -> list[float]:
+        """When each step ends. Only one request streams, so that this process keeps up."""
+        engine, ends = self.llm.llm_engine, []
+        # A running scheduler would start on the first requests while the others are on their way.
+        self.llm.sleep(level=0)
+        for index, request in enumerate(self._prompts(batch, prompt)):
+            engine.add_request(str(index), request, _greedy(steps, streams=index == 0))
+        self.llm.wake_up(["scheduling"])
+        while engine.has_unfinished_requests():
+            if answers := engine.step():
+                ends.append(time.perf_counter())
+        if (len(ends), len(answers)) != (steps, batch):
+            raise RuntimeError(f"the {batch} requests did not take their {steps} steps together")
+        return ends
+
     def step_seconds(self, tokens: int) -> float:
-        """Of a prefill, or of decoding a batch: the difference of a long run and a short one."""
+        """Of a prefill, or of decoding a batch."""
         if tokens == PREFILL:
-            return sorted(self._seconds(1, PREFILL, 1) for _ in range(3))[1]
-        long = self._seconds(tokens, PROMPT, FIRST_STEPS + TIMED_STEPS)
-        return (long - self._seconds(tokens, PROMPT, FIRST_STEPS)) / TIMED_STEPS
+            return sorted(self._prefill_seconds() for _ in range(3))[1]
+        # The last step is left out too: with no next one to prepare, it is answered sooner.
+        ends = self._step_ends(tokens, PROMPT, FIRST_STEPS + TIMED_STEPS + 1)
+        return (ends[-2] - ends[-2 - TIMED_STEPS]) / TIMED_STEPS
 
     def kernels(self, tokens: int) -> Any:
         run = (1, PREFILL, 1) if tokens == PREFILL else (tokens, 1, _PROFILED_STEPS)
-        self._seconds(*run)
+        self._step_ends(*run)
         self.in_worker("start_recording")
-        self._seconds(*run)
+        self._step_ends(*run)
         return self.in_worker("recorded_kernels", run[2])
 
     def in_worker(self, method: str, *arguments: object) -> Any:
