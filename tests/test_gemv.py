@@ -66,9 +66,9 @@ def test_only_row_0_of_a_padded_b_counts(gemv_backend, layout):
 
 
 @pytest.mark.parametrize("padding", [NAN_SCALE, 0x7E])
-@pytest.mark.parametrize("m", [1, 17, 33])
+@pytest.mark.parametrize("m", [1, 17, 33, 127, 128, 301])
 def test_blocked_padding_does_not_leak(gemv_backend, m, padding):
-    for k in filter(gemv_backend.takes, (96, 464, 192)):
+    for k in filter(gemv_backend.takes, (96, 464, 192, 1088)):
         linear = Operands.random(m, k, 2, gemv_backend.device)
         result = gemv_backend(*with_padding(linear, padding), alpha=1e-4)
         assert torch.equal(result, gemv_backend(*linear.blocked(), alpha=1e-4))

@@ -2,8 +2,8 @@
 //
 // A CTA walks each of its panels (panels.cuh) along K in slabs, and down each slab in stages of 16
 // rows. Each consumer warp owns 128 k of the slab; its lane 4g + t reads 32 of them, from rows g
-// and g + 8. Four more warps produce: one brings codes by TMA; one brings scales by cp.async,
-// which takes both layouts and any row stride; and two are the kernel's own.
+// and g + 8. Four more warps produce: two bring the matrix (ring_copies.cuh), and two are the
+// kernel's own.
 // Where rows are few, a cluster splits K (cluster.cuh), and takes only one panel.
 //
 // A CTA claims its whole share of an SM, so the next kernel's CTA starts there when this one ends,
@@ -131,147 +131,12 @@ __device__ inline bool is_producer(const Source& source, int index) {
   return warp_index() == source.warps + index;
 }
 
-// Called by the consumers, which have nothing else to do until earlier kernels finish. Memory
-// delivers two or three stages in that time; the first loads would queue behind any more.
-template <bool kSkewed = false>
-__device__ void prefetch_start(const Source& source, const Panel& panel, int stages) {
-  const int rows = min(min(8 * panel.octets, source.rows - panel.row), stages * kStageRows);
-  const int slabs = rows <= kStageRows ? stages : 1;
-  prefetch_rows<kSkewed>(source.matrix, panel.batch, panel.row, rows, source.k_begin(),
-                         min(source.k_end(), source.k_begin() + slabs * source.slab_k()),
-                         32 * source.warps);
-}
-
-// Called by the consumers. If K is split, each CTA but the first will send it `count` sums.
-__device__ inline void expect_sums(Inbox& inbox, int count) {
-  if (split_count() == 1) return;
-  inbox.get_ready(split_rank() == 0 ? (split_count() - 1) * count * sizeof(float) : 0);
-}
-
-// A stage's part of the matrix.
-struct Tile {
-  int batch;
-  int row;
-  int rows;  // 8 or 16
-  int k;
-};
-
-// Calls fill(stage, tile) for this CTA's stages, in the order in which the consumers take them.
-// Nothing is unrolled: code that runs for the first time runs slowly, and this starts the loads.
-template <class Walk, class Fill>
-__device__ void fill_stages(const Source& source, Pipe& pipe, Walk panels, Fill fill) {
-  WaitOnce wait(!source.early_loads);
-  while (!panels.done()) {
-    const Panel panel = panels.next();
-#pragma unroll 1
-    for (int k = source.k_begin(); k < source.k_end(); k += source.slab_k()) {
-#pragma unroll 1
-      for (int row = 0; row < 8 * panel.octets; row += kStageRows) {
-        uint8_t* stage = pipe.wait_until_free();
-        wait();
-        pipe.keep_lead();
-        fill(stage, Tile{panel.batch, panel.row + row, min(8 * panel.octets - row, kStageRows), k});
-        pipe.advance();
-      }
-    }
-  }
-}
-
-// TMA works in order. So that consumers can start sooner, the second stage waits until the other
-// operand's producer arrives at `other_requested`, if there is one.
-template <class Walk>
-__device__ void copy_codes(const Source& source, Pipe pipe, const Walk& panels,
-                           Barrier* other_requested = nullptr) {
-  if (!elect_one()) return;
-  bool gives_way = other_requested && !source.early_loads;
-  prefetch_map(source.codes);
-  fill_stages(source, pipe, panels, [&](uint8_t* stage, const Tile& tile) {
-    pipe.full_barrier().arrive_and_expect(tile.rows * source.code_pitch);
-#pragma unroll 1
-    for (int row = 0; row < tile.rows; row += 8) {
-      load_box(stage + kScaleBytes + row * source.code_pitch, source.codes,
-               {tile.k / 2 / kWordBytes, tile.row + row, tile.batch}, pipe.full_barrier(),
-               source.eviction);
-    }
-    if (gives_way) other_requested->wait(0);
-    gives_way = false;
-  });
-}
-
-// Lane 4g + t copies every fourth piece of kPiece scales from rows g and g + 8. Scales past the
-// matrix become zeros, so that no stale NaN meets the zeros that TMA puts there.
-template <int kPiece, ScaleLayout kLayout, class Walk>
-__device__ void copy_scales_as(const Source& source, Pipe& pipe, const Walk& panels) {
-  Fp4Matrix matrix = source.matrix;
-  matrix.scale_layout = kLayout;  // a constant, so that the addressing folds
-  const int lane_block = threadIdx.x % 4 * kPiece;
-  fill_stages(source, pipe, panels, [&](uint8_t* stage, const Tile& tile) {
-    const int rows = min(tile.rows, source.rows - tile.row);
-    const int blocks = min(source.k - tile.k, source.slab_k()) / kBlockSize;
-#pragma unroll
-    for (int octet = 0; octet < 2; ++octet) {
-      const int row = 8 * octet + threadIdx.x % 32 / 4;
-      const uint8_t* from = scale_row(matrix, tile.batch, tile.row + row) +
-                            scale_column(matrix, tile.k / kBlockSize + lane_block);
-      const int blocks_left = row < rows ? blocks - lane_block : 0;
-#pragma unroll
-      for (int block = 0; block < kMaxSlabK / kBlockSize; block += 4 * kPiece) {
-        copy_async<kPiece>(stage + row * kScalePitch + lane_block + block,
-                           from + scale_column(matrix, block), block < blocks_left);
-      }
-    }
-    pipe.full_barrier().arrive_after_copies();
-  });
-  wait_for_own_copies();
-}
-
-// The same for rows that start or end within a piece. Each keeps its skew in shared memory.
-template <int kPiece, ScaleLayout kLayout, class Walk>
-__device__ void copy_loose_scales(const Source& source, Pipe& pipe, const Walk& panels) {
-  Fp4Matrix matrix = source.matrix;
-  matrix.scale_layout = kLayout;
-  const int lane_block = threadIdx.x % 4 * kPiece;
-  const int skew = scale_skew<kPiece>(matrix, 0, threadIdx.x % 32 / 4);
-  fill_stages(source, pipe, panels, [&](uint8_t* stage, const Tile& tile) {
-    const int rows = min(tile.rows, source.rows - tile.row);
-    const int bytes = skew + min(source.k - tile.k, source.slab_k()) / kBlockSize - lane_block;
-#pragma unroll
-    for (int octet = 0; octet < 2; ++octet) {
-      const int row = 8 * octet + threadIdx.x % 32 / 4, left = row < rows ? bytes : 0;
-      const uint8_t* from = scale_row(matrix, tile.batch, tile.row + row) - skew +
-                            scale_column(matrix, tile.k / kBlockSize + lane_block);
-      const uint32_t to = shared_address(stage) + row * kScalePitch + lane_block;
-#pragma unroll
-      for (int block = 0; block < kScalePitch; block += 4 * kPiece) {
-        if (block + lane_block >= kScalePitch) break;
-        copy_part<kPiece>(to + block, from + scale_column(matrix, block),
-                          max(min(left - block, kPiece), 0));
-      }
-    }
-    pipe.full_barrier().arrive_after_copies();
-  });
-  wait_for_own_copies();
-}
-
-template <class Walk>
-__device__ void copy_scales(const Source& source, Pipe pipe, const Walk& panels) {
-  const bool is_linear = source.matrix.scale_layout == ScaleLayout::kLinear;
-  if (source.wide_scales) {
-    copy_scales_as<16, ScaleLayout::kLinear>(source, pipe, panels);
-  } else if (!source.loose_scales && is_linear) {
-    copy_scales_as<4, ScaleLayout::kLinear>(source, pipe, panels);
-  } else if (!source.loose_scales) {
-    copy_scales_as<4, ScaleLayout::kBlocked>(source, pipe, panels);
-  } else if (is_linear) {
-    copy_loose_scales<16, ScaleLayout::kLinear>(source, pipe, panels);
-  } else {
-    copy_loose_scales<4, ScaleLayout::kBlocked>(source, pipe, panels);
-  }
-}
-
 // Where a stage has a matrix whose K is a multiple of 32. sm90/skewed_rows.cuh takes the others.
 struct AlignedRows {
   static constexpr bool kSkewed = false;
+
+  // The row at a place in the panels.
+  __device__ static int row_at(const Source&, int place) { return place; }
 
   __device__ static int skew_of_codes(const Source&, int) { return 0; }
 
@@ -285,6 +150,12 @@ struct AlignedRows {
     return {{words.x, words.y, words.z, words.w}, *reinterpret_cast<const uint16_t*>(scales)};
   }
 };
+
+// Called by the consumers. If K is split, each CTA but the first will send it `count` sums.
+__device__ inline void expect_sums(Inbox& inbox, int count) {
+  if (split_count() == 1) return;
+  inbox.get_ready(split_rank() == 0 ? (split_count() - 1) * count * sizeof(float) : 0);
+}
 
 // A consumer lane's end of the ring.
 template <class Rows = AlignedRows>

@@ -38,6 +38,15 @@ struct Storage {
   uint8_t sums[kSumSlots * kMaxWarps * kWarpSumBytes];
 };
 
+// A line of blocked scales serves four octets that are 32 rows apart. So in each whole band of 128
+// rows the panels take those four one after another, and a CTA uses what it fetches.
+struct WovenRows : AlignedRows {
+  __device__ static int row_at(const Source& source, int place) {
+    const int woven = (place & ~0x78) | (place << 2 & 0x60) | (place >> 2 & 0x18);
+    return (place | 127) < source.rows ? woven : place;
+  }
+};
+
 class Fp4Vector {
   using Chunk = VectorChunk<BlockDot, 2>;
   static_assert(sizeof(Chunk) <= kMostChunkBytes);
@@ -116,7 +125,7 @@ __device__ void produce_vector(const Source& source, const Fp4Matrix& vector, St
   }
 }
 
-template <bool kSplit>
+template <bool kSplit, class Rows>
 __device__ void store_panels(const Source& source, const ProductParams& p, Storage& storage,
                              Pipe sums, Panels panels) {
   wait_for_earlier_kernels();
@@ -124,17 +133,19 @@ __device__ void store_panels(const Source& source, const ProductParams& p, Stora
   while (!panels.done()) {
     const Panel panel = panels.next();
     const AdderRows rows(source, panel);
+    const int row = Rows::row_at(source, rows.first);
     const float2 total = add_sums<kSplit>(source, sums, storage.inbox, storage.received[0]);
-    if (rows.stored > 0) store_output(p.out, panel.batch, rows.first, 0, alpha * total.x);
-    if (rows.stored > 1) store_output(p.out, panel.batch, rows.first + 1, 0, alpha * total.y);
+    if (rows.stored > 0) store_output(p.out, panel.batch, row, 0, alpha * total.x);
+    if (rows.stored > 1) store_output(p.out, panel.batch, row + 1, 0, alpha * total.y);
   }
 }
 
 // The bound leaves registers for two CTAs of up to nine consumer warps, or for one of sixteen.
-template <bool kSplit>
+template <bool kSplit, bool kBlocked>
 __global__ void __launch_bounds__(2 * 32 * (9 + kProducers))
     gemv_ring_kernel(const __grid_constant__ Source source,
                      const __grid_constant__ ProductParams params) {
+  using Rows = std::conditional_t<kBlocked, WovenRows, AlignedRows>;
   extern __shared__ __align__(128) uint8_t shared[];
   auto& storage = *reinterpret_cast<Storage*>(shared);
   let_next_kernel_start();
@@ -150,19 +161,28 @@ __global__ void __launch_bounds__(2 * 32 * (9 + kProducers))
 
   if (kSplit && !is_consumer(source)) cluster_wait();
   if (is_consumer(source)) {
-    prefetch_start(source, panels.peek(), kPrefetchStages);
+    prefetch_start<Rows>(source, panels.peek(), kPrefetchStages);
     prefetch_factor(params.alpha);
     if (kSplit) expect_sums(storage.inbox, kPanelRows);
     multiply_panels<Fp4Vector>(source, matrix, vectors, sums, panels);
   } else if (is_producer(source, 0)) {
-    copy_codes(source, matrix, panels);
+    copy_codes<Rows>(source, matrix, panels);
   } else if (is_producer(source, 1)) {
-    copy_scales(source, matrix, panels);
+    if constexpr (kBlocked)
+      copy_blocked_scales<Rows>(source, matrix, panels);
+    else
+      copy_linear_scales(source, matrix, panels);
   } else if (is_producer(source, 2)) {
     produce_vector(source, params.b, storage, vectors, panels);
   } else {
-    store_panels<kSplit>(source, params, storage, sums, panels);
+    store_panels<kSplit, Rows>(source, params, storage, sums, panels);
   }
+}
+
+template <bool kBlocked>
+auto launcher_for(int splits) {
+  return splits > 1 ? launch_dependent<gemv_ring_kernel<true, kBlocked>, Source, ProductParams>
+                    : launch_dependent<gemv_ring_kernel<false, kBlocked>, Source, ProductParams>;
 }
 
 }  // namespace
@@ -175,11 +195,10 @@ void gemv_ring(const ProductParams& p, const RingConfig& config, cudaStream_t st
           "the TMA ring needs the vector's codes aligned to 16 bytes and its scales to 4");
   const Launch launch = plan_launch(p.a, p.m, p.k, p.batches, config,
                                     partition_for(p.m, p.batches, config, false), sizeof(Storage));
-  if (config.splits > 1) {
-    launch_dependent<gemv_ring_kernel<true>>(launch.shape, stream, launch.source, p);
-  } else {
-    launch_dependent<gemv_ring_kernel<false>>(launch.shape, stream, launch.source, p);
-  }
+  const auto launcher = p.a.scale_layout == ScaleLayout::kBlocked
+                            ? launcher_for<true>(config.splits)
+                            : launcher_for<false>(config.splits);
+  launcher(launch.shape, stream, launch.source, p);
 }
 
 static void launch_call(const ProductParams& p, const Call& call) {

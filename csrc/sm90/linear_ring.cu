@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kTokens == 1 ? kThreadBound<1> : kMaxThreads, 
   using Jobs = DenseJobs<kTokens == 1>;
   const Jobs jobs{Panels(source.partition), layout.tokens};
   if (is_consumer(source) && layout.prefetches_first)
-    prefetch_start<Rows::kSkewed>(source, jobs.peek(), kPrefetchStages);
+    prefetch_start<Rows>(source, jobs.peek(), kPrefetchStages);
   __syncwarp();
   const TokenRing<kType, (kTokens + 7) / 8, Jobs, kCluster, Rows> ring(source, layout, shared);
   __syncthreads();

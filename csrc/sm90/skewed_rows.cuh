@@ -5,11 +5,11 @@
 // eight apart are skewed alike, so a lane's skews never change. There is only one batch.
 #pragma once
 
-#include "common/ring.cuh"
+#include "common/ring_copies.cuh"
 
 namespace nvfp4::ring {
 
-struct SkewedRows {
+struct SkewedRows : AlignedRows {
   static constexpr bool kSkewed = true;
   static constexpr int kScalePiece = 8;
 
@@ -33,9 +33,8 @@ template <class Walk>
 __device__ void copy_skewed_codes(const Source& source, Pipe pipe, const Walk& panels,
                                   Barrier& other_requested) {
   if (!elect_one()) return;
-  bool gives_way = !source.early_loads;
   const int skews[2] = {SkewedRows::skew_of_codes(source, 0), SkewedRows::skew_of_codes(source, 1)};
-  fill_stages(source, pipe, panels, [&](uint8_t* stage, const Tile& tile) {
+  fill_stages(source, pipe, panels, &other_requested, [&](uint8_t* stage, const Tile& tile) {
     const int pairs = min(tile.rows, source.rows - tile.row) / 2;
     const int bytes = min(source.k - tile.k, source.slab_k()) / 2;
     const int sizes[2] = {(skews[0] + bytes + 15) & ~15, (skews[1] + bytes + 15) & ~15};
@@ -48,8 +47,6 @@ __device__ void copy_skewed_codes(const Source& source, Pipe pipe, const Walk& p
       for (int i = 0; i < 2; ++i, from += source.matrix.row_stride, to += source.code_pitch)
         load_range(to, from - skews[i], sizes[i], pipe.full_barrier());
     }
-    if (gives_way) other_requested.wait(0);
-    gives_way = false;
   });
 }
 

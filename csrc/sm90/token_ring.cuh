@@ -246,7 +246,7 @@ class TokenRing {
     const Pipe sums = sums_pipe(source_, header_.lone_sums, shared_ + layout_.sums_offset());
     if (kCluster && !is_consumer(source_)) cluster_wait();
     if (is_consumer(source_) && is_lone) {
-      if (prefetches) prefetch_start<Rows::kSkewed>(source_, jobs.peek(), kPrefetchStages);
+      if (prefetches) prefetch_start<Rows>(source_, jobs.peek(), kPrefetchStages);
       if (kCluster) expect_sums(header_.inbox, kPanelRows);
       multiply_panels<LoneToken<kType>, Rows>(source_, weights_, tokens_, sums, jobs);
     } else if (is_consumer(source_)) {

@@ -6,7 +6,7 @@
 // them up in a fixed order, two neighbouring rows to a lane.
 #pragma once
 
-#include "common/ring.cuh"
+#include "common/ring_copies.cuh"
 
 namespace nvfp4::ring {
 
