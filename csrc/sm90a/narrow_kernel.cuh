@@ -1,10 +1,9 @@
 // The wgmma kernel (kernel.cuh) for tiles of 8 or 16 tokens, which is bound by memory.
 //
 // A warp owns 16 rows for all of K, so no sums meet within a CTA. Its few sums leave registers for
-// two CTAs an SM. One producer warp copies a stage's tokens from wherever they lie, and starts TMA
-// on its codes; a warp for each eight tokens shuffles them (shufflers.cuh); and the rest copy
-// scales. A Schedule also has row_of_x(Shared, token), and kHasExperts, in which case its `prepare`
-// prefetches.
+// two CTAs an SM. One producer warp brings a stage's codes and tokens; a warp for each eight tokens
+// shuffles them (shufflers.cuh); and the rest copy scales. A Schedule also has
+// row_of_x(Shared, token), and kHasExperts, in which case its `prepare` prefetches.
 #pragma once
 
 #include "sm90a/kernel.cuh"
@@ -17,9 +16,31 @@ struct NarrowConfig {
   int ctas_per_sm;
 };
 
+// Whether the tokens come by TMA. Gathering 16 takes so many instructions that the consumers on the
+// same scheduler hold up all the others. Eight are 1 to 2% faster gathered.
+template <int kTokens, class Schedule>
+constexpr bool kMapsTokens = kTokens == 16 && !Schedule::kHasExperts;
+
+template <int kTokens, class Schedule>
+__device__ void load_codes_and_tokens(const Schedule& schedule, Barriers& barriers, Pipe weights,
+                                      Pipe tokens) {
+  if (!elect_one()) return;
+  prefetch_map(schedule.problem.x);
+  WaitOnce wait;
+  for_each_tile(schedule, [&](const Tile& tile) {
+#pragma unroll 1
+    for (int k = tile.k_begin; k < tile.k_end; weights.advance(), tokens.advance()) {
+      __builtin_assume(k >= 0);  // so that its divisions are shifts
+      weights.wait_until_free();
+      load_codes<Schedule::kAligned, true>(tile, k, weights, wait);
+      load_tokens<2>(tile, k, kTokens, tokens, barriers.tokens_copied, wait);
+    }
+  });
+}
+
 // Eight lanes copy a step of one token, so the warp takes four tokens at a time.
 template <int kTokens, class Schedule>
-__device__ void copy_codes_and_tokens(const Schedule& schedule, Barriers& barriers, Pipe weights,
+__device__ void load_codes_and_gather(const Schedule& schedule, Barriers& barriers, Pipe weights,
                                       Pipe tokens) {
   const int piece = threadIdx.x % 8, first_token = threadIdx.x % 32 / 8;
   WaitOnce wait;
@@ -67,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Queues queues = open_queues<Schedule>(
       {depth.weights, depth.weights, depth.lead, slot_bytes(kTokens), stage_bytes}, kCopiers,
       32 * kShufflers);
-  open_copied(queues.barriers, depth.weights, 32);
+  open_copied(queues.barriers, depth.weights, kMapsTokens<kTokens, Schedule> ? 1 : 32);
   if (threadIdx.x == 0 && schedule.problem.forms.maps_codes()) prefetch_map(schedule.problem.codes);
   schedule.prepare(shared_of(schedule));
   __syncthreads();
@@ -79,7 +100,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
     if (warp_index() == kConsumerWarps) {
-      copy_codes_and_tokens<kTokens>(schedule, queues.barriers, queues.weights, queues.tokens);
+      if constexpr (kMapsTokens<kTokens, Schedule>)
+        load_codes_and_tokens<kTokens>(schedule, queues.barriers, queues.weights, queues.tokens);
+      else
+        load_codes_and_gather<kTokens>(schedule, queues.barriers, queues.weights, queues.tokens);
     } else if (warp_index() >= kFirstShuffler) {
       shuffle_tokens<kTokens>(schedule, queues.barriers, queues.tokens,
                               warp_index() - kFirstShuffler);

@@ -55,15 +55,20 @@ NarrowConfig config_of(const Call& call) {
   return {tile_tokens, splits, ctas_per_sm};
 }
 
+template <int kTokens>
+void launch_layer_as(const LinearParams& p, const NarrowConfig& config, cudaStream_t stream) {
+  const WgmmaConfig tile{kTokens, config.splits};
+  const Problem problem = with_paired_rows(
+      kMapsTokens<kTokens, LayerSchedule> ? problem_with_tokens(p, tile)
+                                          : weight_problem(p, tile, kTokens, p.tokens <= kTokens));
+  const LayerSchedule schedule{{problem, TileOrder(problem)}};
+  launch_narrow<kTokens>(schedule, schedule.order.works(), config, stream);
+}
+
 void launch_layer(const LinearParams& p, const Call& call) {
   const NarrowConfig config = config_of(call);
-  const int tile = config.tile_tokens;
-  const Problem problem =
-      with_paired_rows(weight_problem(p, {tile, config.splits}, tile, p.tokens <= tile));
-  const LayerSchedule schedule{{problem, TileOrder(problem)}};
-  const auto launch =
-      config.tile_tokens == 8 ? launch_narrow<8, LayerSchedule> : launch_narrow<16, LayerSchedule>;
-  launch(schedule, schedule.order.works(), config, call.stream);
+  if (p.tokens == 0 || p.n == 0 || p.batches == 0) return;
+  (config.tile_tokens == 8 ? launch_layer_as<8> : launch_layer_as<16>)(p, config, call.stream);
 }
 
 template <int kTokens, class Table, class Source>

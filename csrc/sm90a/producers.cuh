@@ -8,23 +8,29 @@ namespace nvfp4::sm90a {
 
 constexpr int kScaleCopiers = 64;
 
-// Each slot's copies complete on its barrier of `copied`.
+// Called by one thread, and moves `k` past the slot, whose copies complete on its barrier of
+// `copied`.
+template <int kValueBytes>
+__device__ void load_tokens(const Tile& tile, int& k, int tile_tokens, Pipe& pipe, Barrier* copied,
+                            WaitOnce& wait) {
+  uint8_t* slot = pipe.wait_until_free();
+  copied[pipe.index()].arrive_and_expect(steps_per_slot(tile_tokens) *
+                                         step_bytes(tile.problem->loaded_tokens));
+  wait();
+#pragma unroll
+  for (int step = 0; step < steps_per_slot(tile_tokens); ++step, k += kStepK * 2 / kValueBytes) {
+    load_box(slot + step * step_bytes(tile_tokens), tile.problem->x,
+             {k / (kWordBytes / kValueBytes), tile.token, tile.batch}, copied[pipe.index()]);
+  }
+}
+
 template <int kValueBytes>
 __device__ void copy_tokens(const Tile& tile, int tile_tokens, Pipe& pipe, Barrier* copied,
                             WaitOnce& wait) {
   prefetch_map(tile.problem->x);
 #pragma unroll 1
-  for (int k = tile.k_begin; k < tile.k_end; pipe.advance()) {
-    uint8_t* slot = pipe.wait_until_free();
-    copied[pipe.index()].arrive_and_expect(steps_per_slot(tile_tokens) *
-                                           step_bytes(tile.problem->loaded_tokens));
-    wait();
-#pragma unroll
-    for (int step = 0; step < steps_per_slot(tile_tokens); ++step, k += kStepK * 2 / kValueBytes) {
-      load_box(slot + step * step_bytes(tile_tokens), tile.problem->x,
-               {k / (kWordBytes / kValueBytes), tile.token, tile.batch}, copied[pipe.index()]);
-    }
-  }
+  for (int k = tile.k_begin; k < tile.k_end; pipe.advance())
+    load_tokens<kValueBytes>(tile, k, tile_tokens, pipe, copied, wait);
 }
 
 // Called by one thread, once the pipe's slot is free.

@@ -150,13 +150,11 @@ inline Problem with_paired_rows(Problem problem) {
 // TMA fills rows past the last token far more slowly than it loads them, so the tiles take equal
 // shares. Tokens that are not `evenly_cut` may start a tile anywhere. Those that are `permuted`
 // fill their padded rows.
-inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config,
-                            bool evenly_cut = true, bool permuted = false) {
-  require(config.tile_tokens > 0 && config.tile_tokens == tile_that_holds(config.tile_tokens),
-          "invalid configuration for the wgmma kernel");
+inline Problem problem_with_tokens(const LinearParams& p, const WgmmaConfig& config,
+                                   bool evenly_cut = true, bool permuted = false) {
   const int64_t share = evenly_cut ? even_share(p.tokens, config.tile_tokens)
                                    : std::min<int64_t>(p.tokens, config.tile_tokens);
-  const int loaded_tokens = share + share % 2;  // no tile parts a pair of outputs
+  const int loaded_tokens = std::min(share + share % 2, p.tokens);  // no tile parts a pair
   // Experts pick a small tile only where it holds all the tokens of most of them.
   const bool is_read_once =
       p.tokens <= config.tile_tokens || (!evenly_cut && config.tile_tokens <= 64);
@@ -166,6 +164,14 @@ inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config,
                    stride,   2 * p.x.batch_stride};
   problem.x = make_tensor_map(x, 2 * kStepK, problem.loaded_tokens, CU_TENSOR_MAP_SWIZZLE_128B);
   return problem;
+}
+
+// The same, for a tile that is not narrow.
+inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config,
+                            bool evenly_cut = true, bool permuted = false) {
+  require(config.tile_tokens > 0 && config.tile_tokens == tile_that_holds(config.tile_tokens),
+          "invalid configuration for the wgmma kernel");
+  return problem_with_tokens(p, config, evenly_cut, permuted);
 }
 
 // What a cluster computes at a time: a tile of rows by a tile of tokens.
