@@ -7,7 +7,6 @@
 
 #include <cuda_fp8.h>
 
-#include "common/addressing.cuh"
 #include "common/decode.cuh"
 
 namespace nvfp4 {

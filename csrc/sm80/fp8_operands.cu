@@ -8,6 +8,7 @@
 #include <climits>
 
 #include "common/epilogue.cuh"
+#include "common/addressing.cuh"
 #include "common/fp8.cuh"
 #include "common/launch.cuh"
 
