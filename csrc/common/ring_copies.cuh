@@ -13,7 +13,7 @@ __device__ void prefetch_start(const Source& source, const Panel& panel, int sta
   const Fp4Matrix& matrix = source.matrix;
   const int rows = min(min(8 * panel.octets, source.rows - panel.row), stages * kStageRows);
   const int slabs = rows <= kStageRows ? stages : 1, k_begin = source.k_begin();
-  const int k = min(source.k_end() - k_begin, slabs * source.slab_k());
+  const int k = min(source.k_end(), k_begin + slabs * source.slab_k()) - k_begin;
   const bool linear = matrix.scale_layout == ScaleLayout::kLinear;
   const int step = linear ? 64 : 4, end = panel.row + rows;
   for (int place = panel.row + threadIdx.x / 4; place < end; place += 8 * source.warps) {
