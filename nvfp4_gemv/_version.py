@@ -1,1 +1,1 @@
-VERSION = "0.5.4"
+VERSION = "0.5.5"
