@@ -57,6 +57,24 @@ def test_offsets_past_32_bits(gemv_gpu):
     torch.cuda.empty_cache()
 
 
+def test_the_ring_reaches_blocked_scales_past_32_bits_in_one_row():
+    if "ring" not in nv.kernels("gemv", "cuda") or torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("needs the ring, and 12 GiB")
+    tail, k = Operands.random(1, 2048, 1, "cuda"), 2**29 + 2048
+
+    def after_zeros(end, size):
+        whole = torch.zeros(size, dtype=torch.uint8, device="cuda")
+        whole[-end.numel() :] = end.flatten()
+        return whole
+
+    a, b = after_zeros(tail.a, k // 2), after_zeros(tail.b, k // 2)
+    sfa, sfb = after_zeros(tail.blocked().sfa, 8 * k), after_zeros(tail.sfb, k // 16)
+    result = nv.gemv(a[None], b, sfa, sfb, alpha=1e-5, kernel="ring")
+    assert_accurate(result, tail.expected(1e-5))
+    del a, b, sfa, sfb
+    torch.cuda.empty_cache()
+
+
 def test_a_graph_follows_its_inputs(gemv_gpu):
     operands, fresh = (Operands.random(333, 1344, 2, "cuda", seed=seed) for seed in (0, 1))
     alpha = torch.ones((), device="cuda")

@@ -118,8 +118,8 @@ __device__ void copy_blocked_scales(const Source& source, Pipe pipe, const Walk&
   fill_stages(source, pipe, panels, nullptr, [&](uint8_t* stage, const Tile& tile) {
     const int blocks_left =
         unsigned(min(source.k - tile.k, source.slab_k())) / kBlockSize - lane_block;
-    // Within an octet's band of rows.
-    const unsigned offset = 16 * g + 128 * (unsigned(tile.k) / kBlockSize + lane_block);
+    // From an octet's first scale: 16 bytes for each row, and 512 for each four blocks.
+    const uint64_t offset = 16 * g + uint64_t(128) * (unsigned(tile.k) / kBlockSize + lane_block);
     const uint32_t to = shared_address(stage) + g * kScalePitch + lane_block;
 #pragma unroll
     for (int row = 0; row < kStageRows; row += 8) {
