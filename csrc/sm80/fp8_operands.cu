@@ -7,8 +7,8 @@
 
 #include <climits>
 
-#include "common/epilogue.cuh"
 #include "common/addressing.cuh"
+#include "common/epilogue.cuh"
 #include "common/fp8.cuh"
 #include "common/launch.cuh"
 
