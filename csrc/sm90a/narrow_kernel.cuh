@@ -2,8 +2,9 @@
 //
 // A warp owns 16 rows for all of K, so no sums meet within a CTA. Its few sums leave registers for
 // two CTAs an SM. One producer warp brings a stage's codes and tokens; a warp for each eight tokens
-// shuffles them (shufflers.cuh); and the rest copy scales. A Schedule also has
-// row_of_x(Shared, token), and kHasExperts, in which case its `prepare` prefetches.
+// shuffles them (shufflers.cuh); and the rest copy scales. A Schedule also has kHasExperts, in
+// which case its `prepare` prefetches; and kMapsTokens, if they come by TMA, or else
+// row_of_x(Shared, token).
 #pragma once
 
 #include "sm90a/kernel.cuh"
@@ -15,11 +16,6 @@ struct NarrowConfig {
   int splits;
   int ctas_per_sm;
 };
-
-// Whether the tokens come by TMA. Gathering 16 takes so many instructions that the consumers on the
-// same scheduler hold up all the others. Eight are 1 to 2% faster gathered.
-template <int kTokens, class Schedule>
-constexpr bool kMapsTokens = kTokens == 16 && !Schedule::kHasExperts;
 
 template <int kTokens, class Schedule>
 __device__ void load_codes_and_tokens(const Schedule& schedule, Barriers& barriers, Pipe weights,
@@ -88,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Queues queues = open_queues<Schedule>(
       {depth.weights, depth.weights, depth.lead, slot_bytes(kTokens), stage_bytes}, kCopiers,
       32 * kShufflers);
-  open_copied(queues.barriers, depth.weights, kMapsTokens<kTokens, Schedule> ? 1 : 32);
+  open_copied(queues.barriers, depth.weights, Schedule::kMapsTokens ? 1 : 32);
   if (threadIdx.x == 0 && schedule.problem.forms.maps_codes()) prefetch_map(schedule.problem.codes);
   schedule.prepare(shared_of(schedule));
   __syncthreads();
@@ -100,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
     if (warp_index() == kConsumerWarps) {
-      if constexpr (kMapsTokens<kTokens, Schedule>)
+      if constexpr (Schedule::kMapsTokens)
         load_codes_and_tokens<kTokens>(schedule, queues.barriers, queues.weights, queues.tokens);
       else
         load_codes_and_gather<kTokens>(schedule, queues.barriers, queues.weights, queues.tokens);

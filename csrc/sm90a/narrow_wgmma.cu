@@ -9,8 +9,10 @@ namespace {
 
 using namespace sm90a;
 
+template <bool kMaps>
 struct LayerSchedule : DenseSchedule {
   static constexpr bool kHasExperts = false;
+  static constexpr bool kMapsTokens = kMaps;
 
   __device__ bool static_weight() const { return false; }
   __device__ int row_of_x(const Shared&, int token) const { return token; }
@@ -22,6 +24,7 @@ struct PieceSchedule {
   static constexpr bool kMayGate = true;
   static constexpr bool kAligned = false;
   static constexpr bool kHasExperts = true;
+  static constexpr bool kMapsTokens = false;
   using Shared = Table;
 
   Problem problem;
@@ -55,20 +58,30 @@ NarrowConfig config_of(const Call& call) {
   return {tile_tokens, splits, ctas_per_sm};
 }
 
-template <int kTokens>
+template <int kTokens, bool kMaps>
 void launch_layer_as(const LinearParams& p, const NarrowConfig& config, cudaStream_t stream) {
   const WgmmaConfig tile{kTokens, config.splits};
   const Problem problem = with_paired_rows(
-      kMapsTokens<kTokens, LayerSchedule> ? problem_with_tokens(p, tile)
-                                          : weight_problem(p, tile, kTokens, p.tokens <= kTokens));
-  const LayerSchedule schedule{{problem, TileOrder(problem)}};
+      kMaps ? problem_with_tokens(p, tile) : weight_problem(p, tile, kTokens, p.tokens <= kTokens));
+  const LayerSchedule<kMaps> schedule{{problem, TileOrder(problem)}};
   launch_narrow<kTokens>(schedule, schedule.order.works(), config, stream);
+}
+
+// Gathering 16 tokens takes so many instructions that it holds up the consumers. TMA saves up to 5%
+// where memory is faster than that allows, as an H200's is, but costs an H100 up to 3%.
+bool memory_outruns_gathering() {
+  constexpr float kRateWhileGathering = 27e3;  // bytes a microsecond, for one SM
+  const DeviceInfo& device = current_device();
+  return device.memory_rate > kRateWhileGathering * device.sm_count;
 }
 
 void launch_layer(const LinearParams& p, const Call& call) {
   const NarrowConfig config = config_of(call);
   if (p.tokens == 0 || p.n == 0 || p.batches == 0) return;
-  (config.tile_tokens == 8 ? launch_layer_as<8> : launch_layer_as<16>)(p, config, call.stream);
+  const auto launch = config.tile_tokens == 8      ? launch_layer_as<8, false>
+                      : memory_outruns_gathering() ? launch_layer_as<16, true>
+                                                   : launch_layer_as<16, false>;
+  launch(p, config, call.stream);
 }
 
 template <int kTokens, class Table, class Source>
