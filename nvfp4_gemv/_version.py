@@ -1,1 +1,1 @@
-VERSION = "0.5.5"
+VERSION = "0.5.6"

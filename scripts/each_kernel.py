@@ -38,6 +38,12 @@ def with_known_flags(make: Callable[..., Any], flag_bytes: Callable[[Any], int])
     return new_workspace
 
 
+def wgmma_flag_bytes(config: wgmma.TileConfig) -> int:
+    if config.tile_tokens > wgmma.LARGEST_PARCEL_TILE:
+        return wgmma.SPREAD_FLAG_BYTES
+    return wgmma.workspace_bytes(config.tile_tokens, target_of(GPU))
+
+
 def scratch_of_nans(beside: torch.Tensor, *shape: int, dtype: torch.dtype) -> torch.Tensor:
     """The product reads a slice's padding. A value that is used unwritten still shows."""
     return beside.new_full(shape, torch.nan if dtype.is_floating_point else 0xFF, dtype=dtype)
@@ -77,7 +83,7 @@ def errors_of(op: str, kernel: str) -> Iterator[float]:
 
 def main(ops: list[str]) -> int:
     portable.new_workspace = with_known_flags(portable.new_workspace, lambda x: x.ctas * FLAG_BYTES)
-    wgmma.new_workspace = with_known_flags(wgmma.new_workspace, lambda _: wgmma.SPREAD_FLAG_BYTES)
+    wgmma.new_workspace = with_known_flags(wgmma.new_workspace, wgmma_flag_bytes)
     slices.new_scratch = scratch_of_nans
     block_scaled.new_split_workspace = split_workspace
     torch.mm = torch._scaled_mm = product_on_the_cpu  # type: ignore[assignment]

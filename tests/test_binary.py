@@ -91,6 +91,15 @@ def test_wgmma_finds_its_descriptors_in_uniform_registers():
         assert len(moves) < len(re.findall("[HQ]GMMA", code)) / 4
 
 
+def test_a_parcel_moves_with_its_flag_in_one_access():
+    """PTX lets the assembler split a vector, and a reader could then see a flag before its sums."""
+    spreads = [x for name, x in sass("90a").items() if re.search("narrow_wgmma.*Spread", name)]
+    assert spreads
+    for code in spreads:
+        accesses = set(re.findall(r"\b(?:LD|ST)G?\.\S*STRONG\.GPU", code))
+        assert accesses == {"LDG.E.128.STRONG.GPU", "STG.E.128.STRONG.GPU"}
+
+
 @pytest.mark.parametrize("arch", ["100f", "120f"])
 def test_blackwell_converts_e2m1_in_hardware(arch):
     for code in kernels_named(arch, "gemv_portable_kernel") + kernels_named(

@@ -195,7 +195,14 @@ def test_wgmma_splits_k_only_where_the_grid_is_short():
         (128, 5120, 13824, "wgmma_spread"),  # one more tile than there are clusters of three
         (256, 8192, 28672, "wgmma"),
         (128, 1024, 4096, "wgmma"),
-        (16, 5120, 13824, "ring"),
+        (16, 5120, 13824, "wgmma_narrow_spread"),
+        (16, 4096, 14336, "wgmma_narrow_spread"),  # clusters of three fill only 96 SMs
+        (16, 6144, 4096, "wgmma_narrow"),  # so do pairs, but two stages do not pay for parcels
+        (16, 1024, 8192, "wgmma_narrow"),  # an owner would collect from 15 others
+        (16, 18944, 3584, "wgmma_narrow_spread"),
+        (8, 18944, 3584, "wgmma_narrow_spread"),
+        (8, 4096, 14336, "ring"),
+        (1, 18944, 3584, "ring"),
     ],
 )
 def test_linear_spreads_where_whole_tiles_leave_sms_idle(tokens, n, k, kernel):
@@ -215,12 +222,11 @@ def test_tokens_are_shuffled_only_where_the_weight_pays_for_the_launch():
 @pytest.mark.parametrize(
     ("problem", "kernel"),
     [
-        (Linear(16, 28672, 4096), "wgmma_narrow"),
+        (Linear(16, 16384, 4096), "wgmma_narrow"),
         (Linear(8, 28672, 4096), "ring"),
         (Linear(2, 7168, 2304), "wgmma_narrow"),  # the ring's slabs would be half empty
         (Linear(8, 3072, 8192), "wgmma_narrow"),  # and so would every other stage
         (Linear(4, 512, 8192), "ring"),
-        (Linear(16, 18944, 3584), "ring"),  # a second round of tiles would be nearly empty
         (Experts(256, 1536, 2048, 128, top_k=8), "wgmma_narrow"),
         (Experts(256, 32, 4096, 128, top_k=8), "ring"),  # its tiles would be mostly empty
         (Experts(8, 2048, 768, 128), "wgmma_narrow"),
@@ -239,7 +245,8 @@ def test_narrow_tiles_need_short_rows_or_enough_of_them(problem, kernel):
 
 def test_narrow_tiles_split_k_as_far_as_clusters_fit():
     shapes = ((1024, 8192), (4096, 4096), (8192, 28672), (28672, 4096))
-    assert [choose(Linear(16, *x), gpu(9)).config.splits for x in shapes] == [8, 3, 2, 1]
+    configs = [choose(Linear(16, *x), gpu(9), "wgmma_narrow").config for x in shapes]
+    assert [config.splits for config in configs] == [8, 3, 2, 1]
 
 
 def test_one_vector_takes_two_ctas_an_sm_only_for_many_short_rows():

@@ -184,7 +184,7 @@ def test_scratch_is_the_decoded_smaller_operand_and_partial_sums(gemm_gpu):
     gemm_gpu(*operands, out)
     target = target_of(out.device)
     kernel, config = choose(Gemm(4096, 16, 2048, blocked=True), target, gemm_gpu.kernel)
-    sums = workspace_bytes(32, target) if kernel.name == "wgmma_spread" else 0
+    sums = workspace_bytes(32, target) if kernel.name.endswith("_spread") else 0
     if kernel.name == "portable":
         sums = -(-config.workspace_bytes() // 512) * 512  # as torch's allocator rounds it
     if kernel.name == "cutlass" and config.splits > 1:

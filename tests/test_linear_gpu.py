@@ -19,6 +19,8 @@ from nvfp4_gemv.testing.reference import exact_linear, random_values, random_wei
 
 pytestmark = pytest.mark.gpu
 
+NARROW_SPREAD = "wgmma_narrow_spread"
+
 
 def tokens_of(count, k, seed=0):
     return random_values((count, k), torch.bfloat16, "cuda", seed)
@@ -102,6 +104,48 @@ def test_every_spread_tile_over_a_dirty_workspace(tile_tokens, dtype):
         assert buffer[:SPREAD_FLAG_BYTES].view(torch.int64).unique().tolist() == [-1, 0]
         with pytest.raises((ValueError, RuntimeError), match="the workspace is too small"):
             launch_layer(name, layer, (tile_tokens,), buffer[:8192])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tile_tokens", [8, 16])
+@pytest.mark.parametrize(
+    ("n", "k"),
+    [(40_000, 2048), (4096, 14336), (385, 8240), (386, 8240), (5120, 1216)],
+    ids=["one sender", "three", "many", "paired rows", "short"],
+)
+def test_narrow_spreads_leave_no_parcel_for_the_next_launch(n, k, tile_tokens, dtype):
+    if NARROW_SPREAD not in nv.kernels("linear", "cuda"):
+        pytest.skip("needs Hopper")
+    weight = random_weight((n, k), "cuda")
+    size = workspace_bytes(tile_tokens, target_of(weight.device))
+    buffer = torch.full((size + 64,), 0xFF, dtype=torch.uint8, device="cuda")
+    for tokens in (1, 7, 13, 35):
+        x = random_values((tokens, k), dtype, "cuda", tokens)
+        around = x.new_full((tokens + 2, n + 2), torch.nan)
+        layer = layer_of(x, weight, out := around[1:-1, :n])
+        launch_layer(NARROW_SPREAD, layer, (tile_tokens,), buffer[:size])
+        assert_accurate(out, exact_linear(x, weight))
+        assert around.isnan().sum() == around.numel() - out.numel()
+        assert buffer.view(torch.int64).unique().tolist() == [-1, 0]
+    assert (buffer[size:] == 0xFF).all()
+    with pytest.raises((ValueError, RuntimeError), match="the workspace is too small"):
+        launch_layer(NARROW_SPREAD, layer, (tile_tokens,), buffer[: size // 4])
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 14336), (18944, 3584)])
+def test_overlapping_launches_can_share_their_parcels_memory(n, k):
+    """The allocator hands each the same workspace, and a stale parcel is of other tokens."""
+    if choose(Linear(16, n, k), target_of(torch.device("cuda"))).kernel.name != NARROW_SPREAD:
+        pytest.skip("needs Hopper")
+    weight, inputs = random_weight((n, k), "cuda"), [tokens_of(16, k, seed) for seed in range(3)]
+    graph, singly = torch.cuda.CUDAGraph(), [nv.linear(x, weight) for x in inputs]
+    with torch.cuda.graph(graph):
+        results = [nv.linear(x, weight) for x in inputs * 20]
+    for x, result in zip(inputs, singly, strict=True):
+        assert_accurate(result, exact_linear(x, weight))
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(torch.stack(results), torch.stack(singly * 20))
 
 
 @pytest.mark.parametrize("tokens", [40, 128])
@@ -188,5 +232,5 @@ def test_allocates_only_its_output_and_partial_sums(linear_gpu):
     linear_gpu(x, weight)
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"] - before
     chosen = choose(Linear(16, 512, 4096), target_of(x.device), linear_gpu.kernel)
-    spreads = chosen.kernel.name == "wgmma_spread" or getattr(chosen.config, "spread", False)
+    spreads = chosen.kernel.name.endswith("_spread") or getattr(chosen.config, "spread", False)
     assert allocations == 1 + spreads

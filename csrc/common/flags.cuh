@@ -6,7 +6,11 @@
 
 #include <cstdint>
 
+#include "common/ptx.cuh"
+
 namespace nvfp4 {
+
+constexpr uint64_t kRaised = 0x7FA3'5C91'FF96'E24D;  // two signalling NaNs
 
 class Flag {
  public:
@@ -23,8 +27,32 @@ class Flag {
   __device__ void lower() { __stcg(&bits_, 0); }
 
  private:
-  static constexpr uint64_t kRaised = 0x7FA3'5C91'FF96'E24D;  // two signalling NaNs
   unsigned long long bits_;
+};
+
+// Two sums with a flag of their own, so that neither side needs a fence. The 16 bytes move as one:
+// these accesses assemble as PTX's atomic ones of type .b128 do, which CUDA 12.1 lacks.
+struct alignas(16) Parcel {
+  float2 sums;
+  uint64_t flag;
+
+  __device__ void send(float2 values) { store(bit_cast<uint64_t>(values), kRaised); }
+  __device__ void clear() { store(0, 0); }
+
+  __device__ Parcel look() const {
+    uint64_t values, seen;
+    asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];"
+                 : "=l"(values), "=l"(seen)
+                 : "l"(this)
+                 : "memory");
+    return {bit_cast<float2>(values), seen};
+  }
+
+ private:
+  __device__ void store(uint64_t values, uint64_t bits) {
+    asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(this), "l"(values), "l"(bits)
+                 : "memory");
+  }
 };
 
 }  // namespace nvfp4

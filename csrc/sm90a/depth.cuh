@@ -40,4 +40,7 @@ inline Depth narrow_depth_for(const Problem& problem, int64_t stages, int ctas_p
   return {is_shallow ? 2 : 3, kMaxSlots, stages <= 12 ? 1 : 2};
 }
 
+// For narrow tiles that are spread. A fifth slot would cost most of them 2%.
+inline Depth spread_depth_for(int64_t stages) { return stages <= 6 ? Depth{3, 2} : Depth{4, 3, 2}; }
+
 }  // namespace nvfp4::sm90a

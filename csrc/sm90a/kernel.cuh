@@ -75,7 +75,7 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Queues& 
   TileWalk walk(schedule);
   int next_size = 0;
   walk.take_while([&](const Tile& tile) {
-    if (prefetched > 0) prefetch_tile<kIsNarrow<kTokens>>(tile, prefetched);
+    if (prefetched > 0) prefetch_tile<is_narrow(kTokens)>(tile, prefetched);
     __syncwarp();
     next_size = tile.problem->tile_tokens;
     return false;
@@ -93,8 +93,14 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Queues& 
       mainloop.multiply<kSize>(tile, reader, sums);
       const Share share(tile, kSize, !kSpreads<Schedule>);
       if constexpr (kSpreads<Schedule>) {
-        if (tile.k_begin > 0) return send_sums(*spread_of(schedule), sums), true;
-        if (tile.k_end < tile.problem->params.k) collect_sums(*spread_of(schedule), sums);
+        const Spread& spread = *spread_of(schedule);
+        if constexpr (is_narrow(kSize)) {
+          if (tile.k_begin > 0) return send_parcels(spread, sums), true;
+          if (tile.k_end < tile.problem->params.k) collect_parcels(spread, sums);
+        } else {
+          if (tile.k_begin > 0) return send_sums(spread, sums), true;
+          if (tile.k_end < tile.problem->params.k) collect_sums(spread, sums);
+        }
       } else if (split_count() > 1) {
         exchange_sums(tile, share, sums, queues.barriers.inbox, queues.received);
       }

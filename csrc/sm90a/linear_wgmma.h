@@ -13,6 +13,9 @@ struct WgmmaConfig {
   int splits = 1;         // CTAs that share a tile's K, up to 8
 };
 
+// A tile of narrow_kernel.cuh.
+constexpr bool is_narrow(int tile_tokens) { return tile_tokens == 8 || tile_tokens == 16; }
+
 // The product for many tokens, for compute capability 9.0 alone. Needs the pointer and the strides
 // of the codes to be multiples of 8 bytes.
 void linear_wgmma(const LinearParams& params, const WgmmaConfig& config, cudaStream_t stream);
@@ -23,7 +26,8 @@ constexpr int kSpreadFlagBytes = 64 * kMaxSpreadCtas;
 struct GroupedWgmmaConfig {
   int tile_tokens = 128;  // the largest that a group may take
   // With a workspace, the Works' stages are spread evenly over the SMs. It has kSpreadFlagBytes,
-  // and 512 bytes for each SM and each token of the largest tile. It need not be cleared.
+  // and 512 bytes for each SM and each token of the largest tile, or 1,024 if that is narrow. It
+  // need not be cleared.
   void* workspace = nullptr;
   int64_t workspace_bytes = 0;
   bool shuffled = false;  // groups' x is as dequantize_groups shuffles it, which is faster

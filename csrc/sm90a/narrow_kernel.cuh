@@ -17,6 +17,12 @@ struct NarrowConfig {
   int ctas_per_sm;
 };
 
+inline NarrowConfig narrow_config(const Call& call) {
+  const auto [tile_tokens, splits, ctas_per_sm] = call.config<3>();
+  require(is_narrow(tile_tokens), "a narrow tile has 8 or 16 tokens");
+  return {tile_tokens, splits, ctas_per_sm};
+}
+
 template <int kTokens, class Schedule>
 __device__ void load_codes_and_tokens(const Schedule& schedule, Barriers& barriers, Pipe weights,
                                       Pipe tokens) {
@@ -74,8 +80,9 @@ __device__ void load_codes_and_gather(const Schedule& schedule, Barriers& barrie
   wait_for_own_copies();
 }
 
+// A spread has one CTA an SM, and so registers to spare.
 template <FloatType kType, int kTokens, class Schedule>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kSpreads<Schedule> ? 1 : 2)
     narrow_wgmma_kernel(const __grid_constant__ Schedule schedule, const Depth depth,
                         const int stage_bytes) {
   constexpr int kShufflers = kTokens / 8, kCopiers = 32 * (3 - kShufflers);
@@ -90,11 +97,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   __syncthreads();
 
   if (warp_index() < kConsumerWarps) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 96;");
+    if (!kSpreads<Schedule>) asm volatile("setmaxnreg.inc.sync.aligned.u32 96;");
     const ShuffledReader<kType, Schedule::kAligned> reader(schedule.problem.forms.paired_codes);
     consume<kTokens>(schedule, queues, reader, Schedule::kHasExperts ? 0 : depth.prefetched);
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
+    if (!kSpreads<Schedule>) asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
     if (warp_index() == kConsumerWarps) {
       if constexpr (Schedule::kMapsTokens)
         load_codes_and_tokens<kTokens>(schedule, queues.barriers, queues.weights, queues.tokens);
@@ -122,8 +129,13 @@ void launch_narrow(const Schedule& schedule, int64_t works, const NarrowConfig& 
   const int stage_bytes = sizeof(WeightStage::scales) + schedule.problem.code_bytes();
   const int64_t most_ctas = config.splits > 1 ? works : config.ctas_per_sm * device.sm_count;
   const dim3 grid(std::min(works, most_ctas), config.splits);
-  Depth depth = narrow_depth_for(schedule.problem, stages_of_a_cta(schedule.problem, works, grid),
-                                 config.ctas_per_sm, Schedule::kHasExperts);
+  Depth depth;
+  if constexpr (kSpreads<Schedule>) {
+    depth = spread_depth_for(stages_of_a_cta(schedule.problem, schedule.order.works(), grid));
+  } else {
+    depth = narrow_depth_for(schedule.problem, stages_of_a_cta(schedule.problem, works, grid),
+                             config.ctas_per_sm, Schedule::kHasExperts);
+  }
   depth.weights = std::min(depth.weights, room / (stage_bytes + slot_bytes(kTokens)));
   const auto launch =
       schedule.problem.params.x.type == FloatType::kFloat16

@@ -39,12 +39,15 @@ struct WorkRun {
            std::tie(other.works, other.stages, other.tile_tokens);
   }
 
-  float stage_time() const {
-    return std::max(kDecodingStage(tile_tokens), kMultiplyingStage(tile_tokens));
+  float time_of(Cost wide, Cost narrow) const {
+    return (is_narrow(tile_tokens) ? narrow : wide)(tile_tokens);
   }
-  float store_time() const { return kStore(tile_tokens); }
-  float send_time() const { return kSend(tile_tokens); }
-  float collect_time() const { return kCollect(tile_tokens); }
+  float stage_time() const {
+    return std::max(time_of(kDecodingStage, kNarrowStage), kMultiplyingStage(tile_tokens));
+  }
+  float store_time() const { return time_of(kStore, kNarrowStore); }
+  float send_time() const { return time_of(kSend, kNarrowSend); }
+  float collect_time() const { return time_of(kCollect, kNarrowCollect); }
   float whole_time() const { return stages * stage_time() + store_time(); }
 };
 

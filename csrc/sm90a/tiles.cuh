@@ -46,9 +46,6 @@ inline int tile_that_holds(int tokens) {
 // In place of a kernel's tile: each problem has its own, and they come from large to small.
 constexpr int kOwnTile = 0;
 
-template <int kTokens>
-constexpr bool kIsNarrow = kTokens == 8 || kTokens == 16;  // a tile of narrow_kernel.cuh
-
 // A row's scales in a stage. Those that may start at any byte come with all of the three aligned
 // pieces of 8 bytes that they touch.
 constexpr int kScaleBytes = kStageK / kBlockSize;

@@ -19,6 +19,7 @@ from .target import Target, target_of
 from .wgmma_costs import TILE_ROWS, WgmmaConfig
 
 SPREAD_FLAG_BYTES = 10240  # kSpreadFlagBytes in csrc/sm90a/linear_wgmma.h
+LARGEST_PARCEL_TILE = 16  # sum_bytes in csrc/sm90a/handoff.cuh
 SHUFFLED_RUN = 64  # kShuffledRun in csrc/common/shuffled_tokens.cuh
 RIVALS = 4  # configurations that `autotune` tries
 
@@ -33,7 +34,8 @@ class SpreadConfig(NamedTuple):
 
 
 def workspace_bytes(tile_tokens: int, target: Target) -> int:
-    return SPREAD_FLAG_BYTES + target.sm_count * tile_tokens * TILE_ROWS * 4
+    sum_bytes = 8 if tile_tokens <= LARGEST_PARCEL_TILE else 4
+    return SPREAD_FLAG_BYTES + target.sm_count * tile_tokens * TILE_ROWS * sum_bytes
 
 
 def new_workspace(config: TileConfig, beside: torch.Tensor, more: int = 0) -> torch.Tensor:

@@ -19,5 +19,10 @@ constexpr Cost kStore{1.0f, 0.004f};
 constexpr Cost kSend{0.7f, 0.009f};
 constexpr Cost kCollect{0.2f, 0.006f};
 constexpr Cost kExchange{0.6f, 0.004f};
+// The same for narrow tiles, whose sums go in parcels.
+constexpr Cost kNarrowStage{0.56f, 0.01f};
+constexpr Cost kNarrowStore{0.3f, 0.0f};
+constexpr Cost kNarrowSend{0.15f, 0.0f};
+constexpr Cost kNarrowCollect{0.15f, 0.0f};
 
 }  // namespace nvfp4::sm90a

@@ -5,14 +5,16 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..core.formats import ceil_div
+from ..core.operands import Layer
 from ..core.problems import Experts, Linear
+from . import wgmma
 from .decoding import DecodingGemm
-from .native import ExpertsKernel, LinearKernel, RoutedKernel
+from .native import ExpertsKernel, LinearKernel, RoutedKernel, launch_layer
 from .portable_tiles import is_tiny
-from .ring import MAX_WARPS, STAGE_ROWS, WARP_K, RingLinear
+from .ring import MAX_WARPS, PANEL_OCTETS, STAGE_ROWS, WARP_K, RingLinear
 from .ring_experts import keeps_up_when_crowded, ranked_tiles
 from .target import Target
-from .wgmma import Wgmma
+from .wgmma import TileConfig, Wgmma
 from .wgmma_costs import STAGE_K, TILE_ROWS
 
 SHORT_K = 1536  # up to here, the ring spends much of its time on the ends of panels
@@ -58,14 +60,29 @@ def _stages_on_an_sm(problem: Linear, config: NarrowConfig, target: Target) -> i
     return rounds * ceil_div(_stages(problem), config.splits)
 
 
+def _ring_stages(problem: Linear, target: Target) -> int:
+    """They are as large, and cost the same when part empty."""
+    slabs = ceil_div(problem.k, MAX_WARPS * WARP_K)
+    return slabs * ceil_div(problem.batches * problem.n, STAGE_ROWS * target.sm_count)
+
+
+def _tiles_well(problem: Linear) -> bool:
+    if problem.k % 32 and problem.n % 2:  # TMA cannot copy such rows
+        return False
+    # Or the tiles are too few to reach the SMs.
+    return problem.n >= 2 * TILE_ROWS and problem.batches * problem.n * problem.k >= 700_000
+
+
+def _layer_tile(problem: Linear) -> int:
+    return 8 if problem.tokens <= 8 else MAX_TOKENS
+
+
 class NarrowLinear(Narrow, LinearKernel[NarrowConfig]):
     def suits(self, problem: Linear, target: Target) -> bool:
         """The ring shares the stages out evenly, but each of its SMs reads all the tokens."""
+        if not _tiles_well(problem):
+            return False
         tokens, rows, k = problem.tokens, problem.batches * problem.n, problem.k
-        if problem.n < 2 * TILE_ROWS or rows * k < 700_000:  # too few tiles to reach the SMs
-            return False
-        if k % 32 and problem.n % 2:  # TMA cannot copy such rows
-            return False
         stages = _stages_on_an_sm(problem, self.configs(problem, target)[0], target)
         even_share = rows * k / (TILE_ROWS * STAGE_K * target.sm_count)
         if tokens > MAX_TOKENS:  # a larger tile would leave most SMs idle
@@ -79,18 +96,42 @@ class NarrowLinear(Narrow, LinearKernel[NarrowConfig]):
             return False  # the ring has a lighter way for one token
         if k <= SHORT_K:
             return stages <= 1.4 * even_share + 2.2 and (tokens > 1 or not is_tiny(problem, target))
-        # The ring's stages are as large, and cost the same when part empty. With very few rows, it
-        # splits K over more SMs.
-        ring_stages = ceil_div(k, MAX_WARPS * WARP_K) * ceil_div(rows, STAGE_ROWS * target.sm_count)
+        # With very few rows, the ring splits K over more SMs.
+        ring_stages = _ring_stages(problem, target)
         return tokens > 1 and stages <= min(0.85 * ring_stages + 2.5, 2 * even_share + 1.5)
 
     def configs(self, problem: Linear, target: Target) -> list[NarrowConfig]:
-        tile = 8 if problem.tokens <= 8 else MAX_TOKENS
+        tile = _layer_tile(problem)
         tiles = _layer_tiles(problem, tile)
         capacities = enumerate(target.cluster_capacity[1 : _stages(problem)], start=2)
         splits = [1, *(count for count, capacity in capacities if tiles <= capacity)]
         configs = [_config(tile, tiles, target, count) for count in splits]
         return sorted(configs, key=lambda config: _stages_on_an_sm(problem, config, target))[:3]
+
+
+class SpreadNarrow(Wgmma, LinearKernel[TileConfig]):
+    name = "wgmma_narrow_spread"
+
+    def suits(self, problem: Linear, target: Target) -> bool:
+        """Against the kernel that "auto" would take otherwise. Costs are in stages of an SM."""
+        if not (0 < problem.tokens <= MAX_TOKENS and _tiles_well(problem)):
+            return False
+        tiles, is_full = _layer_tiles(problem, MAX_TOKENS), problem.tokens > 8
+        even_share = tiles * _stages(problem) / target.sm_count
+        # A tile's owner collects their sums one after another.
+        sharers = min(target.sm_count / tiles, _stages(problem))
+        if (whole := NarrowLinear()).suits(problem, target):
+            stages = _stages_on_an_sm(problem, whole.configs(problem, target)[0], target)
+            return stages >= 1.1 * even_share + 0.4 * sharers + (1 if is_full else 0.5)
+        panels = ceil_div(problem.batches * problem.n, 8 * PANEL_OCTETS * target.sm_count)
+        ring = _ring_stages(problem, target) + 1.5 * (panels + 1)
+        return problem.tokens > 1 and ring >= (0.9 if is_full else 1.35) * even_share + sharers
+
+    def configs(self, problem: Linear, target: Target) -> list[TileConfig]:
+        return [TileConfig(_layer_tile(problem))]
+
+    def launch(self, operands: Layer, config: TileConfig) -> None:
+        launch_layer(self.name, operands, config, wgmma.new_workspace(config, operands.x))
 
 
 def _expert_config(problem: Experts, target: Target, tile_tokens: int) -> NarrowConfig:
@@ -125,4 +166,11 @@ class NarrowRouted(Narrow, RoutedKernel[NarrowConfig]):
         return [_expert_config(problem, target, 8)]
 
 
-KERNELS = (NarrowLinear(), DecodingGemm(NarrowLinear()), NarrowExperts(), NarrowRouted())
+KERNELS = (
+    SpreadNarrow(),
+    DecodingGemm(SpreadNarrow()),
+    NarrowLinear(),
+    DecodingGemm(NarrowLinear()),
+    NarrowExperts(),
+    NarrowRouted(),
+)
