@@ -184,10 +184,12 @@ def test_scratch_is_the_decoded_smaller_operand_and_partial_sums(gemm_gpu):
     gemm_gpu(*operands, out)
     target = target_of(out.device)
     kernel, config = choose(Gemm(4096, 16, 2048, blocked=True), target, gemm_gpu.kernel)
-    sums = workspace_bytes(32, target) if kernel.name.endswith("_spread") else 0
+    sums = workspace_bytes(config.tile_tokens, target) if kernel.name.endswith("_spread") else 0
     if kernel.name == "portable":
-        sums = -(-config.workspace_bytes() // 512) * 512  # as torch's allocator rounds it
+        sums = config.workspace_bytes()
     if kernel.name == "cutlass" and config.splits > 1:
         sums = config.split_bytes(16, 4096)
-    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    # What was asked for: the allocator may hand out a larger block that an earlier test freed.
+    requested = torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"]
+    scratch = requested["peak"] - requested["current"]
     assert scratch <= 16 * 2048 * 2 + sums
