@@ -199,6 +199,8 @@ def test_wgmma_splits_k_only_where_the_grid_is_short():
         (16, 4096, 14336, "wgmma_narrow_spread"),  # clusters of three fill only 96 SMs
         (16, 6144, 4096, "wgmma_narrow"),  # so do pairs, but two stages do not pay for parcels
         (16, 1024, 8192, "wgmma_narrow"),  # an owner would collect from 15 others
+        (16, 8192, 28672, "wgmma_narrow"),  # pairs already fill 128 SMs
+        (16, 28672, 4096, "wgmma_narrow_spread"),
         (16, 18944, 3584, "wgmma_narrow_spread"),
         (8, 18944, 3584, "wgmma_narrow_spread"),
         (8, 4096, 14336, "ring"),
