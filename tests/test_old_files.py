@@ -1,4 +1,4 @@
-"""Files of format version 1 open, and give the values that their writer recorded."""
+"""Files of each format version open, and give the values that their writer recorded."""
 
 import pickle
 import pickletools
@@ -13,16 +13,22 @@ import nvfp4_gemv as nv
 
 FOLDER = FIXTURES / "format-1"
 EXPECTED = load_file(FOLDER / "expected.safetensors")
+FOLDER_2 = FIXTURES / "format-2"
+EXPECTED_2 = load_file(FOLDER_2 / "expected.safetensors")
+
+
+def assert_recorded_logits(model, name, expected=EXPECTED_2):
+    assert distance(logits_of(model, expected["input_ids"]), expected[f"{name}.logits"]) < 0.03
 
 
 @pytest.mark.parametrize("name", ["dense", "mixture"])
-def test_a_checkpoint(name):
-    weights = nv.load_weights(FOLDER / name)
+@pytest.mark.parametrize(("folder", "expected"), [(FOLDER, EXPECTED), (FOLDER_2, EXPECTED_2)])
+def test_a_checkpoint(name, folder, expected):
+    weights = nv.load_weights(folder / name)
     values = {k: v.dequantize() if isinstance(v, nv.NVFP4Tensor) else v for k, v in weights.items()}
-    recorded = {k.partition("/")[2]: v for k, v in EXPECTED.items() if k.startswith(f"{name}/")}
+    recorded = {k.partition("/")[2]: v for k, v in expected.items() if k.startswith(f"{name}/")}
     torch.testing.assert_close(values, recorded, rtol=0, atol=0)
-    logits = logits_of(nv.load_model(FOLDER / name, device="cpu"), EXPECTED["input_ids"])
-    assert distance(logits, EXPECTED[f"{name}.logits"]) < 0.03
+    assert_recorded_logits(nv.load_model(folder / name, device="cpu"), name, expected)
 
 
 def test_a_state_dict():
@@ -57,3 +63,42 @@ def test_the_parts_of_a_pickled_model():
     torch.testing.assert_close(parts["experts"](x, *routing), EXPECTED["experts"])
     with pytest.raises(ValueError, match=r"use nvfp4_gemv\.save_model"):
         parts["save_pretrained"]()
+
+
+def test_a_state_dict_with_an_input_scale():
+    layer = nv.NVFP4Linear.from_linear(torch.nn.Linear(16, 5), activations="nvfp4")
+    layer.load_state_dict(torch.load(FOLDER_2 / "linear.pt", weights_only=True))
+    assert torch.equal(layer.packed.dequantize(), EXPECTED_2["linear.weight"])
+    assert layer.input_scale == 0.002
+    torch.testing.assert_close(layer(EXPECTED_2["x"]), EXPECTED_2["linear.output"])
+
+
+def test_a_whole_models_state_dict():
+    model = nv.load_model(FOLDER / "mixture", device="cpu")
+    model.load_state_dict(torch.load(FOLDER_2 / "mixture_state.pt", weights_only=True))
+    assert_recorded_logits(model, "mixture")
+
+
+def test_tensors_whose_scales_fit_both_layouts():
+    with torch.serialization.safe_globals([nv.NVFP4Tensor]):
+        saved = torch.load(FOLDER_2 / "tensors.pt", weights_only=True)
+    pickled = pickle.loads((FOLDER_2 / "tensor.pickle").read_bytes())
+    spec = _pytree.treespec_loads((FOLDER_2 / "tree_spec.json").read_text())
+    rebuilt = _pytree.tree_unflatten(_pytree.tree_leaves(saved["blocked"]), spec)
+    for layout, tensor in (*saved.items(), ("blocked", pickled), ("blocked", rebuilt)):
+        assert tensor.scale_layout == layout
+        assert torch.equal(tensor.to("cpu").dequantize(), EXPECTED_2["tensor"])
+
+
+@pytest.mark.parametrize("name", ["load_model", "from_pretrained", "quantize_model"])
+def test_a_whole_pickled_model(name):
+    if name != "load_model":
+        pytest.importorskip("peft", "0.22")
+    assert_recorded_logits(torch.load(FOLDER_2 / f"{name}.pt", weights_only=False), name)
+
+
+def test_an_adapter():
+    peft = pytest.importorskip("peft", "0.22")
+    base = nv.load_model(FOLDER_2 / "dense", device="cpu")
+    adapted = peft.PeftModel.from_pretrained(base, FOLDER_2 / "adapter")
+    assert_recorded_logits(adapted, "from_pretrained")
