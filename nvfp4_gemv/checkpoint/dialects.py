@@ -155,7 +155,9 @@ class Checkpoint:
                 raise self.files.error(stored.values, "has a NaN")
             return self._decode_fp8(values, stored.scales, fp8_dtype or self.dtype)
         scales = self._block_scales(stored.scales)
-        weight = NVFP4Tensor(values, scales, self._multiplier(stored.global_scale))
+        weight = NVFP4Tensor(
+            values, scales, self._multiplier(stored.global_scale), scale_layout="linear"
+        )
         self._gaps.see_nvfp4(stored.values, stored.scales, weight)
         return weight
 

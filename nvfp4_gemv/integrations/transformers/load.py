@@ -29,6 +29,7 @@ from .names import Names, lookalikes
 from .save import guard_save_pretrained
 from .settings import empty_model, generation_settings
 from .skeleton import blocks, is_plain_linear, untie_head
+from .spare import remember_source
 
 
 def chosen_device(device: torch.device | str | int | None) -> torch.device:
@@ -110,10 +111,7 @@ def fill_model(
             fuse(model.get_submodule(layer))
         _return_freed_memory()
     loader.require_all_read()
-    unused = [name for name in (*checkpoint.names, *checkpoint.refused) if name not in loader.read]
-    spare = list(filter(loader.names.is_spare, unused))
-    # Plain types, since a pickled model holds them.
-    model.nvfp4_spare = (str(checkpoint.files.path.absolute()), spare)
+    remember_source(model, checkpoint, loader.names, loader.read)
     decode_weights_that_are_read(model, dtype)
     for module in model.modules():
         if isinstance(module, PackedModule):

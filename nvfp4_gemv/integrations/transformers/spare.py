@@ -22,6 +22,16 @@ from .fused_groups import fused_with
 from .names import Names
 
 
+def remember_source(model: Any, checkpoint: Checkpoint, names: Names, read: set[str]) -> None:
+    """`read` has the stored names of the weights that the model took."""
+    unused = [name for name in (*checkpoint.names, *checkpoint.refused) if name not in read]
+    # Plain types, since a pickled model holds them.
+    model.nvfp4_spare = (
+        str(checkpoint.files.path.absolute()),
+        list(filter(names.is_spare, unused)),
+    )
+
+
 def _find_in_source(model: Any, names: Names) -> tuple[str, list[str]]:
     """For a model of transformers' own loader, whose source may be anything or nothing."""
     with suppress(OSError, ValueError):

@@ -98,7 +98,8 @@ class PackedWeight:
                 alternate_rows(tensor)
         self._set(layer, "row_scales", row_scales)
         if self.activations == "nvfp4":
-            self._set(layer, "weight_scale", NVFP4Tensor(codes, scales).to_layout("blocked").scales)
+            stored = NVFP4Tensor(codes, scales, scale_layout="linear")
+            self._set(layer, "weight_scale", stored.to_layout("blocked").scales)
             self._prepare_input_scale(layer, codes)
         if codes.is_cuda:
             torch.cuda.synchronize(codes.device)  # from here on, the weight is static
