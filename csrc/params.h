@@ -1,6 +1,7 @@
 // Problems as kernels see them: pointers, sizes and strides. No torch.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -78,7 +79,7 @@ enum class Activation : uint8_t { kSilu, kGeluTanh, kSquaredRelu };
 // What turns a product's sums [tokens, n, batches] into outputs:
 // out = alpha * row_scales[n] * token_scales[tokens] * sum + bias[n] + beta * out. If `gated`,
 // columns 2i and 2i + 1 of that are a gate and a value, and column i of out is
-// activation(gate) * value.
+// activation(min(gate, clamp)) * min(max(value, -clamp), clamp).
 struct Epilogue {
   OutputMatrix out;
   RowValues row_scales;
@@ -86,12 +87,16 @@ struct Epilogue {
   RowValues bias;
   float alpha = 1.0f;
   float beta = 0.0f;
-  bool gated = false;  // needs an even n, and is_by_row()
+  float clamp = INFINITY;
+  bool gated = false;  // needs an even n, and no beta
   Activation activation = Activation::kSilu;
 
-  // Whether one scale and one bias make all of a weight row's outputs, before any gating.
-  NVFP4_ANYWHERE bool is_by_row() const {
-    return beta == 0 && !token_scales.data && activation != Activation::kSquaredRelu;
+  NVFP4_ANYWHERE bool clamps() const { return clamp < INFINITY; }
+  bool has_activation() const { return gated || activation == Activation::kSquaredRelu; }
+
+  // If not, one scale and one bias make all of a weight row's outputs, before any gating.
+  NVFP4_ANYWHERE bool has_more_than_row_terms() const {
+    return token_scales.data || beta != 0 || clamps() || activation == Activation::kSquaredRelu;
   }
 };
 
@@ -104,20 +109,6 @@ struct LinearParams : Epilogue {
   int64_t k;
   int64_t batches;
   bool static_weight = false;  // no work in flight writes the weight, so it may be loaded early
-
-  LinearParams() = default;
-  LinearParams(DenseMatrix x, Fp4Matrix weight = {}, OutputMatrix out = {}, int64_t tokens = 0,
-               int64_t n = 0, int64_t k = 0, int64_t batches = 0, RowValues row_scales = {},
-               RowValues token_scales = {}, RowValues bias = {}, float alpha = 1.0f,
-               float beta = 0.0f, bool static_weight = false, bool gated = false)
-      : Epilogue{out, row_scales, token_scales, bias, alpha, beta, gated},
-        x(x),
-        weight(weight),
-        tokens(tokens),
-        n(n),
-        k(k),
-        batches(batches),
-        static_weight(static_weight) {}
 };
 
 // Groups travel as kernel parameters, so that a graph can capture them. More take more launches.

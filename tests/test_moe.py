@@ -128,6 +128,23 @@ def test_nvfp4_activations_round_before_both_products(w4a4_experts_backend):
         assert (result - nv.moe(*arguments)).norm() > 0.05 * expected.norm()
 
 
+@pytest.mark.parametrize("activation", ["silu", "relu2"])
+@pytest.mark.parametrize("is_padding", [False, True])
+def test_no_token_spoils_another(w4a4_experts_backend, activation, is_padding):
+    arguments = mixture(w4a4_experts_backend.device, 32, 2, 4, 256, 96, gated=activation == "silu")
+    if is_padding:
+        arguments[3][-1] = -1
+    options = {"activation": activation, "kernel": w4a4_experts_backend.kernel}
+    clean = nv.moe(*arguments, activations="nvfp4", **options)
+    exact = nv.moe(*arguments, **options)
+    assert (clean - exact).norm() < 0.25 * exact.norm()
+    for value in (torch.nan, torch.inf, 1e7):
+        arguments[0][-1, 5] = value
+        result = nv.moe(*arguments, activations="nvfp4", **options)
+        assert torch.equal(result[:-1], clean[:-1])
+        assert bool(result[-1].any()) != is_padding
+
+
 @pytest.mark.gpu
 def test_fp8_activations_reach_both_products():
     arguments = mixture("cuda", 600, 2, 4, 1024, 1024)

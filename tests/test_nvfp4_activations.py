@@ -15,6 +15,8 @@ from support import (
 )
 
 import nvfp4_gemv as nv
+from nvfp4_gemv.core.epilogue import Epilogue
+from nvfp4_gemv.core.operands import Layer
 from nvfp4_gemv.core.token_rounding import packed_tokens, rounded_tokens
 from nvfp4_gemv.testing.reference import (
     exact_experts,
@@ -31,6 +33,14 @@ def scale_on(device, value=0.002):
     return torch.tensor(value, device=device)
 
 
+def rounded_singly(x, scale=None):
+    return torch.stack([exactly_rounded(token, scale) for token in x])
+
+
+def as_layer(x, scale):
+    return Layer(x.cuda(), None, Epilogue(None, token_scales=scale and scale_on("cuda", scale)))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("blocked", [False, True])
 def test_matches_float64(w4a4_backend, blocked, dtype):
@@ -40,7 +50,7 @@ def test_matches_float64(w4a4_backend, blocked, dtype):
             x, bias = (random_values(shape, dtype, device) for shape in ((tokens, k), (n,)))
             weight = random_weight((n, k), device, per_row=True)
             given = blocked_with_nans(weight) if blocked else weight
-            expected = exact_linear(exactly_rounded(x, scale), weight, bias)
+            expected = exact_linear(rounded_singly(x, scale), weight, bias)
             assert_accurate(w4a4_backend(shifted(x, 1), given, bias, input_scale=scale), expected)
             gated = w4a4_backend(x, given, bias, input_scale=scale, gated=True)
             assert_accurate(gated, expected.gated())
@@ -84,6 +94,53 @@ def test_each_form_of_global_scale_beside_input_scales(w4a4_experts_backend, sha
     assert_accurate(result, exact_experts(exactly_rounded(x, 0.002), weight, offsets))
 
 
+SPOILERS = [torch.nan, torch.inf, 1e7]
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("tokens", [2, 32, 300])
+def test_no_token_spoils_another(w4a4_backend, tokens, gated):
+    if not w4a4_backend.takes(512, tokens, 136):
+        pytest.skip("too many tokens for this kernel")
+    x = random_values((tokens, 512), torch.bfloat16, w4a4_backend.device)
+    weight = random_weight((136, 512), x.device).to_layout("blocked")
+    clean = w4a4_backend(x, weight, gated=gated)
+    for value in SPOILERS:
+        x[-1, 77] = value
+        result = w4a4_backend(x, weight, gated=gated)
+        assert torch.equal(result[:-1], clean[:-1])
+        assert bool(result[-1].isfinite().all()) == (value == 1e7)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_each_of_the_experts_tokens_has_its_own_scale(w4a4_experts_backend, gated):
+    x, weight, offsets = experts_layer(w4a4_experts_backend.device, (1, 0, 131, 8), 136, 576)
+    x *= 10.0 ** (torch.arange(len(x), device=x.device)[:, None] % 7 - 4)
+    expected = exact_experts(rounded_singly(x), weight, offsets)
+    clean = w4a4_experts_backend(x, weight, offsets, gated=gated)
+    assert_accurate(clean, expected.gated() if gated else expected)
+    for value in SPOILERS:
+        x[0, 3] = x[-1, 3] = value  # the last is past the offsets
+        assert torch.equal(w4a4_experts_backend(x, weight, offsets, gated=gated)[1:], clean[1:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "shape", [(1, 16), (300, 48), (70, 528), (9, 1040), (3, 4096), (2, 40_016), (3000, 4112)]
+)
+def test_fitted_tokens_have_the_bytes_of_each_alone(dtype, shape):
+    x = random_values(shape, dtype, "cpu")
+    x[0], x[-1, -1] = 0, -77.7
+    fitted = torch.stack([nv.quantize(token).global_scale for token in x])
+    expected = nv.quantize(x, fitted[:, None])
+    codes, scales, epilogue = packed_tokens(as_layer(x, None))
+    assert torch.equal(epilogue.token_scales.cpu(), fitted)
+    assert torch.equal(codes.cpu(), expected.data.view(torch.uint8))
+    linear = nv.from_blocked(scales.cpu(), *expected.scales.shape)
+    assert torch.equal(linear, expected.scales.view(torch.uint8))
+
+
 def test_a_graph_follows_the_tokens_and_offsets(w4a4_experts_gpu):
     x, weight, offsets = experts_layer("cuda", (100, 40, 0), 200, 256)
     blocked = weight.to_layout("blocked")
@@ -92,7 +149,7 @@ def test_a_graph_follows_the_tokens_and_offsets(w4a4_experts_gpu):
         offsets.copy_(torch.tensor(ends))
         x *= 1.5
         graph.replay()
-        assert_accurate(result, exact_experts(exactly_rounded(x), weight, offsets))
+        assert_accurate(result, exact_experts(rounded_singly(x), weight, offsets))
 
 
 def test_same_bits_and_late_tokens(w4a4_gpu):
@@ -103,17 +160,17 @@ def test_same_bits_and_late_tokens(w4a4_gpu):
     x, blocked = torch.zeros_like(final), weight.to_layout("blocked")
     w4a4_gpu(x, blocked)
     copy_late(x, final)
-    assert_accurate(w4a4_gpu(x, blocked), exact_linear(exactly_rounded(final), weight))
+    assert_accurate(w4a4_gpu(x, blocked), exact_linear(rounded_singly(final), weight))
     assert_same_bits_over_runs(lambda: w4a4_gpu(x, blocked), runs=200)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [17, 300])
-def test_blackwell_takes_two_launches(tokens):
+@pytest.mark.parametrize(("tokens", "scale"), [(17, 0.002), (300, 0.002), (300, None)])
+def test_blackwell_takes_two_launches(tokens, scale):
     if "cutlass" not in nv.kernels("linear_nvfp4", "cuda"):
         pytest.skip("no FP4 tensor cores")
     x, bias = (random_values(s, torch.bfloat16, "cuda") for s in ((tokens, 2048), (256,)))
-    weight, scale = random_weight((256, 2048), "cuda", per_row=True), scale_on("cuda")
+    weight, scale = random_weight((256, 2048), "cuda", per_row=True), scale and scale_on("cuda")
     weight, options = weight.to_layout("blocked"), {"activations": "nvfp4", "input_scale": scale}
     first, second = launched_kernels(lambda: nv.linear(x, weight, bias, gated=True, **options))
     assert "tokens_kernel" in first
@@ -131,10 +188,10 @@ def test_the_quantisers_bytes_are_the_cpus(dtype, scale):
     ties = torch.cat([ties, torch.full((16, 13), 6.0)], dim=1).flatten().to(dtype)
     x = torch.cat([every, shuffled, ties, random_values((4192,), dtype, "cpu")]).view(-1, 160)
     expected = nv.quantize(x, scale)
-    codes, scales = packed_tokens(x.cuda(), scale_on("cuda", scale), None)
+    codes, scales, _ = packed_tokens(as_layer(x, scale))
     assert torch.equal(codes.cpu(), expected.data.view(torch.uint8))
     assert torch.equal(nv.from_blocked(scales.cpu(), len(x), 10), expected.scales.view(torch.uint8))
-    values, _ = rounded_tokens(x.cuda(), scale_on("cuda", scale), None, None)
+    values, _ = rounded_tokens(as_layer(x, scale))
     assert torch.equal(
         values.cpu(), nv.NVFP4Tensor(expected.data, expected.scales).dequantize(dtype)
     )

@@ -1,5 +1,5 @@
 // The operators that launch registered kernels (common/registry.h). Tensors are batch last.
-#include "api/tensors.h"
+#include "api/epilogue.h"
 #include "common/registry.h"
 #include "sm90a/linear_wgmma.h"
 
@@ -39,64 +39,45 @@ void launch_gemv(int64_t kernel, Tensor a, Tensor b, Tensor sfa, Tensor sfb, Ten
   launch(kernel, product_params(a, b, sfa, sfb, out, alpha_tensor, alpha), a);
 }
 
-void set_epilogue(LinearParams& p, const Tensor& out, double alpha, const MaybeTensor& row_scales,
-                  const MaybeTensor& token_scales, const MaybeTensor& bias, double beta,
-                  int64_t activation) {
-  p.alpha = float(alpha);
-  p.row_scales = api::row_scales(row_scales, p.n, p.batches, out);
-  p.token_scales = api::row_scales(token_scales, p.tokens, p.batches, out);
-  p.bias = row_values(bias, p.n, p.batches, out);
-  p.beta = float(beta);
-  p.activation = Activation(activation);
-  require(!p.gated || beta == 0, "a gated product has no beta");
-}
-
-// From `out` on, the arguments of these three are the fields of Python's Epilogue. Experts have
-// `offsets`.
+// Experts have `offsets`.
 void launch_linear(int64_t kernel, Tensor x, Tensor codes, Tensor scales, bool static_weight,
-                   MaybeTensor offsets, MaybeTensor workspace, Tensor out, double alpha,
-                   MaybeTensor row_scales, MaybeTensor token_scales, MaybeTensor bias, double beta,
-                   bool gated, int64_t activation) {
-  LinearParams p = linear_params(x, codes, scales, out, gated, offsets.has_value());
-  set_epilogue(p, out, alpha, row_scales, token_scales, bias, beta, activation);
+                   MaybeTensor offsets, MaybeTensor workspace, EpilogueArguments e) {
+  LinearParams p = e.added_to(linear_params(x, codes, scales, e.out, e.gated, offsets.has_value()));
   p.static_weight = static_weight;
   if (!offsets) return launch(kernel, p, x, workspace);
   launch(kernel, ExpertParams{p, int32s(*offsets, p.batches, x)}, x, workspace);
 }
 
 void launch_packed(int64_t kernel, Tensor x_codes, Tensor x_scales, Tensor codes, Tensor scales,
-                   MaybeTensor offsets, MaybeTensor workspace, Tensor out, double alpha,
-                   MaybeTensor row_scales, MaybeTensor token_scales, MaybeTensor bias, double beta,
-                   bool gated, int64_t activation) {
-  PackedParams p = packed_params(x_codes, x_scales, codes, scales, out, gated, offsets.has_value());
-  set_epilogue(p, out, alpha, row_scales, token_scales, bias, beta, activation);
+                   MaybeTensor offsets, MaybeTensor workspace, EpilogueArguments e) {
+  PackedParams p = e.added_to(
+      packed_params(x_codes, x_scales, codes, scales, e.out, e.gated, offsets.has_value()));
   if (p.token_scales.row_stride == 0) std::swap(p.token_scales, p.input_scales);
-  if (!offsets) return launch(kernel, p, out, workspace);
-  launch(kernel, PackedExpertParams{p, int32s(*offsets, p.batches, out)}, out, workspace);
+  if (!offsets) return launch(kernel, p, codes, workspace);
+  launch(kernel, PackedExpertParams{p, int32s(*offsets, p.batches, codes)}, codes, workspace);
 }
 
 void launch_routed(int64_t kernel, Tensor x, Tensor codes, Tensor scales, Tensor ids,
-                   Tensor offsets, Tensor places, Tensor out, double alpha, MaybeTensor row_scales,
-                   MaybeTensor token_scales, MaybeTensor bias, double beta, bool gated,
-                   int64_t activation) {
+                   Tensor offsets, Tensor places, EpilogueArguments e) {
   const Routing pairs = routing(ids, offsets, places, x);
-  LinearParams p = linear_params(x, codes, scales, out, gated, true, pairs.top_k);
-  set_epilogue(p, out, alpha, row_scales, token_scales, bias, beta, activation);
+  const LinearParams p =
+      e.added_to(linear_params(x, codes, scales, e.out, e.gated, true, pairs.top_k));
   require(offsets.numel() == p.batches, "expected an offset for each expert");
   launch(kernel, RoutedParams{p, pairs}, x);
 }
 
+// The second product's epilogue comes before its experts are added up, so it has few terms.
 void launch_mixture(int64_t kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes,
-                    Tensor up_scales, MaybeTensor up_row_scales, Tensor down_codes,
-                    Tensor down_scales, MaybeTensor down_row_scales, Tensor hidden, Tensor out,
-                    bool gated, int64_t activation) {
+                    Tensor up_scales, Tensor down_codes, Tensor down_scales, Tensor out,
+                    MaybeTensor down_row_scales, MaybeTensor down_bias, EpilogueArguments e) {
   MixtureParams p{};
   p.routing = routing_ids(ids, x);
-  p.first = linear_params(x, up_codes, up_scales, hidden, gated, true, p.routing.top_k);
-  set_epilogue(p.first, hidden, 1, up_row_scales, {}, {}, 0, activation);
-  p.second = linear_params(torch::stable::narrow(hidden, 0, 0, x.size(0)), down_codes, down_scales,
+  p.first =
+      e.added_to(linear_params(x, up_codes, up_scales, e.out, e.gated, true, p.routing.top_k));
+  p.second = linear_params(torch::stable::narrow(e.out, 0, 0, x.size(0)), down_codes, down_scales,
                            out, false, true);
-  set_epilogue(p.second, out, 1, down_row_scales, {}, {}, 0, 0);
+  p.second.row_scales = row_scales(down_row_scales, p.second.n, p.second.batches, x);
+  p.second.bias = row_values(down_bias, p.second.n, p.second.batches, x);
   require_same_device(x, weights);
   require(p.first.batches == p.second.batches && p.first.x.type == p.second.x.type &&
               compact_bytes(weights) == ids.numel() * int64_t(weights.element_size()),
@@ -151,26 +132,25 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def(
       "launch_gemv(int kernel, Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor(a!) out, "
       "Tensor? alpha_tensor, float alpha) -> ()");
-#define NVFP4_EPILOGUE                                                                    \
-  "Tensor(a!) out, float alpha, Tensor? row_scales, Tensor? token_scales, Tensor? bias, " \
-  "float beta, bool gated, int activation) -> ()"
 #define NVFP4_GROUPS                                                                               \
   "Tensor[] codes, Tensor[] scales, Tensor(a!)[] out, Tensor[] alpha_tensors, int[] alpha_slots, " \
   "float[] alphas, float beta, Tensor(b!)? workspace) -> ()"
-  m.def(
+  const auto define_with_epilogue = [&](std::string start) {
+    m.def((start + EpilogueArguments::kSchema + ") -> ()").c_str());
+  };
+  define_with_epilogue(
       "launch_linear(int kernel, Tensor x, Tensor codes, Tensor scales, bool static_weight, "
-      "Tensor? offsets, Tensor(b!)? workspace, " NVFP4_EPILOGUE);
-  m.def(
+      "Tensor? offsets, Tensor(b!)? workspace, ");
+  define_with_epilogue(
       "launch_packed(int kernel, Tensor x_codes, Tensor x_scales, Tensor codes, Tensor scales, "
-      "Tensor? offsets, Tensor(b!)? workspace, " NVFP4_EPILOGUE);
-  m.def(
+      "Tensor? offsets, Tensor(b!)? workspace, ");
+  define_with_epilogue(
       "launch_routed(int kernel, Tensor x, Tensor codes, Tensor scales, Tensor ids, "
-      "Tensor(b!) offsets, Tensor(c!) places, " NVFP4_EPILOGUE);
-  m.def(
+      "Tensor(b!) offsets, Tensor(c!) places, ");
+  define_with_epilogue(
       "launch_mixture(int kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes, "
-      "Tensor up_scales, Tensor? up_row_scales, Tensor down_codes, Tensor down_scales, "
-      "Tensor? down_row_scales, Tensor(b!) hidden, Tensor(a!) out, bool gated, int activation) -> "
-      "()");
+      "Tensor up_scales, Tensor down_codes, Tensor down_scales, Tensor(b!) down_out, "
+      "Tensor? down_row_scales, Tensor? down_bias, ");
   m.def("launch_groups(int kernel, Tensor[] x, " NVFP4_GROUPS);
   m.def("launch_packed_groups(int kernel, Tensor[] x_codes, Tensor[] x_scales, " NVFP4_GROUPS);
   m.def("cluster_capacity(int device, int size) -> int");
@@ -178,10 +158,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
   m.impl("launch_gemv", TORCH_BOX(&launch_gemv));
-  m.impl("launch_linear", TORCH_BOX(&launch_linear));
-  m.impl("launch_packed", TORCH_BOX(&launch_packed));
-  m.impl("launch_routed", TORCH_BOX(&launch_routed));
-  m.impl("launch_mixture", TORCH_BOX(&launch_mixture));
+  m.impl("launch_linear", boxed<launch_linear>);
+  m.impl("launch_packed", boxed<launch_packed>);
+  m.impl("launch_routed", boxed<launch_routed>);
+  m.impl("launch_mixture", boxed<launch_mixture>);
   m.impl("launch_groups", TORCH_BOX(&launch_groups));
   m.impl("launch_packed_groups", TORCH_BOX(&launch_packed_groups));
 }

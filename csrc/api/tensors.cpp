@@ -182,14 +182,10 @@ static LinearParams layer_params(MatrixView& tokens, int64_t k, const Tensor& co
               result.rows == tokens.rows && result.columns << gated == weight.rows &&
               result.batches == weight.batches && out.element_size() == 2,
           "the shapes of x, the weight and out do not match");
-  LinearParams params{DenseMatrix{},
-                      fp4_matrix(codes, weight, scales),
-                      {out.mutable_data_ptr(), float_type(out), result.row_stride,
-                       result.column_stride, result.batch_stride},
-                      tokens.rows,
-                      weight.rows,
-                      k,
-                      weight.batches};
+  LinearParams params{
+      {}, {}, fp4_matrix(codes, weight, scales), tokens.rows, weight.rows, k, weight.batches};
+  params.out = {out.mutable_data_ptr(), float_type(out), result.row_stride, result.column_stride,
+                result.batch_stride};
   params.gated = gated;
   return params;
 }

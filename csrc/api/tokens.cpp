@@ -13,18 +13,21 @@ Tokens tokens_of(const Tensor& x) {
   return {dense_matrix(x, view), view.rows, view.columns};
 }
 
-ScaledTokens scaled_tokens(const Tensor& x, const Tensor& scales, const MaybeTensor& offsets) {
-  const int experts = offsets ? offsets->numel() : 1;
-  return {tokens_of(x), row_scales(scales, 1, experts, x),
-          offsets ? int32s(*offsets, experts, x) : nullptr, experts};
-}
-
 template <class T = void>
 T* room_of(const Tensor& out, int64_t bytes, const Tensor& beside) {
   require_same_device(out, beside);
   require(compact_bytes(out) == bytes && aligned_to(16, out.const_data_ptr()),
           "an output has the wrong size, or is not aligned to 16 bytes");
   return static_cast<T*>(out.mutable_data_ptr());
+}
+
+// With `fit`, `scales` is written, with one for each token.
+ScaledTokens scaled_tokens(const Tensor& x, const Tensor& scales, bool fit,
+                           const MaybeTensor& offsets) {
+  const int experts = offsets ? offsets->numel() : 1;
+  return {tokens_of(x), fit ? RowValues{} : row_scales(scales, 1, experts, x),
+          fit ? room_of<float>(scales, 4 * x.size(0), x) : nullptr,
+          offsets ? int32s(*offsets, experts, x) : nullptr, experts};
 }
 
 Tensor fit(Tensor x, double top) {
@@ -41,20 +44,20 @@ Tensor fit(Tensor x, double top) {
   return scale;
 }
 
-void round(Tensor x, Tensor scales, MaybeTensor offsets, Tensor values, MaybeTensor factors,
-           MaybeTensor products) {
+void round(Tensor x, Tensor scales, bool fit, MaybeTensor offsets, Tensor values,
+           MaybeTensor factors, MaybeTensor products) {
   ScaleProducts wanted{};
   if (products) {
     const int64_t count = products->numel();
     wanted = {row_scales(factors, count, 1, x), room_of<float>(*products, 4 * count, x), count};
   }
   const LaunchScope scope(x);
-  round_tokens(scaled_tokens(x, scales, offsets), room_of(values, 2 * x.numel(), x), wanted,
+  round_tokens(scaled_tokens(x, scales, fit, offsets), room_of(values, 2 * x.numel(), x), wanted,
                scope.stream());
 }
 
-void pack(Tensor x, Tensor scales, MaybeTensor offsets, Tensor codes, Tensor blocked) {
-  const ScaledTokens tokens = scaled_tokens(x, scales, offsets);
+void pack(Tensor x, Tensor scales, bool fit, MaybeTensor offsets, Tensor codes, Tensor blocked) {
+  const ScaledTokens tokens = scaled_tokens(x, scales, fit, offsets);
   const int64_t bands = ceil_div(tokens.count, 128) + (offsets ? tokens.experts : 0);
   const LaunchScope scope(x);
   pack_tokens(tokens, room_of<uint8_t>(codes, x.numel() / 2, x),
@@ -84,10 +87,10 @@ void add_up(Tensor rows, Tensor places, Tensor weights, Tensor out) {
 STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def("fit_global_scale(Tensor x, float top) -> Tensor");
   m.def(
-      "round_tokens(Tensor x, Tensor scales, Tensor? offsets, Tensor(a!) values, "
+      "round_tokens(Tensor x, Tensor(c!) scales, bool fit, Tensor? offsets, Tensor(a!) values, "
       "Tensor? row_scales, Tensor(b!)? products) -> ()");
   m.def(
-      "pack_tokens(Tensor x, Tensor scales, Tensor? offsets, Tensor(a!) codes, "
+      "pack_tokens(Tensor x, Tensor(c!) scales, bool fit, Tensor? offsets, Tensor(a!) codes, "
       "Tensor(b!) blocked) -> ()");
   m.def(
       "sort_tokens(Tensor x, Tensor ids, Tensor(a!) offsets, Tensor(b!) places, "

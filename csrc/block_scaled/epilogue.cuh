@@ -10,7 +10,7 @@
 
 #include "common/addressing.cuh"
 #include "common/decode.cuh"
-#include "common/epilogue.cuh"
+#include "common/fragment.cuh"
 
 namespace nvfp4::block_scaled {
 
@@ -98,15 +98,8 @@ __device__ inline float mended(const PackedParams& p, int batch, int token, int 
   return is_suspect ? sum_by_plain_loads(p, batch, token, row) : sum;
 }
 
-// Out of line, since it is rare and would stand once for every sum.
-static __device__ __noinline__ void store_singly(const PackedParams& p, RowEpilogue factors,
-                                                 int batch, int token, int row, float sum) {
-  if (token < p.tokens && row < p.n) factors.store(p, batch, token, row, sum);
-}
-
-__device__ inline RowEpilogue factors_of(const PackedParams& p, int batch, int row) {
-  return RowEpilogue::finish(p, RowEpilogue::load(p, batch, row),
-                             read_scale(p.input_scales, batch, 0));
+__device__ inline RowTerms terms_of(const PackedParams& p, int batch, int row) {
+  return RowTerms::finish(p, RowTerms::load(p, batch, row), read_scale(p.input_scales, batch, 0));
 }
 
 }  // namespace nvfp4::block_scaled

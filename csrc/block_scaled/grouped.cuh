@@ -88,7 +88,7 @@ __device__ inline PackedParams one_batch(PackedParams p, int batch) {
   advance_values(p.token_scales);
   advance_values(p.input_scales);
   advance_values(p.bias);
-  p.out.data = static_cast<uint16_t*>(p.out.data) + batch * p.out.batch_stride;
+  p.out.data = address_of(p.out, batch, 0, 0);
   p.batches = 1;
   return p;
 }
@@ -117,7 +117,8 @@ __global__ void set_up_experts_kernel(const __grid_constant__ PackedExpertParams
   p.tokens = table.begin_of(expert + 1) - first;
   p.packed_x.codes += first * p.packed_x.row_stride;
   p.packed_x.scales += first_band_of(expert, first) * p.packed_x.scale_row_stride;
-  p.out.data = static_cast<uint16_t*>(p.out.data) + first * p.out.row_stride;
+  p.out.data = address_of(p.out, 0, first, 0);
+  if (p.token_scales.data) p.token_scales.data = row_value_at(p.token_scales, 0, first);
   entries.fill(expert, p);
 }
 

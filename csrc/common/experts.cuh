@@ -4,8 +4,8 @@
 // numbered in order. An expert with no tokens has no piece, so its weight is never read.
 #pragma once
 
-#include "common/epilogue.cuh"
 #include "common/error.h"
+#include "common/fragment.cuh"
 #include "common/math.h"
 
 namespace nvfp4 {
@@ -15,6 +15,7 @@ inline void check_experts(const ExpertParams& params) {
   require(p.batches >= 1 && p.batches <= kMaxExperts && p.tokens <= 1 << 30 &&
               p.x.batch_stride == 0 && p.out.batch_stride == 0,
           "expected 1 to 1,024 experts, and one x and out of at most 2^30 rows");
+  check_terms(p, Terms::kOfExperts);
 }
 
 // The most pieces that any offsets can give.

@@ -69,6 +69,16 @@ __device__ inline uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
   return result;
 }
 
+__device__ inline float max_keeping_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ inline float min_keeping_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 __device__ inline int dp4a_unsigned_signed(uint32_t a, uint32_t b, int sum) {
   asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   return sum;

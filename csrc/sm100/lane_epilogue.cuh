@@ -9,6 +9,12 @@
 
 namespace nvfp4::sm100 {
 
+struct LaneLayout {
+  static constexpr int kRows = 1, kRowStep = 1, kGateLanes = 1;
+  static constexpr int token(int i) { return i; }
+  static constexpr int index(int i, int) { return i; }
+};
+
 template <class Products>
 class LaneEpilogue : public block_scaled::EpilogueBase<Products> {
   using Base = block_scaled::EpilogueBase<Products>;
@@ -32,7 +38,7 @@ class LaneEpilogue : public block_scaled::EpilogueBase<Products> {
     const int l = cute::get<3>(place), batch = this->products.batch_of(l);
     const int row = cute::get<0>(place) * ThreadCount + threadIdx.x % ThreadCount;
     const PackedParams& p = this->products.params_of(l);
-    const RowEpilogue factors = block_scaled::factors_of(p, batch, row);
+    const RowTerms terms = block_scaled::terms_of(p, batch, row);
     const uint32_t lanes = accumulators.data().get() + ((threadIdx.x % ThreadCount & ~31) << 16);
     // The next tile may start once the overlap is read. The first accumulator has it at its end.
     const bool backwards = kOverlaps && state.phase() == 0;
@@ -50,7 +56,7 @@ class LaneEpilogue : public block_scaled::EpilogueBase<Products> {
         if (splits > 1 && !SplitSums(p, splits, this->products.workspace).add(l, token, row, sums))
           continue;
       }
-      store(p, factors, batch, token, row, sums);
+      store(p, terms, batch, token, row, sums);
     }
     ++state;
     return cute::make_tuple(state);
@@ -66,8 +72,8 @@ class LaneEpilogue : public block_scaled::EpilogueBase<Products> {
     memcpy(sums, bits, sizeof(sums));
   }
 
-  __device__ static void store(const PackedParams& p, const RowEpilogue& factors, int batch,
-                               int token, int row, Sums& sums) {
+  __device__ static void store(const PackedParams& p, const RowTerms& terms, int batch, int token,
+                               int row, Sums& sums) {
     if (p.k % 64 != 0) {
 #pragma unroll
       for (int i = 0; i < kPassTokens; ++i)
@@ -76,20 +82,8 @@ class LaneEpilogue : public block_scaled::EpilogueBase<Products> {
     }
     // A copy, which the stores cannot change.
     const Epilogue epilogue = p;
-    const Outputs out(epilogue, batch, token, row);
-    const int wanted = row < p.n ? p.tokens - token : 0;
-    if (epilogue.gated) {
-#pragma unroll
-      for (int i = 0; i < kPassTokens; ++i)
-        out.store_gated<1>(i, 0, factors.apply(sums[i]), i < wanted);
-    } else if (epilogue.is_by_row()) {
-#pragma unroll
-      for (int i = 0; i < kPassTokens; ++i) out.store(i, 0, factors.apply(sums[i]), i < wanted);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kPassTokens; ++i)
-        block_scaled::store_singly(p, factors, batch, token + i, row, sums[i]);
-    }
+    const Corner corner{batch, token, row, int(p.n) - row, int(p.tokens) - token};
+    Fragment<LaneLayout, kPassTokens>(epilogue, corner, sums).store(terms);
     __syncwarp();
   }
 };

@@ -11,6 +11,12 @@ namespace nvfp4::sm120 {
 
 using TileShape = cute::Shape<cute::_128, cute::_128, cute::_128>;
 
+// A pair of rows, for the four tokens that a thread has.
+struct PairLayout : MmaLayout {
+  static constexpr int token(int i) { return i / 2 * 64 + i % 2 * 8; }
+  static constexpr int index(int i, int r) { return 2 * i + r; }
+};
+
 template <class Products>
 class PairEpilogue : public block_scaled::EpilogueBase<Products> {
  public:
@@ -21,58 +27,42 @@ class PairEpilogue : public block_scaled::EpilogueBase<Products> {
   template <class Shape, class Place, class Sums, class Mma, class Residue>
   __device__ void operator()(Shape, TileShape, Place place, Sums& sums, Mma mma, Residue,
                              int thread, char*) const {
-    constexpr int kTokens = 2 * decltype(cute::size<1>(sums))::value;
     constexpr int kPairs = decltype(cute::size<2>(sums))::value;
     const int l = cute::get<3>(place), batch = this->products.batch_of(l);
     const PackedParams& p = this->products.params_of(l);
     const auto where = mma.get_slice(thread).partition_C(
         cute::make_identity_tensor(cute::take<0, 2>(TileShape{})));
-    const int first_token = cute::get<0>(place) * 128, first_row = cute::get<1>(place) * 128;
-    const auto row_of = [&](int pair) { return first_row + int(cute::get<1>(where(0, 0, pair))); };
-    const auto for_each_pair = [&](auto body) {
-#pragma unroll
-      for (int pair = 0; pair < kPairs; ++pair) {
-#pragma unroll
-        for (int i = 0; i < kTokens; ++i) {
-          const int token = first_token + int(cute::get<0>(where(i % 2 * 2, i / 2, 0)));
-          body(pair, token, row_of(pair), sums(i % 2 * 2, i / 2, pair),
-               sums(i % 2 * 2 + 1, i / 2, pair));
-        }
-      }
+    using TokenStep = decltype(cute::basis_value(cute::stride<1>(where.layout())));
+    static_assert(decltype(cute::size<1>(sums))::value == 2 &&
+                  std::decay_t<TokenStep>::value == PairLayout::token(2));
+    const int token = cute::get<0>(place) * 128 + int(cute::get<0>(where(0, 0, 0)));
+    const auto row_of = [&](int pair) {
+      return cute::get<1>(place) * 128 + int(cute::get<1>(where(0, 0, pair)));
     };
 
-    RowEpilogue factors[kPairs][2];
+    RowTerms terms[kPairs][2];
+    float own[kPairs][8];
 #pragma unroll
     for (int i = 0; i < 2 * kPairs; ++i)
-      factors[i / 2][i % 2] = block_scaled::factors_of(p, batch, row_of(i / 2) + i % 2);
+      terms[i / 2][i % 2] = block_scaled::terms_of(p, batch, row_of(i / 2) + i % 2);
+#pragma unroll
+    for (int i = 0; i < 8 * kPairs; ++i) own[i / 8][i % 8] = sums(i % 4, i / 4 % 2, i / 8);
     if (p.k % 64 != 0) {
-      for_each_pair([&](int, int token, int row, float& first, float& second) {
-        first = block_scaled::mended(p, batch, token, row, first);
-        second = block_scaled::mended(p, batch, token, row + 1, second);
-      });
+#pragma unroll
+      for (int i = 0; i < 8 * kPairs; ++i) {
+        own[i / 8][i % 8] = block_scaled::mended(p, batch, token + PairLayout::token(i % 8 / 2),
+                                                 row_of(i / 8) + i % 2, own[i / 8][i % 8]);
+      }
     }
     // Copies, which the stores cannot change.
     const Epilogue epilogue = p;
     const int tokens = p.tokens, n = p.n;
-    if (epilogue.gated) {
-      for_each_pair([&](int pair, int token, int row, float gate, float value) {
-        Outputs(epilogue, batch, token, row)
-            .store_gated(0, 0, factors[pair][0].apply(gate), factors[pair][1].apply(value),
-                         token < tokens && row < n);
-      });
-    } else if (has_pairs_of_rows(p)) {
-      const OutputMatrix& out = epilogue.out;
-      for_each_pair([&](int pair, int token, int row, float first, float second) {
-        const uint32_t bits =
-            round_pair(out.type, factors[pair][0].apply(first), factors[pair][1].apply(second));
-        if (token < tokens && row < n)
-          static_cast<uint32_t*>(out.data)[output_index(out, batch, token, row) / 2] = bits;
-      });
-    } else {
-      for_each_pair([&](int pair, int token, int row, float first, float second) {
-        block_scaled::store_singly(p, factors[pair][0], batch, token, row, first);
-        block_scaled::store_singly(p, factors[pair][1], batch, token, row + 1, second);
-      });
+    const Pairs pairs = pairs_of(p);
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const Corner corner{batch, token, row_of(pair), n - row_of(pair), tokens - token};
+      Fragment<PairLayout, 8>(epilogue, corner, own[pair])
+          .store(terms[pair][0], terms[pair][1], pairs);
     }
     __syncwarp();
   }

@@ -7,10 +7,10 @@
 
 #include "common/addressing.cuh"
 #include "common/decode.cuh"
-#include "common/epilogue.cuh"
 #include "common/half_decode.cuh"
 #include "common/math.h"
 #include "common/shuffled_tokens.cuh"
+#include "common/values.cuh"
 #include "sm80/convert.h"
 
 namespace nvfp4::sm80 {

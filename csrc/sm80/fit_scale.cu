@@ -2,8 +2,9 @@
 // each, for a second launch of one CTA. That CTA alone takes a small tensor.
 #include <algorithm>
 
-#include "common/epilogue.cuh"
 #include "common/launch.cuh"
+#include "common/values.cuh"
+#include "sm80/quantize_block.cuh"
 #include "sm80/tokens.h"
 
 namespace nvfp4 {
@@ -12,7 +13,6 @@ namespace {
 constexpr int kThreads = 1024;
 constexpr int kLoads = 4;
 
-// As integers, magnitudes keep their order, and a NaN is the largest.
 __global__ void __launch_bounds__(kThreads)
     fit_scale_kernel(const uint4* x, FloatType type, int64_t pieces, float top, float* out) {
   const bool is_wide = type == FloatType::kFloat32;
@@ -28,15 +28,11 @@ __global__ void __launch_bounds__(kThreads)
       if (at + i * step < pieces) load_once(words[i], x + at + i * step);
     }
 #pragma unroll
-    for (int i = 0; i < 4 * kLoads; ++i) {
-      const uint32_t word = words[i / 4][i % 4];
-      most = is_wide ? max(most, word & 0x7FFFFFFF) : __vmaxu2(most, word & 0x7FFF7FFF);
-    }
+    for (int i = 0; i < 4 * kLoads; ++i)
+      most = larger_magnitudes(most, words[i / 4][i % 4], is_wide);
   }
   const float largest = float_of(max_in_cta(is_wide ? most : max(most >> 16, most & 0xFFFF)), type);
-  if (threadIdx.x > 0) return;
-  const float scale = __fdiv_rn(largest, top);
-  out[blockIdx.x] = gridDim.x > 1 ? largest : scale == 0 ? 1 : scale;
+  if (threadIdx.x == 0) out[blockIdx.x] = gridDim.x > 1 ? largest : scale_that_fits(largest, top);
 }
 
 }  // namespace

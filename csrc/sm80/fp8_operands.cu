@@ -8,9 +8,9 @@
 #include <climits>
 
 #include "common/addressing.cuh"
-#include "common/epilogue.cuh"
 #include "common/fp8.cuh"
 #include "common/launch.cuh"
+#include "common/values.cuh"
 
 namespace nvfp4 {
 namespace {

@@ -13,9 +13,9 @@
 
 #include "common/addressing.cuh"
 #include "common/block_dot.cuh"
-#include "common/epilogue.cuh"
 #include "common/launch.cuh"
 #include "common/math.h"
+#include "common/values.cuh"
 
 namespace nvfp4 {
 namespace {

@@ -6,7 +6,7 @@
 //
 // An SM holds two or three of the widest CTAs. With three, registers spill, which costs a tenth at
 // one token; but more loads are in flight, which wins once there are many rounds of CTAs.
-#include "common/epilogue.cuh"
+#include "common/fragment.cuh"
 #include "common/launch.cuh"
 #include "sm80/token_chunk.cuh"
 
@@ -31,6 +31,11 @@ __device__ void fetch_scales(float2& to, const RowValues& scales, unsigned exper
   copy_async<4>(&to.y, own + scales.row_stride, true);
 }
 
+// Of the lane's row r.
+__device__ float bias_of(const RowValues& bias, int expert, int r) {
+  return bias.data ? read_value(bias, expert, lane_row() + r) : 0;
+}
+
 template <FloatType kType, int kWidestCtas>
 __global__ void __launch_bounds__(32 * kMaxWarps, kWidestCtas)
     first_products_kernel(const __grid_constant__ MixtureParams params, const Strides strides) {
@@ -53,12 +58,11 @@ __global__ void __launch_bounds__(32 * kMaxWarps, kWidestCtas)
   sums = total_of(sums);
   if (threadIdx.x >= 4) return;
   wait_for_own_copies();
-  const float first = sums.x * (scales[threadIdx.x].x * Chunk<kType>::kRescale),
-              second = sums.y * (scales[threadIdx.x].y * Chunk<kType>::kRescale);
-  const Outputs out(p, 0, pair, lane_row());
-  if (p.gated) return out.store_gated(0, 0, first, second, true);
-  out.store(0, 0, squared_relu(first), true);
-  out.store(0, 1, squared_relu(second), true);
+  const float rescale = Chunk<kType>::kRescale * p.alpha;
+  float totals[2] = {sums.x, sums.y};
+  Fragment<OneTokenLayout, 2, Terms::kOfExperts>(p, {0, int(pair), lane_row(), 2, 1}, totals)
+      .store({scales[threadIdx.x].x * rescale, bias_of(p.bias, expert, 0)},
+             {scales[threadIdx.x].y * rescale, bias_of(p.bias, expert, 1)});
 }
 
 template <FloatType kType, int kWidestCtas>
@@ -67,6 +71,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, kWidestCtas)
                            const Divisor quads) {
   const LinearParams& p = params.second;
   const unsigned token = blockIdx.y, top_k = params.routing.top_k;
+  const DenseMatrix& weights = params.weights;
   let_next_kernel_start();
   float2 sums = {};
 #pragma unroll 1
@@ -82,7 +87,6 @@ __global__ void __launch_bounds__(32 * kMaxWarps, kWidestCtas)
     __shared__ float2 all_scales[32 * kMaxWarps];
     float2& scales = all_scales[threadIdx.x];
     fetch_scales(scales, p.row_scales, batch);
-    const DenseMatrix& weights = params.weights;
     const uint32_t weight = load_bits(element_at(weights.data, weights.type, pair), weights.type);
     wait_for_earlier_kernels();
     const float2 part =
@@ -95,9 +99,16 @@ __global__ void __launch_bounds__(32 * kMaxWarps, kWidestCtas)
   wait_for_earlier_kernels();
   sums = total_of(sums);
   if (threadIdx.x >= 4) return;
-  const Outputs out(p, 0, token, lane_row());
-  out.store(0, 0, sums.x, true);
-  out.store(0, 1, sums.y, true);
+#pragma unroll 1
+  for (unsigned pair = token * top_k; p.bias.data && pair < (token + 1) * top_k; ++pair) {
+    const int expert = expert_of(params.routing, pair, p.batches);
+    if (expert < 0) continue;
+    const float weight = read_value({weights.data, weights.type, 1}, 0, pair);
+    sums = {fmaf(bias_of(p.bias, expert, 0), weight, sums.x),
+            fmaf(bias_of(p.bias, expert, 1), weight, sums.y)};
+  }
+  store_output(p.out, 0, token, lane_row(), sums.x);
+  store_output(p.out, 0, token, lane_row() + 1, sums.y);
 }
 
 template <FloatType kType, int kWidestCtas>
@@ -106,9 +117,9 @@ void launch_as(const MixtureParams& p, const Call& call) {
   const unsigned tokens = p.second.tokens, top_k = p.routing.top_k;
   require(p.first.tokens >= 1 && p.first.tokens <= kMaxRoutedPairs && p.first.n >= 1 &&
               std::min(first_warps, second_warps) >= 1 &&
-              std::max(first_warps, second_warps) <= kMaxWarps &&
-              p.first.gated == (p.first.activation != Activation::kSquaredRelu),
-          "expected 1 to 1,024 ids, 1 to 8 warps, and an activation");
+              std::max(first_warps, second_warps) <= kMaxWarps,
+          "expected 1 to 1,024 ids, and 1 to 8 warps");
+  check_terms(p.first, Terms::kOfExperts);
   const Strides first_strides(p.first), second_strides(p.second);
   const LaunchShape first{{unsigned(p.first.n / kRows), top_k, tokens}, 32 * first_warps},
       second{{unsigned(p.second.n / kRows), tokens}, 32 * second_warps};

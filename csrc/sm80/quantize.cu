@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <climits>
 
-#include "common/epilogue.cuh"
 #include "common/launch.cuh"
 #include "common/math.h"
+#include "common/values.cuh"
 #include "sm80/convert.h"
 #include "sm80/quantize_block.cuh"
 

@@ -30,9 +30,15 @@ __device__ void load_block(const void* x, int64_t block, float (&values)[kBlockS
   }
 }
 
-__device__ inline float max_keeping_nan(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
+// As integers, magnitudes keep their order, and a NaN is the largest. A word holds one float32, or
+// two of 16 bits.
+__device__ inline uint32_t larger_magnitudes(uint32_t most, uint32_t word, bool is_wide) {
+  return is_wide ? max(most, word & 0x7FFFFFFF) : __vmaxu2(most, word & 0x7FFF7FFF);
+}
+
+__device__ inline float scale_that_fits(float largest, float top) {
+  const float scale = __fdiv_rn(largest, top);
+  return scale == 0 ? 1 : scale;
 }
 
 __device__ inline uint32_t block_scale(const float (&values)[kBlockSize], float global_scale) {

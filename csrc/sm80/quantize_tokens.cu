@@ -1,5 +1,9 @@
-// Tokens to NVFP4 on their way into a product. A thread takes one block of 16 values at a time,
-// and the grid strides over the blocks, so that a CTA looks at the experts' offsets only once.
+// Tokens to NVFP4 on their way into a product. A thread takes one block of 16 values at a time, and
+// a power of two of neighbouring threads, up to a CTA, share a token.
+//
+// The grid's x strides over the tokens, so that a CTA looks at the experts' offsets only once.
+// Where tokens are few, its y shares out their blocks. To fit a token's scale, each of those CTAs
+// reads the whole token, which costs less than a launch.
 #include <algorithm>
 
 #include "common/addressing.cuh"
@@ -12,6 +16,8 @@ namespace nvfp4 {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kLoads = 8;
+constexpr float kLargestValue = 6 * 448;
 
 struct Block {
   int token;
@@ -30,7 +36,9 @@ struct Rounded {
   static int row_blocks(int64_t k) { return k / kBlockSize; }
 
   __device__ void begin(const ScaledTokens& t) const {
-    for (int i = blockIdx.x * kThreads + threadIdx.x; i < products.count; i += gridDim.x * kThreads)
+    const int step = gridDim.x * gridDim.y * kThreads;
+    for (int i = (blockIdx.y * gridDim.x + blockIdx.x) * kThreads + threadIdx.x; i < products.count;
+         i += step)
       products.products[i] =
           read_scale(t.global_scales, 0, 0) * read_scale(products.row_scales, 0, i);
   }
@@ -70,38 +78,74 @@ struct Packed {
   }
 };
 
+// Called by every thread. `pieces` counts the token's 16 bytes.
+template <FloatType kType>
+__device__ float fit_token(const uint4* token, int pieces, int lanes) {
+  uint32_t most = 0;
+#pragma unroll 1
+  for (int at = threadIdx.x & (lanes - 1); at < pieces; at += kLoads * lanes) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      uint32_t words[4] = {};
+      if (at + i * lanes < pieces) load_shared_line(words, token + at + i * lanes);
+#pragma unroll
+      for (uint32_t word : words) most = larger_magnitudes(most, word, false);
+    }
+  }
+  most = max(most >> 16, most & 0xFFFF);
+  int width = lanes;
+  if (lanes > 32) {
+    __shared__ uint32_t of_warps[kThreads / 32];
+    width = lanes / 32;
+    most = __reduce_max_sync(kWholeWarp, most);
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = most;
+    __syncthreads();
+    most = of_warps[threadIdx.x / 32 ^ (threadIdx.x & (width - 1))];
+  }
+  for (int distance = 1; distance < width; distance *= 2)
+    most = max(most, __shfl_xor_sync(kWholeWarp, most, distance));
+  return scale_that_fits(float_of(most, kType), kLargestValue);
+}
+
 template <FloatType kType, class Output>
 __global__ void __launch_bounds__(kThreads)
     quantize_tokens_kernel(const __grid_constant__ ScaledTokens t,
-                           const __grid_constant__ Output output, int row_blocks) {
+                           const __grid_constant__ Output output, int row_blocks, int lane_bits) {
   extern __shared__ __align__(16) uint8_t shared[];
   auto& table = *reinterpret_cast<ExpertTable*>(shared);
-  const int blocks = t.k / kBlockSize, step = gridDim.x * kThreads;
+  const int blocks = t.k / kBlockSize, lanes = 1 << lane_bits, at_once = kThreads >> lane_bits;
+  const int first_block = blockIdx.y * lanes + (threadIdx.x & (lanes - 1));
   let_next_kernel_start();
   wait_for_earlier_kernels();
   if (t.offsets) table.fill(t.experts, t.count, t.offsets, 1);
   output.begin(t);
-  const int start = blockIdx.x * kThreads + threadIdx.x;
 #pragma unroll 1
-  for (int token = start / row_blocks, index = start % row_blocks; token < t.count;) {
-    Block block{token, index};
+  for (int first = blockIdx.x * at_once; first < t.count; first += gridDim.x * at_once) {
+    Block block{first + int(threadIdx.x >> lane_bits)};
+    const bool exists = block.token < t.count;
+    const auto* token = static_cast<const uint4*>(t.x.data) + block.token * (t.x.row_stride / 8);
     // Tokens past the last offset count as the last expert's.
     if (t.offsets) {
-      block.expert = token < table.pieces() ? table[token].expert : t.experts - 1;
+      block.expert = block.token < table.pieces() ? table[block.token].expert : t.experts - 1;
       block.first_token = table.begin_of(block.expert);
     }
-    if (index < blocks) {
-      float values[kBlockSize];
-      load_block<kType>(static_cast<const uint16_t*>(t.x.data) + token * t.x.row_stride, index,
-                        values);
-      const float global_scale = read_scale(t.global_scales, block.expert, 0);
-      block.scale = block_scale(values, global_scale);
-      block.codes = block_codes(values, block.scale, global_scale);
+    const float global_scale = t.fitted_scales
+                                   ? fit_token<kType>(token, exists ? 2 * blocks : 0, lanes)
+                                   : read_scale(t.global_scales, block.expert, 0);
+    if (!exists) continue;
+    if (t.fitted_scales && first_block == 0) t.fitted_scales[block.token] = global_scale;
+#pragma unroll 1
+    for (block.index = first_block; block.index < row_blocks; block.index += gridDim.y * lanes) {
+      block.scale = 0;
+      if (block.index < blocks) {
+        float values[kBlockSize];
+        load_block<kType>(token, block.index, values);
+        block.scale = block_scale(values, global_scale);
+        block.codes = block_codes(values, block.scale, global_scale);
+      }
+      output.template store<kType>(block, blocks);
     }
-    output.template store<kType>(block, blocks);
-    index += step % row_blocks;
-    token += step / row_blocks + (index >= row_blocks);
-    index -= index >= row_blocks ? row_blocks : 0;
   }
 }
 
@@ -111,15 +155,18 @@ void launch(const ScaledTokens& t, const Output& output, cudaStream_t stream) {
               (!t.offsets || (t.experts >= 1 && t.experts <= kMaxExperts)),
           "expected up to 2^30 tokens of whole blocks, and 1 to 1,024 experts");
   const int row_blocks = Output::row_blocks(t.k);
-  const unsigned ctas =
-      std::min<int64_t>(ceil_div(t.count * row_blocks, kThreads), 16 * current_device().sm_count);
+  int lane_bits = 0;
+  while (1 << lane_bits < std::min(row_blocks, kThreads)) ++lane_bits;
+  const int sms = current_device().sm_count;
+  const int ctas = std::min<int64_t>(ceil_div(t.count, kThreads >> lane_bits), 16 * sms);
+  const dim3 grid(ctas, std::min(ceil_div(row_blocks, kThreads), ceil_div(2 * sms, ctas)));
   const auto launcher = t.x.type == FloatType::kFloat16
                             ? launch_dependent<quantize_tokens_kernel<FloatType::kFloat16, Output>,
-                                               ScaledTokens, Output, int>
+                                               ScaledTokens, Output, int, int>
                             : launch_dependent<quantize_tokens_kernel<FloatType::kBFloat16, Output>,
-                                               ScaledTokens, Output, int>;
-  launcher({ctas, kThreads, t.offsets ? int(sizeof(ExpertTable)) : 0}, stream, t, output,
-           row_blocks);
+                                               ScaledTokens, Output, int, int>;
+  launcher({grid, kThreads, t.offsets ? int(sizeof(ExpertTable)) : 0}, stream, t, output,
+           row_blocks, lane_bits);
 }
 
 }  // namespace

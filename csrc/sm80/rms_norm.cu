@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <climits>
 
-#include "common/epilogue.cuh"
 #include "common/launch.cuh"
 #include "common/math.h"
+#include "common/values.cuh"
 
 namespace nvfp4 {
 namespace {

@@ -93,10 +93,10 @@ __device__ void finish_segment(const Segment& segment, TileSums<Shape>& sums, Pi
   const LinearParams& p = segment.problem->params;
   const int row = segment.row + Shape::lane_row();
   const bool stores = threadIdx.x < Shape::kOwners && segment.begin == 0;
-  RowPair::Raw factors[Shape::kRowTiles];
+  RawRowPair terms[Shape::kRowTiles];
 #pragma unroll
   for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
-    if (stores) factors[tile] = RowPair::load(p, segment.batch, row + 16 * tile);
+    if (stores) terms[tile] = RawRowPair::load(p, segment.batch, row + 16 * tile);
   }
   sums.add_across_warps(stage, segment.tokens);
   pipe.release();
@@ -109,13 +109,16 @@ __device__ void finish_segment(const Segment& segment, TileSums<Shape>& sums, Pi
   // Shifting the sums down keeps this a loop, so that the epilogue's code stands once.
 #pragma unroll 1
   for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
-    const int token = sums.first_token();
-    RowPair(p, segment.batch, segment.token + token, row + 16 * tile, 0, segment.tokens - token,
-            factors[0], DecoderFor<kType, Shape>::kRescale)
-        .template store<true>(segment.problem->pairs, sums.values[0]);
+    const int token = sums.first_token(), own_row = row + 16 * tile;
+    const Corner corner{segment.batch, segment.token + token, own_row, int(p.n) - own_row,
+                        segment.tokens - token};
+    constexpr float kRescale = DecoderFor<kType, Shape>::kRescale;
+    Fragment<MmaLayout, 4 * Shape::kOctets>(p, corner, sums.values[0])
+        .store(terms[0].finish(p, 0, kRescale), terms[0].finish(p, 1, kRescale),
+               segment.problem->pairs);
 #pragma unroll
     for (int i = 1; i < Shape::kRowTiles; ++i) {
-      factors[i - 1] = factors[i];
+      terms[i - 1] = terms[i];
       memcpy(sums.values[i - 1], sums.values[i], sizeof(sums.values[i]));
     }
   }
@@ -132,7 +135,7 @@ __device__ void multiply_tiles(const Tiles& tiles, const Shares& shares, uint8_t
   while (!walk.done()) {
     const Segment segment = walk.next();
     if (segment.begin == 0 && threadIdx.x < Shape::kRows)
-      RowEpilogue::prefetch(segment.problem->params, segment.batch, segment.row + threadIdx.x);
+      RowTerms::prefetch(segment.problem->params, segment.batch, segment.row + threadIdx.x);
     const StageReader<kType, Shape> reader(segment);
     TileSums<Shape> sums;
     uint8_t* stage;

@@ -8,7 +8,7 @@
 #include <climits>
 
 #include "common/addressing.cuh"
-#include "common/row_pairs.cuh"
+#include "common/fragment.cuh"
 
 namespace nvfp4::sm80 {
 

@@ -22,9 +22,11 @@ struct Tokens {
   int64_t k;
 };
 
-// With `offsets`, the batches of `global_scales` are the experts.
+// With `offsets`, the batches of `global_scales` are the experts. With `fitted_scales` instead,
+// each token gets the global scale that fits it alone, which is written there.
 struct ScaledTokens : Tokens {
   RowValues global_scales;
+  float* fitted_scales;
   const int32_t* offsets;
   int experts;
 };

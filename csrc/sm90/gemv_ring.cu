@@ -4,7 +4,7 @@
 // at a time. A consumer lane takes its 32 values of that, and uses them for up to eight rows.
 #include "sm90/gemv_ring.h"
 
-#include "common/epilogue.cuh"
+#include "common/values.cuh"
 #include "sm90/vector_ring.cuh"
 
 namespace nvfp4 {

@@ -88,21 +88,15 @@ __device__ void store_lone_token(const Source& source, const LinearParams& p, In
   while (!panels.done()) {
     const Job job = panels.next();
     const AdderRows rows(source, job);
-    const RowEpilogue::Raw raw[2] = {RowEpilogue::load(p, job.batch, rows.first),
-                                     RowEpilogue::load(p, job.batch, rows.first + 1)};
-    const Outputs out(p, job.batch, job.token, rows.first);
-    const RowEpilogue first = RowEpilogue::finish(p, raw[0], rescale),
-                      second = RowEpilogue::finish(p, raw[1], rescale);
+    const RawRowPair raw = RawRowPair::load(p, job.batch, rows.first);
+    float totals[2];
+    Fragment<OneTokenLayout, 2> fragment(p, {job.batch, job.token, rows.first, rows.stored, 1},
+                                         totals);
+    const RowTerms first = raw.finish(p, 0, rescale), second = raw.finish(p, 1, rescale);
     const float2 total = add_sums<kCluster>(source, sums, inbox, received);
-    if (p.gated) {
-      out.store_gated(0, 0, first.apply(total.x), second.apply(total.y), rows.stored > 0);
-    } else if (p.is_by_row()) {
-      out.store(0, 0, first.apply(total.x), rows.stored > 0);
-      out.store(0, 1, second.apply(total.y), rows.stored > 1);
-    } else {
-      if (rows.stored > 0) first.store(p, job.batch, job.token, rows.first, total.x);
-      if (rows.stored > 1) second.store(p, job.batch, job.token, rows.first + 1, total.y);
-    }
+    totals[0] = total.x;
+    totals[1] = total.y;
+    fragment.store(first, second);
   }
 }
 

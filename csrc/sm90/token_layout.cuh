@@ -1,7 +1,7 @@
 // What token_ring.cuh keeps in shared memory, ahead of the ring's stages.
 #pragma once
 
-#include "common/epilogue.cuh"
+#include "common/fragment.cuh"
 #include "common/ring.cuh"
 
 namespace nvfp4::ring {
@@ -17,7 +17,7 @@ struct Header {
   PipeBarriers tokens;
   PipeBarriers lone_sums;
   Inbox inbox;
-  RowEpilogue factors[kPanelRows];
+  RowTerms terms[kPanelRows];
   uint4 zeros[4];
   Barrier tokens_requested;  // those of the first slab
   Barrier sums_written;

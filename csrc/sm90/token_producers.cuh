@@ -55,16 +55,15 @@ __device__ void copy_tokens(const Source& source, const LinearParams& p, const L
 
 // A warp of its own fetches each panel's scales and biases, so that no consumer waits for them.
 template <class Jobs>
-__device__ void fetch_factors(const LinearParams& p, Header& header, Jobs panels, float rescale) {
+__device__ void fetch_row_terms(const LinearParams& p, Header& header, Jobs panels, float rescale) {
   const int row = threadIdx.x % 32 * 2;
   wait_for_earlier_kernels();
   for (int turn = 0; !panels.done(); ++turn) {
     const Panel panel = panels.next();
-    const RowEpilogue::Raw raw[2] = {RowEpilogue::load(p, panel.batch, panel.row + row),
-                                     RowEpilogue::load(p, panel.batch, panel.row + row + 1)};
+    const RawRowPair raw = RawRowPair::load(p, panel.batch, panel.row + row);
     header.sums_read.wait(turn % 2 ^ 1);
-    header.factors[row] = RowEpilogue::finish(p, raw[0], rescale);
-    header.factors[row + 1] = RowEpilogue::finish(p, raw[1], rescale);
+    header.terms[row] = raw.finish(p, 0, rescale);
+    header.terms[row + 1] = raw.finish(p, 1, rescale);
     header.sums_written.arrive();
   }
 }

@@ -24,6 +24,11 @@ constexpr int kPrefetchStages = 2;  // the tokens queue behind them too
 template <int kTokenTiles>
 constexpr int kThreadBound = kTokenTiles == 1 ? 2 * 32 * (8 + kProducers) : kMaxThreads;
 
+// mma.sync's own: a lane's rows are 8 apart, and the next row is in the next quad.
+struct AdderLayout : MmaLayout {
+  static constexpr int kRowStep = 8, kGateLanes = 4;
+};
+
 template <FloatType kType, int kTokenTiles, bool kCluster>
 struct Consumer {
   using Decoder = AnyOrderDecoder<kType>;
@@ -137,7 +142,10 @@ struct Consumer {
   __device__ void add_and_store(const Job& panel, int parity, const float4* warp_sums) const {
     const int row = panel.row + adder_row(), token = adder_token();
     const int rows_left = min(panel.row + 8 * panel.octets, source.rows) - row;
-    const Outputs out(p, panel.batch, panel.token + token, row);
+    const Corner corner{panel.batch, panel.token + token, row, split_rank() == 0 ? rows_left : 0,
+                        panel.tokens - token};
+    float sums[4];
+    Fragment<AdderLayout, 4> fragment(p, corner, sums);
     header.sums_written.wait(parity);
     const float4* own = warp_sums + threadIdx.x;
     auto* received = reinterpret_cast<float4*>(shared + layout.received_offset()) + threadIdx.x;
@@ -148,27 +156,8 @@ struct Consumer {
       for (int warp = 0; warp < layout.warps; ++warp) total = total + own[warp * kAdders];
     }
     if (kCluster) total = header.inbox.sum_in_rank_0(received, kAdders, total, active);
-    const RowEpilogue rows[2] = {header.factors[adder_row()], header.factors[adder_row() + 8]};
-    const auto is_output = [&](int i) {
-      return split_rank() == 0 && i / 2 * 8 < rows_left && token + i % 2 < panel.tokens;
-    };
-    const float sums[4] = {total.x, total.y, total.z, total.w};
-    if (p.gated) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        out.store_gated<4>(i % 2, i / 2 * 8, rows[i / 2].apply(sums[i]), is_output(i));
-    } else if (p.is_by_row()) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        out.store(i % 2, i / 2 * 8, rows[i / 2].apply(sums[i]), is_output(i));
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < 4; ++i, total = {total.y, total.z, total.w, 0}) {
-        if (is_output(i))
-          RowEpilogue(header.factors[adder_row() + i / 2 * 8])
-              .store(p, panel.batch, panel.token + token + i % 2, row + i / 2 * 8, total.x);
-      }
-    }
+    memcpy(sums, &total, sizeof(sums));
+    fragment.store(header.terms[adder_row()], header.terms[adder_row() + 8]);
   }
 
   template <class Jobs>
@@ -269,7 +258,7 @@ class TokenRing {
                                  reinterpret_cast<float2*>(shared_ + layout_.received_offset()),
                                  sums, jobs, LoneToken<kType>::kRescale);
     } else {
-      fetch_factors(p, header_, jobs, AnyOrderDecoder<kType>::kRescale);
+      fetch_row_terms(p, header_, jobs, AnyOrderDecoder<kType>::kRescale);
     }
   }
 

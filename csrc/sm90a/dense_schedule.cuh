@@ -10,7 +10,7 @@
 namespace nvfp4::sm90a {
 
 struct DenseSchedule {
-  static constexpr bool kMayGate = true;
+  static constexpr Terms kTerms = Terms::kAll;
   static constexpr bool kAligned = false;
   struct Shared {};
 

@@ -12,7 +12,7 @@ namespace nvfp4::sm90a {
 constexpr int kMaxSizes = 7;
 
 struct ExpertSchedule {
-  static constexpr bool kMayGate = true;
+  static constexpr Terms kTerms = Terms::kOfExperts;
   static constexpr bool kAligned = false;
 
   struct Shared {

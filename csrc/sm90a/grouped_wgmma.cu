@@ -15,7 +15,7 @@ struct GroupSchedule {
     Problem problem;
     TileOrder order;
   };
-  static constexpr bool kMayGate = false;
+  static constexpr Terms kTerms = Terms::kOfGroups;
   static constexpr bool kAligned = false;
   struct Shared {};
 
@@ -45,7 +45,8 @@ void grouped_wgmma(const std::vector<LinearParams>& groups, const GroupedWgmmaCo
   require(config.tile_tokens > 0, "invalid configuration for the wgmma kernel");
   std::vector<Problem> problems;
   for (const LinearParams& p : groups) {
-    require(p.x.type == FloatType::kBFloat16 && !p.gated, "groups take x in bfloat16, and no gate");
+    require(p.x.type == FloatType::kBFloat16, "groups take x in bfloat16");
+    check_terms(p, GroupSchedule::kTerms);
     if (p.tokens == 0 || p.n == 0 || p.batches == 0) continue;
     problems.push_back(
         make_problem(p, {tile_that_holds(even_share(p.tokens, config.tile_tokens))}));

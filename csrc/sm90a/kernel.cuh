@@ -61,7 +61,7 @@ __device__ void prefetch_tile(const Tile& tile, int stages = 1) {
     while (--stages > 0 && (k += kStageK) < tile.k_end);
   }
   const int row = tile.row + threadIdx.x % kTileRows;
-  if (threadIdx.x < kTileRows) return RowEpilogue::prefetch(p, tile.batch, row);
+  if (threadIdx.x < kTileRows) return RowTerms::prefetch(p, tile.batch, row);
   // In the blocked layout four rows share a line, and each step has its own.
   const int k = min(tile.k_begin + row % kStageSteps * kStepK, int(p.k) - 1);
   if (row < p.n)
@@ -104,7 +104,7 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Queues& 
       } else if (split_count() > 1) {
         exchange_sums(tile, share, sums, queues.barriers.inbox, queues.received);
       }
-      output.template store<Schedule::kMayGate>(share, sums, Reader::kRescale);
+      output.template store<Schedule::kTerms>(share, sums, Reader::kRescale);
       return true;
     });
   };

@@ -11,7 +11,7 @@ using namespace sm90a;
 // The table is an ExpertTable, built from offsets; or a RoutedTable, from a Routing.
 template <class Table, class Source>
 struct PieceSchedule {
-  static constexpr bool kMayGate = true;
+  static constexpr Terms kTerms = Terms::kOfExperts;
   static constexpr bool kAligned = false;
   static constexpr bool kHasExperts = true;
   static constexpr bool kMapsTokens = false;

@@ -63,20 +63,23 @@ class TileOutput {
   __device__ explicit TileOutput(const Tile& tile)
       : tile_(tile),
         row_(tile.row + lane_row()),
-        factors_(RowPair::load(tile.problem->params, tile.batch, row_)) {}
+        terms_(RawRowPair::load(tile.problem->params, tile.batch, row_)) {}
 
-  template <bool kMayGate, int kCount>
+  template <Terms kTerms, int kCount>
   __device__ void store(const Share& share, float (&sums)[kCount], float rescale) const {
+    const LinearParams& p = tile_.problem->params;
     const int token = tile_.token + threadIdx.x % 4 * 2;
-    RowPair(tile_.problem->params, tile_.batch, token, row_, 8 * share.begin,
-            min(8 * share.end, tile_.token_end - token), factors_, rescale)
-        .store<kMayGate>(tile_.problem->pairs, sums);
+    const Corner corner{
+        tile_.batch,    token, row_, int(p.n) - row_, min(8 * share.end, tile_.token_end - token),
+        8 * share.begin};
+    Fragment<MmaLayout, kCount, kTerms>(p, corner, sums)
+        .store(terms_.finish(p, 0, rescale), terms_.finish(p, 1, rescale), tile_.problem->pairs);
   }
 
  private:
   const Tile& tile_;
   const int row_;
-  const RowPair::Raw factors_;
+  const RawRowPair terms_;
 };
 
 }  // namespace nvfp4::sm90a

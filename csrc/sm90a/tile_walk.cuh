@@ -8,7 +8,7 @@
 namespace nvfp4::sm90a {
 
 // A Schedule is the kernel's parameter. It has prepare(Shared&), which every thread calls, and then
-// size(Shared), work(Shared, index), static_weight(), kMayGate, and kAligned if all its problems'
+// size(Shared), work(Shared, index), static_weight(), kTerms, and kAligned if all its problems'
 // CopyForms are. `Shared` follows the barriers.
 template <class Schedule>
 constexpr int kHeaderBytes =

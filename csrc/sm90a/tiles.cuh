@@ -5,8 +5,8 @@
 
 #include "common/cluster.cuh"
 #include "common/fp4_copies.cuh"
+#include "common/fragment.cuh"
 #include "common/pipe.cuh"
-#include "common/row_pairs.cuh"
 #include "sm90a/linear_wgmma.h"
 
 namespace nvfp4::sm90a {

@@ -161,9 +161,8 @@ class BlockScaledLinear(BlockScaled):
         return _dense_tiles(problem, target)
 
     def launch(self, operands: Layer, config: CutlassTile) -> None:
-        assert operands.epilogue.token_scales is not None
-        x = packed_tokens(operands.x, operands.epilogue.token_scales, None)
-        _launch_dense(x, operands, config)
+        codes, scales, epilogue = packed_tokens(operands)
+        _launch_dense((codes, scales), operands._replace(epilogue=epilogue), config)
 
 
 class BlockScaledGemm(BlockScaled):
@@ -232,10 +231,10 @@ class BlockScaledExperts(BlockScaled):
         return _grouped_tiles(problem.likely_tokens(), target)
 
     def launch(self, operands: Layer, config: CutlassTile) -> None:
-        x, weight, epilogue, _, offsets = operands
-        assert epilogue.token_scales is not None
+        x, weight, _, _, offsets = operands
+        *packed, epilogue = packed_tokens(operands)
         bound("packed_experts", config.name, ())(
-            *packed_tokens(x, epilogue.token_scales, offsets),
+            *packed,
             *_parts(weight, True),
             *(offsets, _entries_workspace(weight.info.batches, x), *epilogue),
         )

@@ -102,16 +102,11 @@ class CpuExperts(Cpu):
         x, (info, codes, scales), epilogue, _, offsets = operands
         assert offsets is not None
         each_scales = scales.view(info.batches, -1) if info.blocked else batch_first(scales)
-        factors = epilogue.row_scales
-        if factors is not None:
-            factors = factors.view(*factors.shape, *(1,) * (3 - factors.dim()))
-            factors = factors.expand(-1, 1, info.batches)
         begin = 0
         for expert, end in enumerate(offsets.clamp(max=len(x)).tolist()):
             if end > begin:
                 weight = Matrix(info._replace(batches=1), codes[:, :, expert], each_scales[expert])
-                own = None if factors is None else factors[:, :, expert]
-                part = epilogue._replace(out=epilogue.out[begin:end], row_scales=own)
+                part = epilogue.of_expert(expert, slice(begin, end))
                 CpuLinear().launch(Layer(x[begin:end], weight, part), config)
                 begin = end
         epilogue.out[begin:] = 0

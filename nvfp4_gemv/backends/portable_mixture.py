@@ -71,11 +71,10 @@ class PortableMixture(Portable):
         return [MixtureConfig(_even_warps(first.k, MAX_FIRST_WARPS), second_warps, 2)]
 
     def launch(self, operands: MixtureOperands, config: MixtureConfig) -> None:
-        (x, up, first, *_), (hidden, down, second, *_), ids, weights = operands
+        (x, up, first, *_), (_, down, second, *_), ids, weights = operands
         bound("mixture", self.name, config)(
-            *(x, ids, weights, up.codes, up.scales, first.row_scales),
-            *(down.codes, down.scales, second.row_scales),
-            *(hidden, second.out, first.gated, first.activation),
+            *(x, ids, weights, up.codes, up.scales, down.codes, down.scales),
+            *(*second.only("out", "row_scales", "bias"), *first),
         )
 
 

@@ -11,17 +11,12 @@ from .kernel import Config, Delegate, Kernel
 
 
 class Rounding(Delegate[Any, Layer, Config]):
-    """The epilogue's token scales are the global scale that the tokens are rounded under."""
-
     def __init__(self, inner: Kernel[Any, Layer, Config]) -> None:
         super().__init__(inner)
         self.op = ROUNDED_KINDS[inner.op, "nvfp4"].op
 
     def launch(self, operands: Layer, config: Config) -> None:
-        x, _, epilogue, _, offsets = operands
-        assert epilogue.token_scales is not None
-        x, factors = rounded_tokens(x, epilogue.token_scales, offsets, epilogue.row_scales)
-        epilogue = epilogue._replace(row_scales=factors, token_scales=None)
+        x, epilogue = rounded_tokens(operands)
         self.inner.launch(operands._replace(x=x, epilogue=epilogue), config)
 
 

@@ -40,6 +40,12 @@ def _compact(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def scale_that_fits(largest: torch.Tensor, top: float = E2M1_MAX * E4M3_MAX) -> torch.Tensor:
+    # A tensor as the divisor: on a GPU, torch multiplies by a number's reciprocal instead.
+    scale = largest.float() / torch.full_like(largest, top, dtype=torch.float32)
+    return torch.where(scale == 0, 1.0, scale)
+
+
 def fitted_global_scale(x: torch.Tensor, search: bool = False) -> torch.Tensor:
     """The one that puts the largest magnitude at the top of the range."""
     if x.numel() == 0:
@@ -49,10 +55,7 @@ def fitted_global_scale(x: torch.Tensor, search: bool = False) -> torch.Tensor:
         scale: torch.Tensor = ops.fit_global_scale.default(_compact(x.detach()), top)
         return scale
     lowest, highest = torch.aminmax(x.detach())
-    amax = torch.maximum(-lowest, highest).float()
-    # A tensor as the divisor: on a GPU, torch multiplies by a number's reciprocal instead.
-    scale = amax / torch.full_like(amax, top)
-    return torch.where(scale == 0, 1.0, scale)
+    return scale_that_fits(torch.maximum(-lowest, highest), top)
 
 
 def _empty_packed(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,6 +34,10 @@ def _some(values: torch.Tensor | None, wanted: slice) -> torch.Tensor | None:
     return values if values is None or values.shape[:1] <= (1,) else values[wanted]
 
 
+def _of_batch(values: torch.Tensor | None, batch: int) -> torch.Tensor | None:
+    return values if values is None or values.dim() < 3 else values[..., batch % values.shape[2]]
+
+
 def _by_batch(values: torch.Tensor, batches: slice) -> torch.Tensor:
     """[], [count], [count, 1] or [count, 1, batches] as [batches, count]. A size of 1 stays."""
     table = values.detach().float().view(*values.shape, *(1,) * (3 - values.dim()))[:, 0].T
@@ -43,17 +48,35 @@ class Epilogue(NamedTuple):
     """out = alpha * row_scales * token_scales * sums + bias + beta * out, and then any activation.
 
     It is worked out in float32, and rounded once, to the dtype of `out`. Rows are the weight's.
-    csrc/params.h has the same value for kernels, and the operator takes these fields in order.
+    csrc/api/epilogue.h takes these fields in order.
     """
 
     out: torch.Tensor
     alpha: float = 1.0
-    row_scales: torch.Tensor | None = None  # one, or one for each row
+    row_scales: torch.Tensor | None = None  # one, or one for each row; batches or experts last
     token_scales: torch.Tensor | None = None
     bias: torch.Tensor | None = None
     beta: float = 0.0
     gated: bool = False
     activation: int = Activation.SILU
+    clamp: float = math.inf  # before gating: a gate's greatest value, and a value's magnitude
+
+    def only(self, *terms: str) -> list[Any]:
+        """Those fields, for a kernel that has no others. Any other term is an error."""
+        for name, default in self._field_defaults.items():
+            value = getattr(self, name)
+            if value is not default and name not in terms and (default is None or value != default):
+                raise ValueError(f"this kernel cannot apply {name}")
+        return [getattr(self, name) for name in terms]
+
+    def of_expert(self, expert: int, tokens: slice) -> Epilogue:
+        """The epilogue of that expert's tokens alone."""
+        return self._replace(
+            out=self.out[tokens],
+            row_scales=_of_batch(self.row_scales, expert),
+            token_scales=_some(self.token_scales, tokens),
+            bias=_of_batch(self.bias, expert),
+        )
 
     def part(self, tokens: slice, rows: slice) -> Epilogue:
         """The epilogue of those sums alone."""
@@ -76,6 +99,9 @@ class Epilogue(NamedTuple):
             sums += _by_batch(self.bias, batches)[:, None]
         if self.beta != 0:
             sums += self.beta * out.float()
+        if self.clamp < math.inf:
+            sums[..., 0::2].clamp_(max=self.clamp)
+            sums[..., 1::2].clamp_(-self.clamp, self.clamp)
         if self.activation == Activation.SQUARED_RELU:
             sums = sums.relu_().square_()
         elif self.gated:

@@ -10,7 +10,6 @@ import torch
 from .. import dispatch
 from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_device, require_dtype, require_tensor
-from ..core.conversions import fitted_global_scale
 from ..core.epilogue import Epilogue
 from ..core.formats import as_bytes
 from ..core.operands import Layer, Operand
@@ -102,8 +101,6 @@ def _run(
     out = x.new_empty((len(x), output_columns(weight.rows, gated)))
     if 0 in (len(x), weight.rows, weight.k, weight.batches):
         return out.zero_()
-    if activations == "nvfp4" and input_scale is None:
-        input_scale = fitted_global_scale(x)
     epilogue = Epilogue(
         out, 1.0, by_expert(global_scale), by_expert(input_scale), gated=bool(gated)
     )

@@ -11,7 +11,6 @@ import torch
 from .. import dispatch
 from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_tensor
-from ..core.conversions import fitted_global_scale
 from ..core.epilogue import Epilogue, silu_mul
 from ..core.formats import FLOAT_DTYPES, as_bytes
 from ..core.operands import Layer, Operand
@@ -56,7 +55,8 @@ def linear(
             `silu(gate) * value`. There are N/2 outputs.
         activations: "nvfp4" quantises `x` on the way in, as `quantize` would. "fp8" lets both
             operands be rounded to e4m3, where that is faster. Gradients ignore either rounding.
-        input_scale: The global scale for "nvfp4", which multiplies. By default it is fitted to `x`.
+        input_scale: The global scale for "nvfp4", which multiplies. By default each token gets the
+            one that fits it.
         kernel: "auto", or another of `kernels("linear", device)`.
 
     Returns:
@@ -139,8 +139,6 @@ def _run(
     # A copy that is made here is work in flight.
     static_weight = bool(static_weight) and not (weight.copy_codes or weight.copy_scales)
     rows = out if len(shape) == 2 else out.view(tokens, -1)
-    if activations == "nvfp4" and input_scale is None:
-        input_scale = fitted_global_scale(x)
     epilogue = Epilogue(rows, 1.0, global_scale, input_scale, bias, 0.0, bool(gated))
     plan.launch(
         Layer(aligned_rows(x, tokens), weight.matrix(codes, scales), epilogue, static_weight)

@@ -12,7 +12,6 @@ from .. import dispatch
 from ..core import routing
 from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_device, require_dtype, require_tensor
-from ..core.conversions import fitted_global_scale
 from ..core.epilogue import Activation, Epilogue
 from ..core.formats import FLOAT_DTYPES, as_bytes
 from ..core.operands import Layer, Matrix, MixtureOperands, Operand, Routed
@@ -148,6 +147,7 @@ def _product(
     x: torch.Tensor,
     weight: Matrix,
     global_scale: torch.Tensor | None,
+    input_scale: torch.Tensor | None,
     offsets: torch.Tensor | None,
     rows: int,
     activation: Activation | None = None,
@@ -155,14 +155,14 @@ def _product(
     gated = activation in (Activation.SILU, Activation.GELU_TANH)
     out = x.new_empty((rows, weight.info.rows >> gated))
     epilogue = Epilogue(
-        out, 1.0, by_expert(global_scale), gated=gated, activation=activation or Activation.SILU
+        out,
+        1.0,
+        by_expert(global_scale),
+        by_expert(input_scale),
+        gated=gated,
+        activation=activation or Activation.SILU,
     )
     return Layer(x, weight, epilogue, offsets=offsets)
-
-
-def _under_scale(layer: Layer, scale: torch.Tensor | None, fitted_to: torch.Tensor) -> Layer:
-    scales = by_expert(fitted_global_scale(fitted_to) if scale is None else scale)
-    return layer._replace(epilogue=layer.epilogue._replace(token_scales=scales))
 
 
 def _run(
@@ -200,21 +200,23 @@ def _run(
 
     weights = (weights if weights.dtype in FLOAT_DTYPES else weights.float()).detach().contiguous()
     if plans.whole:
-        first = _product(x, up, up_global_scale, None, pairs, _ACTIVATIONS[activation])
-        second = _product(first.epilogue.out, down, down_global_scale, None, len(x))
+        first = _product(
+            x, up, up_global_scale, up_input_scale, None, pairs, _ACTIVATIONS[activation]
+        )
+        second = _product(
+            first.epilogue.out, down, down_global_scale, down_input_scale, None, len(x)
+        )
         plans.whole.launch(MixtureOperands(first, second, ids, weights))
         return second.epilogue.out
 
     offsets = ids.new_empty(plans.up.batches, dtype=torch.int32)
     places = offsets.new_empty(ids.shape)
     rows = x if plans.finds_rows else routing.sort_tokens(x, ids, offsets, places)
-    first = _product(rows, up, up_global_scale, offsets, pairs, _ACTIVATIONS[activation])
-    second = _product(first.epilogue.out, down, down_global_scale, offsets, pairs)
-    if activations == "nvfp4":
-        first = _under_scale(first, up_input_scale, x)
+    first = _product(
+        rows, up, up_global_scale, up_input_scale, offsets, pairs, _ACTIVATIONS[activation]
+    )
+    second = _product(first.epilogue.out, down, down_global_scale, down_input_scale, offsets, pairs)
     plans.first.launch(Routed(first, ids, places) if plans.finds_rows else first)
-    if activations == "nvfp4":
-        second = _under_scale(second, down_input_scale, second.x)
     plans.second.launch(second)
     return routing.weighted_sums(second.epilogue.out, places, weights)
 

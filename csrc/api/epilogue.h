@@ -1,0 +1,69 @@
+// Python's Epilogue (nvfp4_gemv/core/epilogue.py) as one argument of an operator.
+//
+// A schema has no structs, so it lists the fields, and `boxed` gathers them again.
+#pragma once
+
+#include <tuple>
+
+#include "api/tensors.h"
+
+namespace nvfp4::api {
+
+// An operator's arguments, in order.
+struct Stack {
+  StableIValue* next;
+
+  template <class T>
+  T take() {
+    return torch::stable::detail::to<T>(*next++);
+  }
+};
+
+struct EpilogueArguments {
+  static constexpr char kSchema[] =
+      "Tensor(a!) out, float alpha, Tensor? row_scales, Tensor? token_scales, Tensor? bias, "
+      "float beta, bool gated, int activation, float clamp";
+
+  Stack& stack;
+  Tensor out = stack.take<Tensor>();
+  double alpha = stack.take<double>();
+  MaybeTensor row_scales = stack.take<MaybeTensor>();
+  MaybeTensor token_scales = stack.take<MaybeTensor>();
+  MaybeTensor bias = stack.take<MaybeTensor>();
+  double beta = stack.take<double>();
+  bool gated = stack.take<bool>();
+  int64_t activation = stack.take<int64_t>();
+  double clamp = stack.take<double>();
+
+  // `p` has its sizes and its output already.
+  template <class Params>
+  Params added_to(Params p) const {
+    require(gated ? beta == 0 : clamp == INFINITY, "a gate has no beta, and a clamp needs a gate");
+    p.alpha = float(alpha);
+    p.row_scales = api::row_scales(row_scales, p.n, p.batches, out);
+    p.token_scales = api::row_scales(token_scales, p.tokens, p.batches, out);
+    p.bias = row_values(bias, p.n, p.batches, out);
+    p.beta = float(beta);
+    p.activation = Activation(activation);
+    p.clamp = float(clamp);
+    return p;
+  }
+};
+
+template <>
+inline EpilogueArguments Stack::take() {
+  return {*this};
+}
+
+template <class... Arguments>
+void call_with(void (*function)(Arguments...), Stack stack) {
+  std::apply(function, std::tuple<Arguments...>{stack.take<Arguments>()...});
+}
+
+// TORCH_BOX, for a function that takes EpilogueArguments.
+template <auto kFunction>
+void boxed(StableIValue* stack, uint64_t, uint64_t) {
+  call_with(kFunction, {stack});
+}
+
+}  // namespace nvfp4::api
