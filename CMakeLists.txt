@@ -53,7 +53,7 @@ set_target_properties(nvfp4_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
 foreach(folder ${folders})
   list(TRANSFORM ${folder}_archs REPLACE "(.+)" "-gencode=arch=compute_\\1,code=sm_\\1"
        OUTPUT_VARIABLE gencodes)
-  file(GLOB sources CONFIGURE_DEPENDS csrc/${folder}/*.cu)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/${folder}/*.cu)
   set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "${gencodes}")
   target_sources(nvfp4_kernels PRIVATE ${sources})
   string(TOUPPER ${folder} name)

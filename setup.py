@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import sys
 from pathlib import Path
@@ -44,15 +43,16 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
         def compile_group(
             self, name: str, sources: list[Path], includes: list[str], flags: list[str]
         ) -> list[str]:
-            # Not every torch tracks nvcc's headers, but ninja rebuilds when a command changes.
-            headers = toolchain.included_headers(sources)
-            digest = hashlib.sha256(b"".join(path.read_bytes() for path in headers)).hexdigest()
-            flags = [*COMMON_FLAGS, *flags, f"-DNVFP4_HEADERS={digest[:16]}"]
+            flags = [*COMMON_FLAGS, *flags]
             jobs = toolchain.affordable_jobs(MEMORY_PER_JOB.get(name, 1.5e9))
             # pip's own folder is new each time, which would rebuild everything.
             folder = toolchain.OBJECTS / name
             kept = folder / "ptx"
             kept.mkdir(parents=True, exist_ok=True)
+            # Not every torch tracks nvcc's headers, but ninja makes again what is missing.
+            for source in sources:
+                if toolchain.is_stale(source, name):
+                    toolchain.object_of(source, name).unlink(missing_ok=True)
             keep = ["--keep", f"--keep-dir={kept}"]
             with mock.patch.dict(os.environ, MAX_JOBS=os.environ.get("MAX_JOBS", str(jobs))):
                 objects: list[str] = self.compiler.compile(
@@ -63,10 +63,9 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
                         "cxx": [*flags, "-g0", "-fvisibility=hidden"],
                         "nvcc": [*flags, *keep, "-Xcompiler=-fvisibility=hidden"],
                     },
-                    depends=[str(path) for path in headers],
+                    depends=[str(path) for path in toolchain.included_headers(sources)],
                 )
-            # tests/emulation starts from the PTX, and asks when it was last known to be current.
-            (folder / "built").touch()
+            # tests/emulation starts from the PTX.
             for path in kept.iterdir():
                 if path.suffix != ".ptx":
                     path.unlink()

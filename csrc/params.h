@@ -92,7 +92,6 @@ struct Epilogue {
   Activation activation = Activation::kSilu;
 
   NVFP4_ANYWHERE bool clamps() const { return clamp < INFINITY; }
-  bool has_activation() const { return gated || activation == Activation::kSquaredRelu; }
 
   // If not, one scale and one bias make all of a weight row's outputs, before any gating.
   NVFP4_ANYWHERE bool has_more_than_row_terms() const {
@@ -138,7 +137,7 @@ NVFP4_ANYWHERE inline int64_t first_band_of(int expert, int64_t first_token) {
   return first_token / 128 + expert;
 }
 
-// A mixture's pairs of a token and an id. nvfp4_gemv/core/routing.py defines their order.
+// An MoE layer's pairs of a token and an id. nvfp4_gemv/core/routing.py defines their order.
 struct Routing {
   const void* ids;  // [tokens, top_k]
   bool wide_ids;    // 64 bits, and not 32
@@ -155,9 +154,9 @@ struct RoutedParams {
   Routing routing;
 };
 
-// A whole mixture. `first` has a row of output for each pair, in their own order. `second` reads
+// A whole MoE layer. `first` has a row of output for each pair, in their own order. `second` reads
 // those as x, and has a row of output for each token.
-struct MixtureParams {
+struct MoeParams {
   LinearParams first;
   LinearParams second;
   Routing routing;  // only its ids

@@ -155,7 +155,10 @@ def affordable_jobs(bytes_per_job: float) -> int:
 
 
 def sources_in(folder: str) -> list[Path]:
-    return sorted(p for p in (ROOT / "csrc" / folder).iterdir() if p.suffix in (".cu", ".cpp"))
+    sources = sorted(p for p in (ROOT / "csrc" / folder).rglob("*") if p.suffix in (".cu", ".cpp"))
+    if len({source.stem for source in sources}) < len(sources):  # nvcc keeps their PTX by name
+        raise SystemExit(f"nvfp4_gemv: two sources under csrc/{folder} have the same name")
+    return sources
 
 
 def included_headers(sources: list[Path]) -> list[Path]:
@@ -168,6 +171,17 @@ def included_headers(sources: list[Path]) -> list[Path]:
                 found.add(header)
                 pending.append(header)
     return sorted(found)
+
+
+def object_of(source: Path, group: str) -> Path:
+    return OBJECTS / group / source.relative_to(ROOT).with_suffix(".o")
+
+
+def is_stale(source: Path, group: str) -> bool:
+    """Whether its object is missing, or older than it or a header that it includes."""
+    built = object_of(source, group)
+    changed = max(path.stat().st_mtime for path in (source, *included_headers([source])))
+    return not built.exists() or built.stat().st_mtime < changed
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 // Operators for quantising, dequantising and changing the scales' layout.
-#include "sm80/convert.h"
+#include "sm80/convert/convert.h"
 
 #include "api/tensors.h"
 #include "common/math.h"

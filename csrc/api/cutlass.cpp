@@ -1,6 +1,6 @@
 // The operators for the SM100 kernels. On CPU tensors they run the host walk, which is for tests.
 #include "api/tensors.h"
-#include "sm100/cutlass_gemm.h"
+#include "sm100/stock/cutlass_gemm.h"
 
 namespace nvfp4::api {
 

@@ -1,7 +1,7 @@
 // The Python module: host-side queries only. Importing it registers the operators.
 #include <pybind11/pybind11.h>
 
-#include "common/device.h"
+#include "common/host/device.h"
 
 #define NVFP4_QUOTE(text) #text
 #define NVFP4_STRING(macro) NVFP4_QUOTE(macro)
@@ -13,9 +13,11 @@ PYBIND11_MODULE(_C, module) {
       "describe_device",
       [](int index) {
         const nvfp4::DeviceInfo& device = nvfp4::device_info(index);
-        return std::tuple(device.major, device.minor, device.sm_count, device.shared_bytes_per_cta);
+        return std::tuple(device.major, device.minor, device.sm_count, device.shared_bytes_per_cta,
+                          device.memory_rate);
       },
-      "The compute capability, the SMs and a CTA's shared memory, as launches see them.");
+      "The compute capability, the SMs, a CTA's shared memory and the memory's rate, as launches "
+      "see them.");
   module.def(
       "swap_capture_mode",
       [](int mode) {

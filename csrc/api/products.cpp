@@ -1,7 +1,8 @@
-// The operators that launch registered kernels (common/registry.h). Tensors are batch last.
+// The operators that launch registered kernels (common/host/registry.h). Tensors are batch last.
 #include "api/epilogue.h"
-#include "common/registry.h"
-#include "sm90a/linear_wgmma.h"
+#include "common/host/registry.h"
+#include "common/math.h"
+#include "sm90a/wide/variants.h"
 
 namespace nvfp4::api {
 namespace {
@@ -16,7 +17,7 @@ int64_t bind_kernel(std::string problem, std::string name, std::vector<int64_t> 
       {"experts", Registered<ExpertParams>::bind},
       {"groups", Registered<Groups>::bind},
       {"routed", Registered<RoutedParams>::bind},
-      {"mixture", Registered<MixtureParams>::bind},
+      {"moe", Registered<MoeParams>::bind},
       {"packed", Registered<PackedParams>::bind},
       {"packed_experts", Registered<PackedExpertParams>::bind},
       {"packed_groups", Registered<PackedGroups>::bind}};
@@ -24,14 +25,21 @@ int64_t bind_kernel(std::string problem, std::string name, std::vector<int64_t> 
   return binders.at(problem)(name, config);
 }
 
+// Without a `workspace`, the kernel gets a new one of the size that it asks for.
 template <class Params>
 void launch(int64_t kernel, const Params& params, const Tensor& beside,
-            const MaybeTensor& workspace = {}) {
+            MaybeTensor workspace = {}) {
   const auto& bound = Registered<Params>::bound(kernel);
-  if (workspace) require_same_device(beside, *workspace);
+  const auto provide = [&](int64_t bytes) {
+    if (!workspace) workspace = torch::stable::new_empty(beside, {bytes}, ScalarType::Byte);
+    require_same_device(beside, *workspace);
+    if (compact_bytes(*workspace) < bytes || !aligned_to(128, workspace->const_data_ptr()))
+      throw std::invalid_argument("expected an aligned workspace of " + std::to_string(bytes) +
+                                  " bytes");
+    return static_cast<uint8_t*>(workspace->mutable_data_ptr());
+  };
   const LaunchScope scope(beside);
-  bound.launch(params, {bound.settings, workspace ? workspace->mutable_data_ptr() : nullptr,
-                        workspace ? compact_bytes(*workspace) : 0, scope.stream()});
+  bound.launch(params, {bound.settings, provide, scope.stream()});
 }
 
 void launch_gemv(int64_t kernel, Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor out,
@@ -49,12 +57,12 @@ void launch_linear(int64_t kernel, Tensor x, Tensor codes, Tensor scales, bool s
 }
 
 void launch_packed(int64_t kernel, Tensor x_codes, Tensor x_scales, Tensor codes, Tensor scales,
-                   MaybeTensor offsets, MaybeTensor workspace, EpilogueArguments e) {
+                   MaybeTensor offsets, EpilogueArguments e) {
   PackedParams p = e.added_to(
       packed_params(x_codes, x_scales, codes, scales, e.out, e.gated, offsets.has_value()));
   if (p.token_scales.row_stride == 0) std::swap(p.token_scales, p.input_scales);
-  if (!offsets) return launch(kernel, p, codes, workspace);
-  launch(kernel, PackedExpertParams{p, int32s(*offsets, p.batches, codes)}, codes, workspace);
+  if (!offsets) return launch(kernel, p, codes);
+  launch(kernel, PackedExpertParams{p, int32s(*offsets, p.batches, codes)}, codes);
 }
 
 void launch_routed(int64_t kernel, Tensor x, Tensor codes, Tensor scales, Tensor ids,
@@ -67,10 +75,10 @@ void launch_routed(int64_t kernel, Tensor x, Tensor codes, Tensor scales, Tensor
 }
 
 // The second product's epilogue comes before its experts are added up, so it has few terms.
-void launch_mixture(int64_t kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes,
-                    Tensor up_scales, Tensor down_codes, Tensor down_scales, Tensor out,
-                    MaybeTensor down_row_scales, MaybeTensor down_bias, EpilogueArguments e) {
-  MixtureParams p{};
+void launch_moe(int64_t kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes,
+                Tensor up_scales, Tensor down_codes, Tensor down_scales, Tensor out,
+                MaybeTensor down_row_scales, MaybeTensor down_bias, EpilogueArguments e) {
+  MoeParams p{};
   p.routing = routing_ids(ids, x);
   p.first =
       e.added_to(linear_params(x, up_codes, up_scales, e.out, e.gated, true, p.routing.top_k));
@@ -90,30 +98,29 @@ void launch_mixture(int64_t kernel, Tensor x, Tensor ids, Tensor weights, Tensor
 template <class ParamsOf>
 void launch_each(int64_t kernel, const Tensors& out, const Tensors& alpha_tensors,
                  const std::vector<int64_t>& alpha_slots, const std::vector<double>& alphas,
-                 double beta, const MaybeTensor& workspace, ParamsOf params_of) {
+                 ParamsOf params_of) {
   std::vector<decltype(params_of(0))> groups;
   for (size_t i = 0; i < out.size(); ++i) {
     require_same_device(out[i], out[0]);
     LinearParams& p = groups.emplace_back(params_of(i));
     p.alpha = float(alphas.at(i));
     p.row_scales = row_scales(alpha_tensor_of(alpha_tensors, alpha_slots.at(i)), 1, 1, out[i]);
-    p.beta = float(beta);
   }
-  launch(kernel, groups, out.at(0), workspace);
+  launch(kernel, groups, out.at(0));
 }
 
 void launch_groups(int64_t kernel, Tensors x, Tensors codes, Tensors scales, Tensors out,
                    Tensors alpha_tensors, std::vector<int64_t> alpha_slots,
-                   std::vector<double> alphas, double beta, MaybeTensor workspace) {
-  launch_each(kernel, out, alpha_tensors, alpha_slots, alphas, beta, workspace,
+                   std::vector<double> alphas) {
+  launch_each(kernel, out, alpha_tensors, alpha_slots, alphas,
               [&](size_t i) { return linear_params(x.at(i), codes.at(i), scales.at(i), out[i]); });
 }
 
 void launch_packed_groups(int64_t kernel, Tensors x_codes, Tensors x_scales, Tensors codes,
                           Tensors scales, Tensors out, Tensors alpha_tensors,
-                          std::vector<int64_t> alpha_slots, std::vector<double> alphas, double beta,
-                          MaybeTensor workspace) {
-  launch_each(kernel, out, alpha_tensors, alpha_slots, alphas, beta, workspace, [&](size_t i) {
+                          std::vector<int64_t> alpha_slots, std::vector<double> alphas,
+                          double beta) {
+  launch_each(kernel, out, alpha_tensors, alpha_slots, alphas, [&](size_t i) {
     return packed_params(x_codes.at(i), x_scales.at(i), codes.at(i), scales.at(i), out[i]);
   });
 }
@@ -121,7 +128,7 @@ void launch_packed_groups(int64_t kernel, Tensors x_codes, Tensors x_scales, Ten
 #ifdef NVFP4_WITH_SM90A
 int64_t cluster_capacity(int64_t device, int64_t size) {
   const torch::stable::accelerator::DeviceGuard guard(device);
-  return wgmma_cluster_capacity(size);
+  return sm90a::cluster_capacity(size);
 }
 #endif
 
@@ -134,7 +141,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
       "Tensor? alpha_tensor, float alpha) -> ()");
 #define NVFP4_GROUPS                                                                               \
   "Tensor[] codes, Tensor[] scales, Tensor(a!)[] out, Tensor[] alpha_tensors, int[] alpha_slots, " \
-  "float[] alphas, float beta, Tensor(b!)? workspace) -> ()"
+  "float[] alphas) -> ()"
   const auto define_with_epilogue = [&](std::string start) {
     m.def((start + EpilogueArguments::kSchema + ") -> ()").c_str());
   };
@@ -143,12 +150,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
       "Tensor? offsets, Tensor(b!)? workspace, ");
   define_with_epilogue(
       "launch_packed(int kernel, Tensor x_codes, Tensor x_scales, Tensor codes, Tensor scales, "
-      "Tensor? offsets, Tensor(b!)? workspace, ");
+      "Tensor? offsets, ");
   define_with_epilogue(
       "launch_routed(int kernel, Tensor x, Tensor codes, Tensor scales, Tensor ids, "
       "Tensor(b!) offsets, Tensor(c!) places, ");
   define_with_epilogue(
-      "launch_mixture(int kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes, "
+      "launch_moe(int kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes, "
       "Tensor up_scales, Tensor down_codes, Tensor down_scales, Tensor(b!) down_out, "
       "Tensor? down_row_scales, Tensor? down_bias, ");
   m.def("launch_groups(int kernel, Tensor[] x, " NVFP4_GROUPS);
@@ -161,7 +168,7 @@ STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
   m.impl("launch_linear", boxed<launch_linear>);
   m.impl("launch_packed", boxed<launch_packed>);
   m.impl("launch_routed", boxed<launch_routed>);
-  m.impl("launch_mixture", boxed<launch_mixture>);
+  m.impl("launch_moe", boxed<launch_moe>);
   m.impl("launch_groups", TORCH_BOX(&launch_groups));
   m.impl("launch_packed_groups", TORCH_BOX(&launch_packed_groups));
 }

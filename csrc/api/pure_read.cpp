@@ -1,5 +1,5 @@
 // The operator for the benchmarks' floor.
-#include "sm80/pure_read.h"
+#include "sm80/bench/pure_read.h"
 
 #include "api/tensors.h"
 

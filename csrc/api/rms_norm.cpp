@@ -1,5 +1,5 @@
 // The operator for a decoding step's norms.
-#include "sm80/rms_norm.h"
+#include "sm80/norm/rms_norm.h"
 
 #include "api/tensors.h"
 

@@ -137,7 +137,7 @@ ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa
   MatrixView result = matrix_view(out);
   if (out.dim() == 1) result = {result.columns, 1, 1, result.column_stride, 1, 0};
   require(left.columns == right.columns && left.batches == right.batches &&
-              result.rows == left.rows && result.columns >= 1 && result.columns <= right.rows &&
+              result.rows == left.rows && out.numel() > 0 && result.columns <= right.rows &&
               result.batches == left.batches && out.element_size() == 2,
           "the shapes of a, b and out do not match");
 
@@ -182,6 +182,7 @@ static LinearParams layer_params(MatrixView& tokens, int64_t k, const Tensor& co
               result.rows == tokens.rows && result.columns << gated == weight.rows &&
               result.batches == weight.batches && out.element_size() == 2,
           "the shapes of x, the weight and out do not match");
+  require(tokens.rows > 0 && weight.rows > 0 && weight.batches > 0, "expected no size of 0");
   LinearParams params{
       {}, {}, fp4_matrix(codes, weight, scales), tokens.rows, weight.rows, k, weight.batches};
   params.out = {out.mutable_data_ptr(), float_type(out), result.row_stride, result.column_stride,

@@ -15,7 +15,7 @@
 
 #include "common/error.h"
 #include "params.h"
-#include "sm80/convert.h"
+#include "sm80/convert/convert.h"
 
 namespace nvfp4::api {
 

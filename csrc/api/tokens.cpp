@@ -1,8 +1,7 @@
-// Operators for what is done to tokens before and after a product (sm80/tokens.h).
-#include "sm80/tokens.h"
-
+// Operators for what is done to tokens before and after a product.
 #include "api/tensors.h"
 #include "common/math.h"
+#include "sm80/moe/routing.h"
 
 namespace nvfp4::api {
 namespace {

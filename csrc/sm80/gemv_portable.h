@@ -11,8 +11,7 @@ struct PortableGemvConfig {
   int lanes_per_row = 32;  // a power of two up to `threads`
   int rows_per_lane = 4;   // 2, 3 or 4
   int tiles_per_cta = 1;
-  bool stage_vector = false;         // decode it once, into shared memory: 2 rows, K up to 28,672
-  bool hardware_conversion = false;  // ignored: each GPU's code has its own shortest decode
+  bool stage_vector = false;  // dequantise it once, into shared memory: 2 rows, K up to 28,672
 };
 
 // The GEMV for every GPU from Ampere on, and any shape. Needs the pointers and strides of codes

@@ -92,16 +92,12 @@ def _emulate_object(original: Path, ptx: str | None, emulated: Path) -> Path:
 
 
 def _object_of(source: Path, group: str) -> Path:
-    path = toolchain.OBJECTS / group / source.relative_to(toolchain.ROOT).with_suffix(".o")
-    inputs = [source, *toolchain.included_headers([source])]
-    built = toolchain.OBJECTS / group / "built"  # a header that was only touched rebuilds nothing
-    if not built.exists() or built.stat().st_mtime < max(x.stat().st_mtime for x in inputs):
+    if toolchain.is_stale(source, group):
         raise RuntimeError(f"{source} is not built, or has changed: run `scripts/run emulate`")
-    return path
+    return toolchain.object_of(source, group)
 
 
-def _ptx_of(source: Path, target: str) -> str | None:
-    group = source.parent.name
+def _ptx_of(source: Path, group: str, target: str) -> str | None:
     if target not in toolchain.FOLDER_ARCHS[group]:
         return None
     # nvcc puts the target in the name only if there are several. Those of older builds stay.
@@ -155,7 +151,7 @@ def build(target: str) -> Path:
         _object_of(x, "module" if x.stem == "module" else "api")
         for x in toolchain.sources_in("api")
     ]
-    sources = [x for group in toolchain.FOLDER_ARCHS for x in toolchain.sources_in(group)]
+    sources = [(x, group) for group in toolchain.FOLDER_ARCHS for x in toolchain.sources_in(group)]
     stand_ins()
     with (
         tempfile.TemporaryDirectory() as name,
@@ -163,11 +159,13 @@ def build(target: str) -> Path:
     ):
         work = Path(name)
 
-        def emulate(source: Path) -> Path:
-            group = source.parent.name
+        def emulate(job: tuple[Path, str]) -> Path:
+            source, group = job
             emulated = work / f"{group}-{source.stem}.o"
             try:
-                return _emulate_object(_object_of(source, group), _ptx_of(source, target), emulated)
+                return _emulate_object(
+                    _object_of(source, group), _ptx_of(source, group, target), emulated
+                )
             except RuntimeError as error:
                 raise RuntimeError(f"{group}/{source.name}: {error}") from None
 

@@ -1,5 +1,5 @@
 // Code for sm_120f that checks the emulation itself, with what no kernel of csrc uses yet.
-#include "common/cutlass.cuh"
+#include "cutlass/prelude.cuh"
 // The rest of CUTLASS comes after that.
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 

@@ -1,0 +1,284 @@
+// The epilogue of every kernel that takes an Epilogue (params.h): from the sums in a thread's
+// registers, its fragment, to the output.
+//
+// A row's scale and bias are one multiply-add on the way to the store. Each other term is a pass
+// over the registers, which a launch that lacks the term skips.
+#pragma once
+
+#include "common/epilogue/values.cuh"
+#include "common/error.h"
+#include "common/math.h"
+
+namespace nvfp4 {
+
+// The terms that one row of the weight has.
+struct RowTerms {
+  float scale;
+  float bias;
+
+  // As loaded. Nothing waits for the loads until `finish`.
+  struct Raw {
+    float scale;
+    uint32_t bias;
+  };
+
+  __device__ static void prefetch(const LinearParams& p, int64_t batch, int64_t row) {
+    if (row >= p.n) return;
+    if (p.row_scales.data) prefetch_to_l2(row_value_at(p.row_scales, batch, row));
+    if (p.bias.data) prefetch_to_l2(row_value_at(p.bias, batch, row));
+  }
+
+  // Rows past the end read nothing.
+  __device__ static Raw load(const LinearParams& p, int64_t batch, int64_t row) {
+    Raw raw{};
+    if (row < p.n) {
+      raw.scale = read_scale(p.row_scales, batch, row);
+      if (p.bias.data) raw.bias = load_bits(row_value_at(p.bias, batch, row), p.bias.type);
+    }
+    return raw;
+  }
+
+  // `rescale` undoes the dequantiser's power of two.
+  __device__ static RowTerms finish(const Epilogue& p, const Raw& raw, float rescale) {
+    return {rescale * p.alpha * raw.scale, float_of(raw.bias, p.bias.type)};
+  }
+
+  __device__ float apply(float sum) const { return fmaf(sum, scale, bias); }
+};
+
+// The same for two neighbouring rows.
+struct RawRowPair {
+  RowTerms::Raw rows[2];
+
+  __device__ static RawRowPair load(const LinearParams& p, int batch, int row) {
+    return {{RowTerms::load(p, batch, row), RowTerms::load(p, batch, row + 1)}};
+  }
+
+  __device__ RowTerms finish(const Epilogue& p, int r, float rescale) const {
+    return RowTerms::finish(p, rows[r], rescale);
+  }
+};
+
+// A Layout says how a fragment lies. It has kRows rows, kRowStep apart. Its token i is token(i)
+// after its first, and the sum of that token and row r is at index(i, r). Where a gate and its
+// value are in two lanes, those are kGateLanes apart.
+//
+// This one is the accumulators of mma.sync and wgmma, with a lane's rows chosen to be neighbours.
+struct MmaLayout {
+  static constexpr int kRows = 2, kRowStep = 1, kGateLanes = 0;
+  static constexpr int token(int i) { return i / 2 * 8 + i % 2; }
+  static constexpr int index(int i, int r) { return i / 2 * 4 + i % 2 + 2 * r; }
+};
+
+struct OneTokenLayout : MmaLayout {
+  static constexpr int index(int, int r) { return r; }
+};
+
+// Which two neighbouring outputs make an aligned word. Experts, whose outputs have no batch stride,
+// may start at an odd token.
+enum class Pairs { kNone, kOfRows, kOfTokens };
+
+__host__ __device__ inline Pairs pairs_of(const LinearParams& p) {
+  const OutputMatrix& out = p.out;
+  if (!aligned_to(4, out.data, 2 * out.batch_stride)) return Pairs::kNone;
+  if (out.column_stride == 1 && aligned_to(2, out.row_stride, p.n)) return Pairs::kOfRows;
+  if (out.row_stride == 1 && out.batch_stride != 0 && aligned_to(2, out.column_stride, p.tokens))
+    return Pairs::kOfTokens;
+  return Pairs::kNone;
+}
+
+// A kernel that holds every size of tile would be far longer with terms that it is never given.
+enum class Terms { kAll, kOfExperts, kOfGroups };
+
+inline void check_terms(const Epilogue& e, Terms terms) {
+  require(terms != Terms::kOfExperts || e.beta == 0, "experts have no beta");
+  require(terms != Terms::kOfGroups || !(e.gated || e.has_more_than_row_terms()),
+          "groups have only row scales and a bias");
+}
+
+// Where a fragment starts, and which part of it is stored.
+struct Corner {
+  int batch;
+  int token;
+  int row;
+  int rows;       // from `row` on
+  int token_end;  // counted from `token`
+  int token_begin = 0;
+};
+
+// With kGateLanes, whole warps have to store together.
+template <class Layout, int kCount, Terms kTerms = Terms::kAll>
+class Fragment {
+  static constexpr int kRows = Layout::kRows, kTokens = kCount / kRows;
+  static constexpr bool kHasMore = kTerms != Terms::kOfGroups;
+
+ public:
+  // Nothing reads `sums` before `store`, so this may go ahead of a wait for them.
+  __device__ Fragment(const Epilogue& epilogue, const Corner& at, float (&sums)[kCount])
+      : e_(epilogue),
+        at_(at),
+        sums_(sums),
+        first_(address_of(e_.out, at.batch, at.token, at.row >> (kHasMore && e_.gated))) {}
+
+  __device__ void store(RowTerms first, RowTerms second = {}, Pairs pairs = Pairs::kNone) {
+    rows_[0] = first;
+    rows_[1] = second;
+    if (Layout::kGateLanes == 0 && at_.rows <= 0) return;
+    if (kHasMore && e_.has_more_than_row_terms()) apply_all_terms();
+    if (kHasMore && e_.gated) return store_gated();
+    if constexpr (Layout::kGateLanes == 0) {
+      if (pairs == Pairs::kOfRows && e_.out.type == FloatType::kFloat16)
+        return store_pairs_of_rows<FloatType::kFloat16>();
+      if (pairs == Pairs::kOfRows) return store_pairs_of_rows<FloatType::kBFloat16>();
+      if constexpr (kTokens > 1 && Layout::token(1) == 1 && kTerms != Terms::kOfExperts) {
+        if (pairs == Pairs::kOfTokens) return store_pairs_of_tokens();
+      }
+    }
+    store_singly();
+  }
+
+ private:
+  __device__ void apply_all_terms() {
+    if (e_.token_scales.data) scale_tokens();
+    for_each([&](int i, int r) { sum(i, r) = value(i, r); });
+    rows_[0] = rows_[1] = {1, 0};
+    if (kTerms != Terms::kOfExperts && e_.beta != 0) {
+      for_each([&](int i, int r) {
+        const uint32_t old = is_stored(i, r) ? load_bytes<2>(output(i, r)) : 0;
+        sum(i, r) = fmaf(e_.beta, float_of(old, e_.out.type), sum(i, r));
+      });
+    }
+    if (e_.activation == Activation::kSquaredRelu) {
+      for_each([&](int i, int r) {
+        const float positive = max_keeping_nan(sum(i, r), 0);
+        sum(i, r) = positive * positive;
+      });
+    }
+    if (e_.clamps()) {
+      for_each([&](int i, int r) {
+        const float least = is_value(r) ? -e_.clamp : -INFINITY;
+        sum(i, r) = min_keeping_nan(max_keeping_nan(sum(i, r), least), e_.clamp);
+      });
+    }
+  }
+
+  __device__ void scale_tokens() {
+    const auto* first =
+        static_cast<const float*>(row_value_at(e_.token_scales, at_.batch, at_.token));
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      const float* own = first + Layout::token(i) * e_.token_scales.row_stride;
+      const float scale = __uint_as_float(has_token(Layout::token(i)) ? load_bytes<4>(own) : 0);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) sum(i, r) *= scale;
+    }
+  }
+
+  __device__ void store_gated() const {
+    // Copies, which the stores cannot change.
+    const OutputMatrix out = e_.out;
+    const bool is_gelu = e_.activation == Activation::kGeluTanh;
+    const auto store = [&](int token, int r, float gate, float value) {
+      // Both are the gate times a sigmoid.
+      const float argument =
+          is_gelu ? gate * fmaf(0.0713548163f * gate, gate, 1.5957691216f) : gate;
+      const uint16_t bits =
+          round_pair(out.type, __fdividef(gate, 1 + __expf(-argument)) * value, 0);
+      if (has_token(token) && has_row(r))
+        first_[token * out.row_stride + r * Layout::kRowStep / 2 * out.column_stride] = bits;
+    };
+    if constexpr (Layout::kGateLanes == 0) {
+#pragma unroll
+      for (int i = 0; i < kTokens; ++i) store(Layout::token(i), 0, value(i, 0), value(i, 1));
+    } else {
+      // The two lanes take alternate tokens, so that neither works out a sigmoid in vain.
+      const bool odd = is_value(0);
+      for_each([&](int i, int r) {
+        if (i % 2 == 1) return;
+        const float own = odd ? value(i + 1, r) : value(i, r);
+        const float other =
+            __shfl_xor_sync(kWholeWarp, odd ? value(i, r) : value(i + 1, r), Layout::kGateLanes);
+        store(Layout::token(i) + odd, r, odd ? other : own, odd ? own : other);
+      });
+    }
+  }
+
+  // The usual case: a whole sector for each token and warp.
+  template <FloatType kOutput>
+  __device__ void store_pairs_of_rows() const {
+    const int64_t stride = e_.out.row_stride;
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      const uint32_t pair = round_pair(kOutput, value(i, 0), value(i, 1));
+      if (has_token(Layout::token(i)))
+        *reinterpret_cast<uint32_t*>(first_ + Layout::token(i) * stride) = pair;
+    }
+  }
+
+  // For a GEMM whose larger operand is the left one.
+  __device__ void store_pairs_of_tokens() const {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      if (!has_row(r)) return;
+      uint16_t* first = output(0, r);
+#pragma unroll
+      for (int i = 0; i < kTokens; i += 2) {
+        const uint32_t pair = round_pair(e_.out.type, value(i, r), value(i + 1, r));
+        if (has_token(Layout::token(i)))
+          *reinterpret_cast<uint32_t*>(first + Layout::token(i)) = pair;
+      }
+    }
+  }
+
+  __device__ void store_singly() const {
+    const OutputMatrix out = e_.out;
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      const uint32_t pair = round_pair(out.type, value(i, 0), value(i, kRows - 1));
+      uint16_t* own = first_ + Layout::token(i) * out.row_stride;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r)
+        if (is_stored(i, r)) own[r * Layout::kRowStep * out.column_stride] = pair >> 16 * r;
+    }
+  }
+
+  template <class Body>
+  __device__ __forceinline__ static void for_each(Body body) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) body(i / kRows, i % kRows);
+  }
+
+  __device__ float& sum(int i, int r) const { return sums_[Layout::index(i, r)]; }
+  __device__ float value(int i, int r) const { return rows_[r].apply(sum(i, r)); }
+
+  __device__ bool has_token(int token) const {
+    return token >= at_.token_begin && token < at_.token_end;
+  }
+  __device__ bool has_row(int r) const { return r * Layout::kRowStep < at_.rows; }
+  __device__ bool is_stored(int i, int r) const {
+    return has_token(Layout::token(i)) && has_row(r);
+  }
+
+  // And not a gate.
+  __device__ bool is_value(int r) const { return Layout::kGateLanes == 0 ? r : at_.row % 2 != 0; }
+
+  __device__ uint16_t* output(int i, int r) const {
+    return first_ + r * Layout::kRowStep * e_.out.column_stride +
+           Layout::token(i) * e_.out.row_stride;
+  }
+
+  const Epilogue& e_;
+  const Corner at_;
+  float (&sums_)[kCount];
+  uint16_t* const first_;
+  RowTerms rows_[2];
+};
+
+__device__ inline void add_to(float* sums, float4 part) {
+  sums[0] += part.x;
+  sums[1] += part.y;
+  sums[2] += part.z;
+  sums[3] += part.w;
+}
+
+}  // namespace nvfp4

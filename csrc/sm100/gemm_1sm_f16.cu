@@ -1,3 +1,0 @@
-#include "sm100/cutlass_gemm.cuh"
-
-template nvfp4::CutlassGemm nvfp4::cutlass_gemm<1, nvfp4::FloatType::kFloat16>();

@@ -1,0 +1,131 @@
+// The wgmma kernels' consumers: weights dequantised in registers are A, and tokens are B.
+//
+// Lane 4g + t of a warp serves the warp's rows 2g and 2g + 1, in the roles of wgmma's rows g and
+// g + 8, so that its two outputs for a token are neighbours in memory. A step is four wgmmas.
+//
+// A Reader (readers.cuh, fp8_reader.cuh) decides which codes of a step a lane takes. It has kType
+// and kRescale. Between a tile's start(tile) and finish(sums), read(stage, step) loads a Piece, and
+// dequantize(piece, fragments) turns that into the step's A. A Piece's loaded() depends on all its
+// codes.
+#pragma once
+
+#include "sm90a/mainloop/tiles.cuh"
+#include "sm90a/mainloop/wgmma.cuh"
+
+namespace nvfp4::sm90a {
+
+using Fragments = uint32_t[4][4];  // of a step's wgmmas; register r + 2i is of the lane's row r
+
+// The first of this consumer thread's two rows in a tile.
+__device__ inline int lane_row() { return threadIdx.x / 4 * 2; }
+
+// Where the scales of the lane's row `r` start in a stage.
+template <bool kAligned>
+__device__ int scales_in_stage(const Tile& tile, int r) {
+  const int row = lane_row() + r;
+  if (kAligned || !tile.problem->forms.skewed_scales) return row * kScaleBytes;
+  return row * kSkewedScaleBytes +
+         scale_skew<8>(tile.problem->params.weight, tile.batch, tile.row + row);
+}
+
+class Mainloop {
+ public:
+  __device__ Mainloop(const Pipe& weights, const Pipe& tokens)
+      : weights_(weights),
+        tokens_(tokens),
+        first_slot_(descriptor_start(tokens.slot())),
+        slot_size_(tokens.slot_bytes() / 16) {}
+
+  // While the tensor cores work on one step, the next is dequantised into other registers, and the
+  // one after that is loaded.
+  template <int kTokens, class Reader>
+  __device__ void multiply(const Tile& tile, Reader& reader, float (&sums)[kTokens / 2]) {
+    constexpr int kSteps = Reader::kType == FloatType::kFloat8 ? kStageSteps / 2 : kStageSteps;
+    constexpr int kSlotSteps = steps_per_slot(kTokens);
+    // Into the next stage. It pays where dequantising is the limit.
+    constexpr bool kLooksAhead = kTokens <= 128 && kSteps == kStageSteps;
+    constexpr bool kTakesTokensFirst = kTokens > 64 && kTokens <= 128;  // worth 1 to 3% either way
+    reader.start(tile);
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+    pin(sums);
+    const WeightStage* stage;
+    typename Reader::Piece next;
+    if (kLooksAhead) next = reader.read(*(stage = take_stage()), 0);
+    int older_slot = 0, slot = 0;
+    bool releases = false;
+#pragma unroll 1
+    for (int stages = (tile.k_end - tile.k_begin) / kStageK; stages > 0; --stages) {
+      if (!kLooksAhead) next = reader.read(*(stage = take_stage()), 0);
+      uint64_t x = 0;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const auto take_tokens = [&] {
+          if (step % kSlotSteps > 0) return;
+          older_slot = slot;
+          slot = tokens_.index();
+          x = take_slot();
+        };
+        const auto piece = next;
+        const bool is_last = step + 1 == kSteps;
+        if (kTakesTokensFirst) take_tokens();
+        if (is_last) {
+          Barrier& stage_read = weights_.empty_barrier_after(piece.loaded(), zero_);
+          weights_.advance();
+          const bool more = kLooksAhead && stages > 1;
+          if (more) {
+            stage_read.arrive();
+            stage = take_stage();
+          }
+          // At the end it reads the old stage again, since a branch would cost many moves.
+          if (kLooksAhead) next = reader.read(*stage, 0);
+          if (!more) stage_read.arrive();
+        } else {
+          next = reader.read(*stage, step + 1);
+        }
+        Fragments a;
+        reader.dequantize(piece, a);
+        pin(a);
+        if (!kTakesTokensFirst) take_tokens();
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int offset = step % kSlotSteps * step_bytes(kTokens) + 32 * i;
+          wgmma<Reader::kType>(sums, a[i], x + offset / 16);
+        }
+        wgmma_commit();
+        wgmma_wait<1>();
+        // Only wgmma reads a slot, so one lane arrives for the warp.
+        if (step % kSlotSteps == 0) tokens_.empty_barrier(older_slot).arrive_if(releases);
+        releases = is_first_lane_;
+      }
+    }
+    wgmma_wait<0>();
+    pin(sums);
+    tokens_.empty_barrier(slot).arrive_if(is_first_lane_);
+    reader.finish(sums);
+  }
+
+ private:
+  __device__ const WeightStage* take_stage() {
+    return reinterpret_cast<const WeightStage*>(weights_.wait_until_full());
+  }
+
+  __device__ uint64_t take_slot() {
+    // Without the shuffle, the experts' kernel makes every descriptor in a lane's own registers.
+    const uint32_t start = __shfl_sync(kWholeWarp, first_slot_ + tokens_.index() * slot_size_, 0);
+    const uint64_t descriptor = swizzled_descriptor(start);
+    tokens_.wait_until_full();
+    tokens_.advance();
+    return descriptor;
+  }
+
+  Pipe weights_;
+  Pipe tokens_;
+  const uint32_t first_slot_;
+  const uint32_t slot_size_;
+  const uint32_t zero_ = kept(threadIdx.y);
+  const bool is_first_lane_ = kept(threadIdx.x % 32) == 0;
+};
+
+}  // namespace nvfp4::sm90a

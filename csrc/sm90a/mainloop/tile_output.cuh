@@ -1,0 +1,85 @@
+// The end of a wgmma kernel's tile: the exchange of a split's sums, and the epilogue.
+#pragma once
+
+#include "sm90a/mainloop/mainloop.cuh"
+
+namespace nvfp4::sm90a {
+
+// The octets of a tile's tokens that one CTA of a split stores.
+struct Share {
+  int size;
+  int begin;
+  int end;
+
+  __device__ Share(const Tile& tile, int tile_tokens, bool split) {
+    const int octets = ceil_div(min(tile.token_end - tile.token, tile_tokens), 8);
+    size = split ? tile.problem->splits.divide(octets + split_count() - 1) : octets;
+    begin = split ? min(octets, split_rank() * size) : 0;
+    end = min(octets, begin + size);
+  }
+};
+
+constexpr int kOctetBytes = kConsumers * sizeof(float4);
+
+inline int inbox_bytes(const WgmmaConfig& config) {
+  return (config.splits - 1) * ceil_div(config.tile_tokens / 8, config.splits) * kOctetBytes;
+}
+
+// Sends the other CTAs their octets, and adds theirs to this CTA's own.
+template <int kCount>
+__device__ void exchange_sums(const Tile& tile, const Share& share, float (&sums)[kCount],
+                              Inbox& inbox, float4* received) {
+  const int others = split_count() - 1, tokens = tile.token_end - tile.token;
+  inbox.get_ready(others * (share.end - share.begin) * kOctetBytes);
+  received += threadIdx.x;
+  int owner = 0, place = 0;
+#pragma unroll
+  for (int octet = 0; octet < kCount / 4; ++octet) {
+    if (owner != split_rank() && 8 * octet < tokens) {
+      const float* own = sums + 4 * octet;
+      const int sender = split_rank() - (split_rank() > owner);
+      inbox.send(owner, received + (sender * share.size + place) * kConsumers,
+                 {own[0], own[1], own[2], own[3]});
+    }
+    if (++place == share.size) {
+      place = 0;
+      ++owner;
+    }
+  }
+  inbox.wait();
+#pragma unroll 1
+  for (int sender = 0; sender < others; ++sender) {
+    const float4* parts = received + (sender * share.size - share.begin) * kConsumers;
+#pragma unroll
+    for (int octet = 0; octet < kCount / 4; ++octet) {
+      if (octet < share.begin || octet >= share.end) continue;
+      add_to(sums + 4 * octet, parts[octet * kConsumers]);
+    }
+  }
+}
+
+class TileOutput {
+ public:
+  __device__ explicit TileOutput(const Tile& tile)
+      : tile_(tile),
+        row_(tile.row + lane_row()),
+        terms_(RawRowPair::load(tile.problem->params, tile.batch, row_)) {}
+
+  template <Terms kTerms, int kCount>
+  __device__ void store(const Share& share, float (&sums)[kCount], float rescale) const {
+    const LinearParams& p = tile_.problem->params;
+    const int token = tile_.token + threadIdx.x % 4 * 2;
+    const Corner corner{
+        tile_.batch,    token, row_, int(p.n) - row_, min(8 * share.end, tile_.token_end - token),
+        8 * share.begin};
+    Fragment<MmaLayout, kCount, kTerms>(p, corner, sums)
+        .store(terms_.finish(p, 0, rescale), terms_.finish(p, 1, rescale), tile_.problem->pairs);
+  }
+
+ private:
+  const Tile& tile_;
+  const int row_;
+  const RawRowPair terms_;
+};
+
+}  // namespace nvfp4::sm90a
