@@ -51,14 +51,20 @@ class Gpu(NamedTuple):
     minor: int
     sm_count: int
     shared_bytes: int  # the most that a CTA may have
+    memory_rate: float  # at its peak, in bytes a microsecond
 
 
 def describe_gpu(index: int) -> Gpu:
     """The GPU as this module's launches see it."""
     if EMULATED:
         return Gpu(*_module.describe_device(index))
-    gpu: Any = torch.cuda.get_device_properties(index)  # its stub lacks the last field
-    return Gpu(gpu.major, gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    gpu: Any = torch.cuda.get_device_properties(index)  # its stub lacks some fields
+    rate = (
+        2e-3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8
+    )  # two transfers a cycle, from kHz
+    return Gpu(
+        gpu.major, gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, rate
+    )
 
 
 def require_real_timings(command: str) -> None:

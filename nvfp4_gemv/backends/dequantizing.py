@@ -1,4 +1,4 @@
-"""NVFP4 times NVFP4 on `linear`'s kernels: one operand decodes exactly to bfloat16."""
+"""NVFP4 times NVFP4 on `linear`'s kernels: one operand dequantises exactly to bfloat16."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ import torch
 from .._native import ops
 from ..core.operands import Layer, Matrix, Product
 from ..core.problems import Gemm, Linear
+from .cost import WEIGHT_BYTES, Step, pass_over
 from .kernel import Config, Delegate
+from .target import Target
 
 
 def tokens_first(product: Product) -> Product:
-    """With the operand to decode as `a`, as in `Gemm.as_linear`."""
+    """With the operand to dequantise as `a`, as in `Gemm.as_linear`."""
     a, b, epilogue = product = product.with_2d_out()
     if a.info.rows <= b.info.rows or epilogue.token_scales is not None:
         return product
@@ -28,8 +30,8 @@ def scratch_for(matrices: Sequence[Matrix]) -> list[torch.Tensor]:
     return [part.view(shape) for part, shape in zip(memory.split(sizes), shapes, strict=True)]
 
 
-def decode_groups(products: Sequence[Product], shuffled: bool = False) -> list[Layer]:
-    """In one launch. csrc/common/shuffled_tokens.cuh has that order."""
+def dequantize_groups(products: Sequence[Product], shuffled: bool = False) -> list[Layer]:
+    """In one launch. csrc/common/format/shuffled_tokens.cuh has that order."""
     tokens, weights, epilogues = zip(*map(tokens_first, products), strict=True)
     values = scratch_for(tokens)
     ops.dequantize_groups.default(
@@ -38,7 +40,13 @@ def decode_groups(products: Sequence[Product], shuffled: bool = False) -> list[L
     return list(map(Layer, (part.permute(1, 2, 0) for part in values), weights, epilogues))
 
 
-class DecodingGemm(Delegate[Gemm, Product, Config]):
+def dequantizing_step(layers: Sequence[Linear]) -> Step:
+    return pass_over(
+        "dequantize", sum((2 + WEIGHT_BYTES) * x.batches * x.tokens * x.k for x in layers)
+    )
+
+
+class DequantizingGemm(Delegate[Gemm, Product, Config]):
     """A kernel of `linear`, as one of `gemm`."""
 
     op = Gemm.op
@@ -46,11 +54,14 @@ class DecodingGemm(Delegate[Gemm, Product, Config]):
     def inner_problem(self, problem: Gemm) -> Linear:
         return problem.as_linear()
 
-    def decode(self, matrix: Matrix, values: torch.Tensor) -> None:
+    def steps(self, problem: Gemm, config: Config, target: Target) -> list[Step]:
+        return [dequantizing_step([problem.as_linear()]), *super().steps(problem, config, target)]
+
+    def dequantize(self, matrix: Matrix, values: torch.Tensor) -> None:
         ops.dequantize_rows.default(matrix.codes, matrix.scales, None, values)
 
     def launch(self, operands: Product, config: Config) -> None:
         tokens, weight, epilogue = tokens_first(operands)
         (values,) = scratch_for([tokens])
-        self.decode(tokens, values)
+        self.dequantize(tokens, values)
         self.inner.launch(Layer(values.permute(1, 2, 0), weight, epilogue), config)

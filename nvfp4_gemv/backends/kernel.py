@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..core.problems import GroupedGemm, Problem
+from .cost import Step
 from .target import Target
 
 P = TypeVar("P", bound=Problem)
@@ -38,24 +39,23 @@ class Kernel(ABC, Generic[P, Operands, Config]):
             return f"K is {k}; kernel {self.name!r} expects a multiple of {self.k_multiple}"
         return None
 
-    def suits(self, problem: P, target: Target) -> bool:
-        """Whether "auto" should prefer it to the kernels after it in the list."""
-        return True
-
     @abstractmethod
     def configs(self, problem: P, target: Target) -> list[Config]:
-        """The best guess first, and then any others that `autotune` should try."""
+        """All that are worth an estimate, and at least one. No size is 0, here or below."""
+
+    def steps(self, problem: P, config: Config, target: Target) -> list[Step]:
+        """What its launches do, from which cost.py estimates its time."""
+        return [Step(self.name, 0, {}, {})]
 
     @abstractmethod
-    def launch(self, operands: Operands, config: Config) -> None:
-        """No size is 0."""
+    def launch(self, operands: Operands, config: Config) -> None: ...
 
     def __repr__(self) -> str:
         return f"<kernel {self.name!r} of {self.op}>"
 
 
 class Delegate(Kernel[P, Operands, Config]):
-    """Another operation on a kernel of `linear` or `grouped_linear`, which makes the choices."""
+    """Another operation on a kernel of `linear` or `grouped_linear`."""
 
     def __init__(self, inner: Kernel[Any, Any, Config]) -> None:
         self.inner, self.name, self.is_reference = inner, inner.name, inner.is_reference
@@ -69,8 +69,8 @@ class Delegate(Kernel[P, Operands, Config]):
     def refusal(self, problem: P, target: Target) -> str | None:
         return self.inner.refusal(self.inner_problem(problem), target)
 
-    def suits(self, problem: P, target: Target) -> bool:
-        return self.inner.suits(self.inner_problem(problem), target)
-
     def configs(self, problem: P, target: Target) -> list[Config]:
         return self.inner.configs(self.inner_problem(problem), target)
+
+    def steps(self, problem: P, config: Config, target: Target) -> list[Step]:
+        return self.inner.steps(self.inner_problem(problem), config, target)

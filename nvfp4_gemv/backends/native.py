@@ -1,4 +1,4 @@
-"""Launches the kernels that csrc registers by name (csrc/common/registry.h)."""
+"""Launches the kernels that csrc registers by name (csrc/common/host/registry.h)."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _OPERATORS = {
     "linear": "launch_linear",
     "experts": "launch_linear",
     "routed": "launch_routed",
-    "mixture": "launch_mixture",
+    "moe": "launch_moe",
     "groups": "launch_groups",
     "packed": "launch_packed",
     "packed_experts": "launch_packed",
@@ -44,15 +44,16 @@ class GemvKernel(Kernel[Gemv, Product, Config]):
     op = Gemv.op
 
     def launch(self, operands: Product, config: Config) -> None:
-        a, b, epilogue = operands.a, operands.b, operands.epilogue
+        a, b, epilogue = operands
         bound("gemv", self.name, config)(
-            a.codes, b.codes, a.scales, b.scales, epilogue.out, epilogue.row_scales, epilogue.alpha
+            a.codes, b.codes, a.scales, b.scales, *epilogue.as_product()
         )
 
 
 def launch_layer(
     name: str, layer: Layer, config: tuple[int, ...], workspace: torch.Tensor | None = None
 ) -> None:
+    """Without a `workspace`, the kernel is given a new one if it asks."""
     x, (_, codes, scales), epilogue, static_weight, offsets = layer
     bound("linear" if offsets is None else "experts", name, config)(
         x, codes, scales, static_weight, offsets, workspace, *epilogue
@@ -99,19 +100,14 @@ def alpha_lists(
 
 
 def factors_of(epilogues: Sequence[Epilogue]) -> tuple[list[torch.Tensor], list[int], list[float]]:
-    return alpha_lists([(epilogue.row_scales, epilogue.alpha) for epilogue in epilogues])
+    return alpha_lists([epilogue.as_product()[1:] for epilogue in epilogues])
 
 
-def launch_groups(
-    name: str, layers: Sequence[Layer], config: tuple[int, ...], workspace: torch.Tensor | None
-) -> None:
-    """Each epilogue has only its one scale, and they share their beta."""
+def launch_groups(name: str, layers: Sequence[Layer], config: tuple[int, ...]) -> None:
     bound("groups", name, config)(
         [layer.x for layer in layers],
         [layer.weight.codes for layer in layers],
         [layer.weight.scales for layer in layers],
         [layer.epilogue.out for layer in layers],
         *factors_of([layer.epilogue for layer in layers]),
-        layers[0].epilogue.beta,
-        workspace,
     )

@@ -18,6 +18,7 @@ class Target:
     capability: tuple[int, int] | None = None
     sm_count: int = 0
     shared_bytes: int = 0  # the most that a CTA may have
+    memory_rate: float = 0  # at its peak, in bytes a microsecond
     tma: bool = False
     clusters: bool = False
     wgmma: bool = False
@@ -32,7 +33,7 @@ class Target:
         arch = _native.ARCH_BY_MAJOR.get(gpu.major)
         features = dict.fromkeys(_native.TARGETS[arch]["features"] if arch else (), True)
         features["fp8_tensor_cores"] = capability >= (8, 9)
-        return Target(capability, gpu.sm_count, gpu.shared_bytes, **features)  # type: ignore[arg-type]
+        return Target(capability, gpu.sm_count, gpu.shared_bytes, gpu.memory_rate, **features)  # type: ignore[arg-type]
 
     @property
     def is_gpu(self) -> bool:
@@ -42,6 +43,10 @@ class Target:
     def arch(self) -> str | None:
         """The build target whose code runs here."""
         return _native.ARCH_BY_MAJOR.get(self.capability[0]) if self.capability else None
+
+    def clusters_of(self, size: int) -> int:
+        """How many run at once, with an SM for each CTA."""
+        return self.cluster_capacity[size - 1] if self.cluster_capacity else self.sm_count // size
 
     def runs_folder(self, folder: str) -> bool:
         """Whether that folder of csrc is compiled for this device."""

@@ -69,6 +69,12 @@ class Epilogue(NamedTuple):
                 raise ValueError(f"this kernel cannot apply {name}")
         return [getattr(self, name) for name in terms]
 
+    def as_product(self) -> tuple[torch.Tensor, torch.Tensor | None, float]:
+        """As `only("out", "row_scales", "alpha")`, in a tenth of the time."""
+        if self[3:] != _FURTHER_DEFAULTS:
+            self.only("row_scales", "alpha")
+        return self.out, self.row_scales, self.alpha
+
     def of_expert(self, expert: int, tokens: slice) -> Epilogue:
         """The epilogue of that expert's tokens alone."""
         return self._replace(
@@ -107,3 +113,6 @@ class Epilogue(NamedTuple):
         elif self.gated:
             sums = _gelu_mul(sums) if self.activation == Activation.GELU_TANH else silu_mul(sums)
         out.copy_(sums)
+
+
+_FURTHER_DEFAULTS = tuple(Epilogue._field_defaults.values())[2:]

@@ -85,7 +85,7 @@ class Routed(NamedTuple):
     places: torch.Tensor
 
 
-class MixtureOperands(NamedTuple):
+class MoeOperands(NamedTuple):
     """For all of `moe`. `first` writes a row for each id, in order, and `second` the result."""
 
     first: Layer

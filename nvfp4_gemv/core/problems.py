@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeVar
 
@@ -54,7 +53,7 @@ class Gemm:
     one_scale: bool = True  # one factor serves all the sums, and any bias has the output's dtype
 
     def as_linear(self) -> Linear:
-        """With the tokens, or else the smaller operand, decoded."""
+        """With the tokens, or else the smaller operand, dequantised."""
         tokens, n = (self.m, self.n) if self.layer else sorted((self.m, self.n))
         return Linear(tokens, n, self.k, self.batches, self.blocked)
 
@@ -80,18 +79,6 @@ class Experts(_Layer):
     def __str__(self) -> str:
         return f"{self!r} of top {self.top_k}" if self.top_k else repr(self)
 
-    def likely_busy(self) -> float:
-        """How many experts get tokens: on average in `moe`, and otherwise at most."""
-        if not self.top_k:
-            return min(self.tokens, self.experts)
-        odds = min(1, self.top_k / max(1, self.experts))
-        return float(self.experts * (1 - (1 - odds) ** (self.tokens // self.top_k)))
-
-    def likely_tokens(self) -> float:
-        """A count that most active experts stay under, if tokens pick theirs at random."""
-        mean = self.tokens / max(1, min(self.tokens, self.experts))
-        return min(self.tokens, mean + 1.5 * math.sqrt(mean))
-
 
 class Nvfp4Linear(Linear):
     op = "linear_nvfp4"
@@ -112,14 +99,14 @@ class Fp8Experts(Experts):
 class RoutedExperts(Experts):
     """The first product of `moe`, on tokens that are not sorted."""
 
-    op = "moe"
+    op = "routed"
 
 
 @dataclass(frozen=True)
-class Mixture:
+class Moe:
     """All of `moe`."""
 
-    op: ClassVar[str] = "mixture"
+    op: ClassVar[str] = "moe"
     first: Experts
     second: Experts
 
@@ -132,7 +119,7 @@ class Mixture:
         return self.first.tokens // max(1, self.first.top_k)
 
 
-Problem = Gemv | Gemm | GroupedGemm | Linear | Experts | Mixture
+Problem = Gemv | Gemm | GroupedGemm | Linear | Experts | Moe
 ROUNDED_KINDS: dict[tuple[str, str], type[Linear | Experts]] = {
     (Linear.op, "nvfp4"): Nvfp4Linear,
     (Linear.op, "fp8"): Fp8Linear,

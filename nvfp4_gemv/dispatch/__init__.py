@@ -1,19 +1,21 @@
-"""From a problem to a launch: the kernels' own guesses, unless `autotune` has found better."""
+"""From a problem to a launch: the least estimate, unless `autotune` has found better."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ..backends.cost import microseconds
+from ..backends.portable.moe import sorting_step, summing_step
 from ..backends.target import target_of
 from ..core.activations import Activations
-from ..core.problems import ROUNDED_KINDS, Experts, Linear, Problem
+from ..core.problems import ROUNDED_KINDS, Experts, Linear, Moe, Problem, RoutedExperts
 from . import tuning
-from .choice import Choice, choose, choose_if_suited, kernels
+from .choice import Choice, estimates, kernels, require_taken
 
-__all__ = ["Plan", "kernels", "plan", "plan_if_suited", "plan_layer"]
+__all__ = ["MoePlan", "Plan", "kernels", "plan", "plan_layer", "plan_moe"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +25,7 @@ class Plan:
     choice: Choice
     case: tuning.Case
     is_automatic: bool
+    microseconds: float  # as estimated
 
     def launch(self, operands: Any) -> None:
         choice = self.choice
@@ -31,16 +34,23 @@ class Plan:
         choice.kernel.launch(operands, choice.config)
 
 
+def _fastest(problem: Problem, device: torch.device, kernel: str, tunable: bool) -> Plan | None:
+    times = estimates(problem, target_of(device), kernel)
+    choice = min(times, key=times.__getitem__, default=None)
+    return choice and Plan(choice, tuning.Case(device, problem), tunable, times[choice])
+
+
 def plan(problem: Problem, device: torch.device, kernel: str) -> Plan:
-    choice = choose(problem, target_of(device), kernel)
+    require_taken(problem, target_of(device), kernel)
     tuning.load_from_environment()
-    return Plan(choice, tuning.Case(device, problem), kernel == "auto")
+    fastest = _fastest(problem, device, kernel, kernel == "auto")
+    assert fastest is not None
+    return fastest
 
 
-def plan_if_suited(problem: Problem, device: torch.device, kernel: str) -> Plan | None:
-    """For a short cut that only some kernels have. `autotune` has no reference to race it with."""
-    choice = choose_if_suited(problem, target_of(device), kernel)
-    return choice and Plan(choice, tuning.Case(device, problem), False)
+def _short_cut(problem: Problem, device: torch.device, kernel: str) -> Plan | None:
+    """For a problem that only some kernels take. `autotune` has no reference to race them with."""
+    return _fastest(problem, device, kernel, False)
 
 
 def plan_layer(
@@ -51,4 +61,28 @@ def plan_layer(
     rounded = problem.as_kind(ROUNDED_KINDS[problem.op, activations])
     if activations == "nvfp4":
         return plan(rounded, device, kernel)
-    return plan_if_suited(rounded, device, kernel) or plan(problem, device, kernel)
+    exact, fp8 = plan(problem, device, kernel), _short_cut(rounded, device, kernel)
+    return fp8 if fp8 and (kernel != "auto" or fp8.microseconds < exact.microseconds) else exact
+
+
+class MoePlan(NamedTuple):
+    first: Plan
+    second: Plan | None  # None if `first` is the whole layer
+    sorts: bool = False  # in a launch of its own; otherwise `first` reads the ids itself
+
+
+def plan_moe(problem: Moe, device: torch.device, kernel: str, activations: Activations) -> MoePlan:
+    first, second = (
+        plan_layer(part, device, kernel, activations) for part in (problem.first, problem.second)
+    )
+    if first.case.problem != problem.first:  # rounding needs sorted tokens
+        return MoePlan(first, second, sorts=True)
+    target = target_of(device)
+    sorting = microseconds([sorting_step(problem.first)], target)
+    rest = second.microseconds + microseconds([summing_step(problem.second)], target)
+    ways = {MoePlan(first, second, sorts=True): sorting + first.microseconds + rest}
+    if routed := _short_cut(problem.first.as_kind(RoutedExperts), device, kernel):
+        ways[MoePlan(routed, second)] = routed.microseconds + rest
+    if whole := _short_cut(problem, device, kernel):
+        ways[MoePlan(whole, None)] = whole.microseconds
+    return min(ways, key=ways.__getitem__)

@@ -1,16 +1,20 @@
-"""Searches the list of kernels. It needs no GPU, so every GPU's choices are tested anywhere."""
+"""Takes the candidate with the least estimate. That needs no GPU, so it is tested with none."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from ..backends import KERNELS
+from ..backends.cost import microseconds
+from ..backends.expert_load import routings
 from ..backends.kernel import Kernel
 from ..backends.target import Target, target_of
-from ..core.problems import OPERATIONS, Problem
+from ..core.problems import OPERATIONS, Gemm, GroupedGemm, Moe, Problem
 
 AnyKernel = Kernel[Any, Any, Any]
 
@@ -44,31 +48,53 @@ def takes(name: str, problem: Problem, target: Target) -> bool:
     return name == "auto" or any(kernel.name == name for kernel in _taking(problem, target))
 
 
-def choose(problem: Problem, target: Target, name: str = "auto") -> Choice:
+def _with_no_empty_size(problem: Any) -> Any:
+    """An empty problem is never launched, but it is planned."""
+    if isinstance(problem, GroupedGemm):
+        return problem if problem.groups else GroupedGemm((Gemm(1, 1, 64),))
+    if isinstance(problem, Moe):
+        return Moe(*map(_with_no_empty_size, (problem.first, problem.second)))
+    least = {"m": 1, "n": 1, "k": 64, "batches": 1, "experts": 1}
+    least["tokens"] = getattr(problem, "top_k", 0) or 1
+    empty = {name: size for name, size in least.items() if getattr(problem, name, None) == 0}
+    return dataclasses.replace(problem, **empty) if empty else problem
+
+
+def _estimates(
+    kernels: Iterable[AnyKernel], problem: Problem, target: Target
+) -> dict[Choice, float]:
+    """Where the routing is unknown, the geometric mean over the routings."""
+    problem = _with_no_empty_size(problem)
+    cases = routings(problem)
+    return {
+        Choice(kernel, config): math.prod(
+            [microseconds(kernel.steps(case, config, target), target) for case in cases]
+        )
+        ** (1 / len(cases))
+        for kernel in kernels
+        for config in kernel.configs(problem, target)
+    }
+
+
+def estimates(problem: Problem, target: Target, name: str = "auto") -> dict[Choice, float]:
+    """The microseconds of each configuration of each kernel that takes the problem, or of one."""
+    named = (x for x in _taking(problem, target) if name in ("auto", x.name))
+    return _estimates(named, problem, target)
+
+
+def require_taken(problem: Problem, target: Target, name: str) -> None:
     if not isinstance(name, str):
         raise TypeError(f"kernel must be a str, got {type(name).__name__}")
-    named = kernels_on(problem.op, target)
     if name == "auto":
-        kernel = next(x for x in _taking(problem, target) if x.suits(problem, target))
-    elif name not in named:
+        return
+    if name not in (named := kernels_on(problem.op, target)):
         expected = ", ".join(["auto", *named])
         raise ValueError(f"kernel is {name!r}; expected one of {expected} on {target}")
-    elif refusal := (kernel := named[name]).refusal(problem, target):
+    if refusal := named[name].refusal(problem, target):
         raise ValueError(refusal)
-    return Choice(kernel, kernel.configs(problem, target)[0])
 
 
-def choose_if_suited(problem: Problem, target: Target, name: str) -> Choice | None:
-    for kernel in _taking(problem, target):
-        if kernel.name == name or (name == "auto" and kernel.suits(problem, target)):
-            return Choice(kernel, kernel.configs(problem, target)[0])
-    return None
-
-
-def candidates(problem: Problem, target: Target) -> list[Choice]:
-    """Every configuration of every kernel that takes the problem."""
-    return [
-        Choice(kernel, config)
-        for kernel in _taking(problem, target)
-        for config in dict.fromkeys(kernel.configs(problem, target))
-    ]
+def choose(problem: Problem, target: Target, name: str = "auto") -> Choice:
+    require_taken(problem, target, name)
+    times = estimates(problem, target, name)
+    return min(times, key=times.__getitem__)

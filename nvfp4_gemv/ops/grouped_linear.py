@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import numbers
 from typing import Any
 
 import torch
@@ -10,21 +12,23 @@ import torch
 from .. import dispatch
 from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_device, require_dtype, require_tensor
-from ..core.epilogue import Epilogue
-from ..core.formats import as_bytes
+from ..core.epilogue import Activation, Epilogue
+from ..core.formats import FLOAT_DTYPES, as_bytes
 from ..core.operands import Layer, Operand
 from ..core.problems import Experts
 from ..core.tensor import NVFP4Tensor, require_nvfp4
 from .checks import Metadata, Signature, check_activations, check_experts, output_columns, signature
-from .linear import aligned_rows, follow_autocast, raw_scales
+from .linear import ZERO_K, aligned_rows, follow_autocast, raw_scales, zero_weight
 
 
 def grouped_linear(
     x: torch.Tensor,
     weight: NVFP4Tensor,
     offsets: torch.Tensor,
+    bias: torch.Tensor | None = None,
     *,
     gated: bool = False,
+    clamp: float | None = None,
     activations: Activations = None,
     input_scale: torch.Tensor | float | None = None,
     kernel: str = "auto",
@@ -37,7 +41,9 @@ def grouped_linear(
             one for each row.
         offsets: int32 [E] on the device: each expert's end row. The kernel reads it, so there is no
             sync. One that falls counts as the largest before it, and one past T as T.
+        bias: [E, N], applied in float32.
         gated: As in `linear`: pairs of rows give `silu(gate) * value`.
+        clamp: With `gated`: first the gate is held to at most this, and the value to within it.
         activations: As in `linear`.
         input_scale: As in `linear`; or float32 [E], with one for each expert.
         kernel: "auto", or another of `kernels("grouped_linear", device)`.
@@ -51,14 +57,46 @@ def grouped_linear(
     x = follow_autocast(x)
     input_scale = checked_input_scale(input_scale, activations, x, len(weight.data))
     codes, scales = weight.data, raw_scales(weight)
+    limit = checked_clamp(clamp, gated)
+    check_expert_bias("bias", bias, weight)
     run: Any = _run
     # There is no gradient, and as an operator it says so when one is asked for.
-    if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()):
+    if torch.compiler.is_compiling() or needs_grad(x, bias):
         run, codes, scales = _experts_op, as_bytes(codes), as_bytes(scales)
     result: torch.Tensor = run(
-        x, codes, scales, weight.global_scale, offsets, gated, kernel, activations, input_scale
+        *(x, codes, scales, weight.global_scale, offsets, gated, kernel),
+        *(activations, input_scale, bias, limit),
     )
     return result
+
+
+def needs_grad(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def checked_clamp(clamp: float | None, gated: bool) -> float | None:
+    if clamp is None:
+        return None
+    if not isinstance(clamp, numbers.Real):
+        raise TypeError(f"clamp must be a number or None, got {type(clamp).__name__}")
+    if not clamp > 0:
+        raise ValueError(f"clamp is {clamp}; expected a positive number")
+    if not gated:
+        raise ValueError("clamp is given, and there is no gate; expected a gated activation")
+    return float(clamp)
+
+
+def check_expert_bias(name: str, bias: torch.Tensor | None, weight: NVFP4Tensor) -> None:
+    if bias is None:
+        return
+    require_tensor(name, bias)
+    require_dtype(name, bias.dtype, FLOAT_DTYPES)
+    require_device(name, bias.device, "its weight", weight.device)
+    if bias.shape != weight.shape[:-1]:
+        raise ValueError(
+            f"{name} has shape {list(bias.shape)}; expected {list(weight.shape[:-1])}, one for "
+            "each row of each expert"
+        )
 
 
 def batch_last(
@@ -78,6 +116,20 @@ def by_expert(factors: torch.Tensor | None) -> torch.Tensor | None:
     return factors[..., None] if factors.dim() == 2 else factors.permute(1, 2, 0)
 
 
+def experts_epilogue(
+    out: torch.Tensor,
+    global_scale: torch.Tensor | None,
+    input_scale: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    gated: bool = False,
+    activation: Activation = Activation.SILU,
+    clamp: float | None = None,
+) -> Epilogue:
+    scales = by_expert(global_scale), by_expert(input_scale)
+    bias = None if bias is None else bias.T[:, None]
+    return Epilogue(out, 1.0, *scales, bias, 0.0, gated, activation, clamp or math.inf)
+
+
 def _run(
     x: torch.Tensor,
     codes: torch.Tensor,
@@ -88,6 +140,8 @@ def _run(
     kernel: str,
     activations: str | None = None,
     input_scale: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    clamp: float | None = None,
 ) -> torch.Tensor:
     codes, scales = batch_last("weight", codes, scales)
     weight, plan = plan_experts(
@@ -99,11 +153,12 @@ def _run(
         activations,
     )
     out = x.new_empty((len(x), output_columns(weight.rows, gated)))
-    if 0 in (len(x), weight.rows, weight.k, weight.batches):
+    if 0 in (len(x), weight.rows, weight.batches):
         return out.zero_()
-    epilogue = Epilogue(
-        out, 1.0, by_expert(global_scale), by_expert(input_scale), gated=bool(gated)
-    )
+    if weight.k == 0:
+        zeros = x.new_zeros((len(x), ZERO_K)), *zero_weight(codes, weight.batches, weight.rows)
+        return _run(*zeros, global_scale, offsets, gated, "auto", None, None, bias, clamp)
+    epilogue = experts_epilogue(out, global_scale, input_scale, bias, bool(gated), clamp=clamp)
     x, matrix = aligned_rows(x, len(x)), weight.matrix(codes, scales)
     plan.launch(Layer(x, matrix, epilogue, offsets=offsets.contiguous()))
     return out

@@ -12,7 +12,7 @@ from .. import dispatch
 from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_tensor
 from ..core.epilogue import Epilogue, silu_mul
-from ..core.formats import FLOAT_DTYPES, as_bytes
+from ..core.formats import BLOCK, FLOAT_DTYPES, as_bytes
 from ..core.operands import Layer, Operand
 from ..core.problems import Linear
 from ..core.tensor import NVFP4Tensor, ScaleLayout, require_nvfp4
@@ -27,8 +27,9 @@ from .checks import (
 )
 from .quantized_linear import quantized_linear_op
 
-# How many weights the backward pass decodes at a time.
+# How many weights the backward pass dequantises at a time.
 _BACKWARD_VALUES = 1 << 26
+ZERO_K = 32
 
 
 def linear(
@@ -134,8 +135,11 @@ def _run(
         activations,
     )
     out = x.new_empty(shape)
-    if weight.k == 0 or tokens == 0 or weight.rows == 0:
-        return out.zero_() if bias is None else out.copy_(silu_mul(bias) if gated else bias)
+    if tokens == 0 or weight.rows == 0:
+        return out
+    if weight.k == 0:
+        zeros = x.new_zeros((*x.shape[:-1], ZERO_K)), *zero_weight(codes, weight.rows)
+        return _run(*zeros, global_scale, bias, False, gated, "auto")
     # A copy that is made here is work in flight.
     static_weight = bool(static_weight) and not (weight.copy_codes or weight.copy_scales)
     rows = out if len(shape) == 2 else out.view(tokens, -1)
@@ -144,6 +148,14 @@ def _run(
         Layer(aligned_rows(x, tokens), weight.matrix(codes, scales), epilogue, static_weight)
     )
     return out
+
+
+def zero_weight(
+    beside: torch.Tensor, *rows: int, k: int = ZERO_K
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Codes and scales that stand in for a K of 0, so that the epilogue still runs."""
+    codes = beside.new_zeros((*rows, k // 2), dtype=torch.uint8)
+    return codes, codes.new_zeros((*rows, k // BLOCK))
 
 
 def aligned_rows(x: torch.Tensor, tokens: int) -> torch.Tensor:

@@ -1,10 +1,10 @@
-"""A whole mixture-of-experts layer."""
+"""A whole mixture-of-experts (MoE) layer."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -12,14 +12,20 @@ from .. import dispatch
 from ..core import routing
 from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_device, require_dtype, require_tensor
-from ..core.epilogue import Activation, Epilogue
+from ..core.epilogue import Activation
 from ..core.formats import FLOAT_DTYPES, as_bytes
-from ..core.operands import Layer, Matrix, MixtureOperands, Operand, Routed
-from ..core.problems import Experts, Mixture, RoutedExperts
+from ..core.operands import Layer, MoeOperands, Operand, Routed
+from ..core.problems import Experts, Moe
 from ..core.tensor import NVFP4Tensor, require_nvfp4
 from .checks import Metadata, Signature, check_activations, check_experts, output_columns, signature
-from .grouped_linear import batch_last, by_expert
-from .linear import aligned_rows, follow_autocast, raw_scales
+from .grouped_linear import (
+    batch_last,
+    check_expert_bias,
+    checked_clamp,
+    experts_epilogue,
+    needs_grad,
+)
+from .linear import ZERO_K, aligned_rows, follow_autocast, raw_scales, zero_weight
 
 _ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -35,7 +41,9 @@ def moe(
     expert_ids: torch.Tensor,
     expert_weights: torch.Tensor,
     *,
+    biases: Sequence[torch.Tensor | None] = (None, None),
     activation: str = "silu",
+    clamp: float | None = None,
     activations: Activations = None,
     input_scales: Sequence[torch.Tensor | float | None] = (None, None),
     kernel: str = "auto",
@@ -48,7 +56,9 @@ def moe(
         down: [E, H, I].
         expert_ids: int32 or int64 [T, top_k]. One outside 0 to E - 1 adds nothing.
         expert_weights: [T, top_k], of any float dtype.
+        biases: Each product's `bias`, as in `grouped_linear`. That of `down` is weighted too.
         activation: "silu" or "gelu_tanh", of the gate; or "relu2", which has no gate.
+        clamp: As in `grouped_linear`.
         activations: As in `linear`, for both products.
         input_scales: Each product's `input_scale`, as in `grouped_linear`.
         kernel: "auto", or another of `kernels("grouped_linear", device)`.
@@ -63,32 +73,27 @@ def moe(
     require_tensor("expert_weights", expert_weights)
     if not isinstance(activation, str) or activation not in _ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}; expected one of {', '.join(_ACTIVATIONS)}")
-    if not isinstance(input_scales, list | tuple) or len(input_scales) != 2:
-        raise TypeError("input_scales must be a pair: the scale for gate_up, and that for down")
+    for name, pair in (("input_scales", input_scales), ("biases", biases)):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise TypeError(f"{name} must be a pair: one for gate_up, and one for down")
+    check_expert_bias("biases[0]", biases[0], gate_up)
+    check_expert_bias("biases[1]", biases[1], down)
+    limit = checked_clamp(clamp, activation != "relu2")
     x = follow_autocast(x)
     first, second = (
         checked_input_scale(scale, activations, x, len(gate_up.data), f"input_scales[{index}]")
         for index, scale in enumerate(input_scales)
     )
-    needs_grad = (x.requires_grad or expert_weights.requires_grad) and torch.is_grad_enabled()
     # There is no gradient, and as an operator it says so when one is asked for.
-    run: Any = _moe_op if needs_grad or torch.compiler.is_compiling() else _run
+    is_traced = needs_grad(x, expert_weights, *biases) or torch.compiler.is_compiling()
+    run: Any = _moe_op if is_traced else _run
     result: torch.Tensor = run(
         x,
         *(as_bytes(gate_up.data), as_bytes(raw_scales(gate_up)), gate_up.global_scale, first),
         *(as_bytes(down.data), as_bytes(raw_scales(down)), down.global_scale, second),
-        *(expert_ids, expert_weights, activation, activations, kernel),
+        *(expert_ids, expert_weights, activation, activations, kernel, *biases, limit),
     )
     return result
-
-
-class Plans(NamedTuple):
-    up: Operand
-    down: Operand
-    first: dispatch.Plan
-    second: dispatch.Plan
-    finds_rows: bool  # the first product reads the ids itself
-    whole: dispatch.Plan | None  # in place of both
 
 
 def _check_routing(ids: Signature, weights: Signature, x: Signature) -> None:
@@ -114,7 +119,7 @@ def plan_moe(
     gated: bool,
     activations: Activations,
     kernel: str,
-) -> Plans:
+) -> tuple[Operand, Operand, dispatch.MoePlan]:
     up_codes, up_scales, down_codes, down_scales = (Metadata(*fields) for fields in packed)
     up = check_experts("gate_up", up_codes, up_scales)
     down = check_experts("down", down_codes, down_scales)
@@ -135,34 +140,7 @@ def plan_moe(
         Experts(tokens * top_k, part.rows, part.k, part.batches, part.blocked, top_k)
         for part in (up, down)
     )
-    plans = [dispatch.plan_layer(each, x[2], kernel, activations) for each in (first, second)]
-    routed = whole = None
-    if plans[0].case.problem == first:
-        routed = dispatch.plan_if_suited(first.as_kind(RoutedExperts), x[2], kernel)
-        whole = dispatch.plan_if_suited(Mixture(first, second), x[2], kernel)
-    return Plans(up, down, routed or plans[0], plans[1], routed is not None, whole)
-
-
-def _product(
-    x: torch.Tensor,
-    weight: Matrix,
-    global_scale: torch.Tensor | None,
-    input_scale: torch.Tensor | None,
-    offsets: torch.Tensor | None,
-    rows: int,
-    activation: Activation | None = None,
-) -> Layer:
-    gated = activation in (Activation.SILU, Activation.GELU_TANH)
-    out = x.new_empty((rows, weight.info.rows >> gated))
-    epilogue = Epilogue(
-        out,
-        1.0,
-        by_expert(global_scale),
-        by_expert(input_scale),
-        gated=gated,
-        activation=activation or Activation.SILU,
-    )
-    return Layer(x, weight, epilogue, offsets=offsets)
+    return up, down, dispatch.plan_moe(Moe(first, second), x[2], kernel, activations)
 
 
 def _run(
@@ -180,45 +158,53 @@ def _run(
     activation: str,
     activations: str | None,
     kernel: str,
+    up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
+    clamp: float | None = None,
 ) -> torch.Tensor:
+    gated = activation != "relu2"
     up_parts = batch_last("gate_up", up_codes, up_scales)
     down_parts = batch_last("down", down_codes, down_scales)
-    plans = plan_moe(
+    up_info, down_info, plan = plan_moe(
         (x.shape, x.dtype, x.device),
         tuple(signature("gate_up or down", part) for part in (*up_parts, *down_parts)),
         (ids.shape, ids.dtype, ids.device),
         (weights.shape, weights.dtype, weights.device),
-        activation != "relu2",
+        gated,
         activations,
         kernel,
     )
     pairs = ids.numel()
-    if 0 in (pairs, plans.down.batches, plans.down.rows, plans.down.k):
+    if 0 in (pairs, down_info.batches, down_info.rows):
         return x.new_zeros(x.shape)
+    if down_info.k == 0:  # zeros stand in, so that the second epilogue still runs
+        up_zeros = zero_weight(x, up_info.batches, ZERO_K << gated, k=up_info.k)
+        down_zeros = zero_weight(x, down_info.batches, down_info.rows)
+        stand_ins = (*up_zeros, None, None, *down_zeros, down_global_scale, None)
+        return _run(x, *stand_ins, ids, weights, activation, None, "auto", None, down_bias)
     x, ids = aligned_rows(x.detach(), len(x)), ids.contiguous()
-    up, down = plans.up.matrix(*up_parts), plans.down.matrix(*down_parts)
-
     weights = (weights if weights.dtype in FLOAT_DTYPES else weights.float()).detach().contiguous()
-    if plans.whole:
-        first = _product(
-            x, up, up_global_scale, up_input_scale, None, pairs, _ACTIVATIONS[activation]
-        )
-        second = _product(
-            first.epilogue.out, down, down_global_scale, down_input_scale, None, len(x)
-        )
-        plans.whole.launch(MixtureOperands(first, second, ids, weights))
-        return second.epilogue.out
-
-    offsets = ids.new_empty(plans.up.batches, dtype=torch.int32)
-    places = offsets.new_empty(ids.shape)
-    rows = x if plans.finds_rows else routing.sort_tokens(x, ids, offsets, places)
-    first = _product(
-        rows, up, up_global_scale, up_input_scale, offsets, pairs, _ACTIVATIONS[activation]
+    hidden = x.new_empty((pairs, down_info.k))
+    out = x.new_empty((pairs if plan.second else len(x), down_info.rows))
+    first_epilogue = experts_epilogue(
+        hidden, up_global_scale, up_input_scale, up_bias, gated, _ACTIVATIONS[activation], clamp
     )
-    second = _product(first.epilogue.out, down, down_global_scale, down_input_scale, offsets, pairs)
-    plans.first.launch(Routed(first, ids, places) if plans.finds_rows else first)
-    plans.second.launch(second)
-    return routing.weighted_sums(second.epilogue.out, places, weights)
+    second_epilogue = experts_epilogue(out, down_global_scale, down_input_scale, down_bias)
+    up, down = up_info.matrix(*up_parts), down_info.matrix(*down_parts)
+    if plan.second is None:
+        layers = Layer(x, up, first_epilogue), Layer(hidden, down, second_epilogue)
+        plan.first.launch(MoeOperands(*layers, ids, weights))
+        return out
+
+    offsets = ids.new_empty(up_info.batches, dtype=torch.int32)
+    places = offsets.new_empty(ids.shape)
+    if plan.sorts:
+        rows = routing.sort_tokens(x, ids, offsets, places)
+        plan.first.launch(Layer(rows, up, first_epilogue, offsets=offsets))
+    else:
+        plan.first.launch(Routed(Layer(x, up, first_epilogue, offsets=offsets), ids, places))
+    plan.second.launch(Layer(hidden, down, second_epilogue, offsets=offsets))
+    return routing.weighted_sums(out, places, weights)
 
 
 _moe_op = torch.library.custom_op("nvfp4_gemv::moe", _run, mutates_args=())

@@ -8,7 +8,7 @@ from unittest import mock
 
 from ..backends.target import target_of
 from ..dispatch import Plan
-from ..dispatch.choice import Choice, candidates
+from ..dispatch.choice import Choice, estimates
 
 Result = TypeVar("Result")
 
@@ -19,8 +19,8 @@ def in_each_config(call: Callable[[], Result]) -> Iterator[tuple[Choice, Result]
 
     def launch(plan: Plan, operands: Any) -> None:
         if not choices:
-            rivals = candidates(plan.case.problem, target_of(plan.case.device))
-            choices.extend(rival for rival in rivals if rival.kernel is plan.choice.kernel)
+            problem, target = plan.case.problem, target_of(plan.case.device)
+            choices.extend(estimates(problem, target, plan.choice.kernel.name))
         choices[0].kernel.launch(operands, choices[0].config)
 
     while True:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from ..core.formats import BLOCK, CHUNK_VALUES, as_bytes, ceil_div, decode
-from ..core.layouts import BAND_ROWS, batch_first, blocked_tiles, tiles_to_rows
-from ..core.operands import Layer, Matrix, Operand, Product
-from ..core.problems import Experts, Gemv, GroupedGemm, Linear, Problem
-from .decoding import DecodingGemm
-from .kernel import Kernel, NoConfig
-from .target import Target
+from ...core.formats import BLOCK, CHUNK_VALUES, as_bytes, ceil_div, decode
+from ...core.layouts import BAND_ROWS, batch_first, blocked_tiles, tiles_to_rows
+from ...core.operands import Layer, Matrix, Operand, Product
+from ...core.problems import Experts, Gemv, GroupedGemm, Linear, Problem
+from ..dequantizing import DequantizingGemm
+from ..kernel import Kernel, NoConfig
+from ..target import Target
 
 
 def _parts(matrix: Operand, row_values: int) -> Iterator[tuple[slice, slice]]:
@@ -25,7 +25,7 @@ def _parts(matrix: Operand, row_values: int) -> Iterator[tuple[slice, slice]]:
             yield slice(batch, batch + batch_step), slice(row, row + row_step)
 
 
-def _decode_part(matrix: Matrix, batches: slice, rows: slice) -> torch.Tensor:
+def _dequantized_part(matrix: Matrix, batches: slice, rows: slice) -> torch.Tensor:
     """Some rows of some batches, as float32 [batch, row, K]. `rows` starts a band."""
     operand, codes, scales = matrix
     part = batch_first(as_bytes(codes))[batches, rows]
@@ -60,7 +60,9 @@ class CpuGemv(Cpu):
     def launch(self, operands: Product, config: NoConfig) -> None:
         a, b, epilogue = operands.with_2d_out()
         for batches, rows in _parts(a.info, a.info.k):
-            terms = _decode_part(a, batches, rows).mul_(_decode_part(b, batches, slice(0, 1)))
+            terms = _dequantized_part(a, batches, rows).mul_(
+                _dequantized_part(b, batches, slice(0, 1))
+            )
             epilogue.part(rows, slice(0, 1)).store(terms.sum(-1, keepdim=True), batches)
 
 
@@ -74,17 +76,17 @@ class CpuLinear(Cpu):
         dtype = _exact_matmul_dtype()
         with torch.autocast("cpu", enabled=False):
             for batches, rows in _parts(weight.info, max(k, min(tokens, token_step))):
-                decoded = _decode_part(weight, batches, rows).to(dtype)
+                values = _dequantized_part(weight, batches, rows).to(dtype)
                 for first in range(0, tokens, token_step):
                     some = slice(first, first + token_step)
-                    sums = x[batches, some].to(dtype) @ decoded.mT
+                    sums = x[batches, some].to(dtype) @ values.mT
                     operands.epilogue.part(some, rows).store(sums, batches)
 
 
-class CpuGemm(DecodingGemm[NoConfig]):
-    def decode(self, matrix: Matrix, values: torch.Tensor) -> None:
+class CpuGemm(DequantizingGemm[NoConfig]):
+    def dequantize(self, matrix: Matrix, values: torch.Tensor) -> None:
         for batches, rows in _parts(matrix.info, matrix.info.k):
-            values[batches, rows] = _decode_part(matrix, batches, rows)
+            values[batches, rows] = _dequantized_part(matrix, batches, rows)
 
 
 class CpuGroups(Cpu):

@@ -1,4 +1,7 @@
-"""The card's SM100 kernels (csrc/sm100). Their wrappers pad what CUTLASS cannot take as it is."""
+"""CUTLASS's SM100 GEMMs with its own epilogue (csrc/sm100/stock).
+
+Their wrappers pad what CUTLASS cannot take as it is.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +10,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._native import ops
-from ..core.formats import BLOCK, as_bytes, ceil_div
-from ..core.layouts import batch_first, from_blocked, to_blocked
-from ..core.operands import Matrix, Product, copy_with_k_contiguous
-from ..core.overlap import byte_span
-from ..core.problems import PADDED_N, Gemm, Gemv, GroupedGemm, Problem
-from .kernel import Kernel
-from .native import factors_of
-from .target import Target, target_of
+from ..._native import ops
+from ...core.formats import BLOCK, as_bytes, ceil_div
+from ...core.layouts import batch_first, from_blocked, to_blocked
+from ...core.operands import Matrix, Product, copy_with_k_contiguous
+from ...core.overlap import byte_span
+from ...core.problems import PADDED_N, Gemm, Gemv, GroupedGemm, Problem
+from ..cost import WEIGHT_BYTES, Step, pass_over
+from ..kernel import Kernel
+from ..native import factors_of
+from ..target import Target, target_of
+from .tiles import SM_ROWS, CutlassTile, relayouts
 
-TILE_ROWS = 128  # for each SM
 N_MULTIPLE = 8  # a row of the output is a multiple of 16 bytes
-LARGE_TENSOR_BYTES = 128 * 1024  # kLargeTensorBytes in csrc/common/tensor_map.h
+LARGE_TENSOR_BYTES = 128 * 1024  # kLargeTensorBytes in csrc/common/host/tensor_map.h
 
 
 def _scales_are_ready(blocked: bool, k: int) -> bool:
@@ -100,20 +104,18 @@ def _with_one_scale(product: Product) -> Product:
     return product
 
 
-class CutlassConfig(NamedTuple):
+class StockConfig(NamedTuple):
     sms: int  # that share each MMA
 
 
-def _multiply(product: Product, n: int, config: CutlassConfig) -> None:
+def _multiply(product: Product, n: int, config: StockConfig) -> None:
     product = _with_one_scale(product.with_2d_out())
     arguments, epilogue = _arguments(product, n, grouped=False), product.epilogue
-    ops.cutlass_gemm.default(
-        *arguments, epilogue.row_scales, epilogue.alpha, epilogue.beta, config.sms
-    )
+    ops.cutlass_gemm.default(*arguments, *epilogue.only("row_scales", "alpha", "beta"), config.sms)
     _copy_back(arguments[-1], product)
 
 
-class Cutlass(Kernel[Any, Any, CutlassConfig]):
+class Stock(Kernel[Any, Any, StockConfig]):
     k_multiple = 32
 
     def __init__(self, sms: int) -> None:
@@ -122,27 +124,39 @@ class Cutlass(Kernel[Any, Any, CutlassConfig]):
     def runs_on(self, target: Target) -> bool:
         return target.runs_folder("sm100")
 
-    def configs(self, problem: Problem, target: Target) -> list[CutlassConfig]:
-        return [CutlassConfig(self.sms)]
+    def configs(self, problem: Problem, target: Target) -> list[StockConfig]:
+        return [StockConfig(self.sms)]
 
-    def _is_filled_by(self, problem: Gemm) -> bool:
-        return self.sms == 1 or problem.as_linear().tokens > TILE_ROWS
+    def _steps(self, products: Sequence[Gemm], target: Target) -> list[Step]:
+        """Each copy is a launch of its own, for each product."""
+        tile, copies = CutlassTile(SM_ROWS * self.sms, PADDED_N), []
+        for x in products:
+            if not _scales_are_ready(x.blocked, x.k):
+                copies += relayouts((x.batches * x.m, x.k), (x.batches * x.n, x.k))
+            if x.n % N_MULTIPLE:
+                copies += [pass_over("copy", x.batches * x.n * size) for size in (x.k, 4 * x.m)]
+        count = sum(x.batches * tile.count(x.n, x.m) for x in products)
+        size = sum(x.batches * (WEIGHT_BYTES * (x.m + x.n) * x.k + 2 * x.m * x.n) for x in products)
+        return [
+            *copies,
+            tile.step("cutlass.stock", count, max(x.k for x in products), size, target),
+        ]
 
 
-class CutlassGemv(Cutlass):
+class StockGemv(Stock):
     op = Gemv.op
 
-    def suits(self, problem: Gemv, target: Target) -> bool:
-        # A pair of SMs shares the padded B, but an odd number of row tiles leaves one of them idle.
-        is_even = ceil_div(problem.m, TILE_ROWS) % self.sms == 0
-        return is_even and _scales_are_ready(problem.blocked, problem.k)
+    def steps(self, problem: Gemv, config: StockConfig, target: Target) -> list[Step]:
+        return self._steps(
+            [Gemm(problem.m, 1, problem.k, problem.batches, problem.blocked)], target
+        )
 
-    def launch(self, operands: Product, config: CutlassConfig) -> None:
+    def launch(self, operands: Product, config: StockConfig) -> None:
         """Pads B to N = 128, and slices column 0."""
         _multiply(operands, PADDED_N, config)
 
 
-class CutlassGemm(Cutlass):
+class StockGemm(Stock):
     op = Gemm.op
 
     def refusal(self, problem: Gemm, target: Target) -> str | None:
@@ -150,24 +164,22 @@ class CutlassGemm(Cutlass):
             return f"kernel {self.name!r} expects single global scales, and a bfloat16 bias"
         return super().refusal(problem, target)
 
-    def suits(self, problem: Gemm, target: Target) -> bool:
-        return self._is_filled_by(problem)
+    def steps(self, problem: Gemm, config: StockConfig, target: Target) -> list[Step]:
+        # A layer's two scales are multiplied first, and its bias is copied to the output.
+        first = [pass_over("copy", 2 * problem.m * problem.n)] if problem.layer else []
+        return [*first, *self._steps([problem], target)]
 
-    def launch(self, operands: Product, config: CutlassConfig) -> None:
+    def launch(self, operands: Product, config: StockConfig) -> None:
         _multiply(operands, _whole_n(operands), config)
 
 
-class CutlassGroups(Cutlass):
+class StockGroups(Stock):
     op = GroupedGemm.op
 
-    def suits(self, problem: GroupedGemm, target: Target) -> bool:
-        # A copy would be a launch of its own, for each group.
-        return all(
-            _scales_are_ready(x.blocked, x.k) and x.n % N_MULTIPLE == 0 and self._is_filled_by(x)
-            for x in problem.groups
-        )
+    def steps(self, problem: GroupedGemm, config: StockConfig, target: Target) -> list[Step]:
+        return self._steps(problem.groups, target)
 
-    def launch(self, operands: Sequence[Product], config: CutlassConfig) -> None:
+    def launch(self, operands: Sequence[Product], config: StockConfig) -> None:
         products = [product.with_2d_out() for product in operands]
         lists = list(zip(*(_arguments(x, _whole_n(x), True) for x in products), strict=True))
         factors = factors_of([product.epilogue for product in products])
@@ -175,6 +187,3 @@ class CutlassGroups(Cutlass):
         ops.cutlass_grouped_gemm.default(*lists, *factors, config.sms, device_sms)
         for wide, product in zip(lists[-1], products, strict=True):
             _copy_back(wide, product)
-
-
-KERNELS = tuple(kind(sms) for kind in (CutlassGemv, CutlassGemm, CutlassGroups) for sms in (2, 1))

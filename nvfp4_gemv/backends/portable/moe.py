@@ -1,15 +1,17 @@
-"""All of `moe` in two launches, for few tokens (csrc/sm80/mixture_portable.cu)."""
+"""All of `moe` in two launches, for few tokens (csrc/sm80/moe/few_tokens.cu)."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..core.formats import ceil_div
-from ..core.operands import MixtureOperands
-from ..core.problems import MAX_ROUTED_PAIRS, Mixture
-from .native import bound
-from .portable import Portable
-from .target import Target
+from ...core.formats import ceil_div
+from ...core.operands import MoeOperands
+from ...core.problems import MAX_ROUTED_PAIRS, Experts, Moe
+from .. import expert_load
+from ..cost import WEIGHT_BYTES, Step, pass_over
+from ..native import bound
+from ..target import Target
+from .base import Portable
 
 CTA_ROWS = 8
 CHUNK_K = 1024
@@ -18,10 +20,9 @@ MAX_WARPS = 8
 FEW_TOKENS = 4  # up to here, an SM holds two of the widest CTAs, and then three
 SM_WARPS = 2 * MAX_WARPS
 MAX_FIRST_WARPS = 5  # larger CTAs leave more of those unused
-SET_UP_VALUES = 60e6  # as many as an H100 reads while the other kernels sort and start
 
 
-class MixtureConfig(NamedTuple):
+class MoeConfig(NamedTuple):
     first_warps: int
     second_warps: int
     widest_ctas: int
@@ -43,39 +44,56 @@ def _second_warps(k: int, ctas: int, target: Target) -> int:
     return min(_chunks(k), MAX_WARPS, warps)
 
 
-def _is_faster(problem: Mixture, target: Target) -> bool:
-    """It reads an expert again for each of its tokens, which the saved set-up has to pay for."""
-    first, second = problem.first, problem.second
-    values = first.n * first.k + second.n * second.k
-    # The other kernels fall well short of a pure read where K is short.
-    slowdown = 1.05 if second.k >= 512 else 1.3 if target.wgmma else 1.7
-    return first.tokens * values <= slowdown * first.likely_busy() * values + SET_UP_VALUES
+def sorting_step(first: Experts) -> Step:
+    """core/routing.py's `sort_tokens`, ahead of that product."""
+    return pass_over("moe.sort", 2 * first.tokens * first.k)
 
 
-class PortableMixture(Portable):
-    op = Mixture.op
+def summing_step(second: Experts) -> Step:
+    """Its `weighted_sums`, after that one."""
+    return pass_over("moe.sums", 2 * second.tokens * second.n)
 
-    def refusal(self, problem: Mixture, target: Target) -> str | None:
+
+class PortableMoe(Portable):
+    op = Moe.op
+
+    def refusal(self, problem: Moe, target: Target) -> str | None:
         fits = all(x.k % 32 == 0 and x.n * x.k < 1 << 31 for x in (problem.first, problem.second))
-        if fits and problem.first.tokens <= MAX_ROUTED_PAIRS and _is_faster(problem, target):
+        if fits and problem.first.tokens <= MAX_ROUTED_PAIRS:
             return None
         return f"{problem} is for the kernels of grouped_linear"
 
-    def configs(self, problem: Mixture, target: Target) -> list[MixtureConfig]:
+    def configs(self, problem: Moe, target: Target) -> list[MoeConfig]:
         first, second = problem.first, problem.second
         joined_k = first.top_k * ceil_div(second.k, QUAD_K) * QUAD_K
         if problem.tokens > FEW_TOKENS:
             up, down = (ceil_div(_even_warps(k, MAX_WARPS), 2) for k in (first.k, joined_k))
-            return [MixtureConfig(up, down, 3)]
+            return [MoeConfig(up, down, 3)]
         second_warps = _second_warps(joined_k, problem.tokens * second.n // CTA_ROWS, target)
-        return [MixtureConfig(_even_warps(first.k, MAX_FIRST_WARPS), second_warps, 2)]
+        return [MoeConfig(_even_warps(first.k, MAX_FIRST_WARPS), second_warps, 2)]
 
-    def launch(self, operands: MixtureOperands, config: MixtureConfig) -> None:
+    def steps(self, problem: Moe, config: MoeConfig, target: Target) -> list[Step]:
+        """It reads an expert again for each of its tokens, from L2 if the experts fit there."""
+        first, second = problem.first, problem.second
+        values, busy = first.n * first.k + second.n * second.k, expert_load.busy_experts(first)
+        joined_k = first.top_k * ceil_div(second.k, QUAD_K) * QUAD_K
+        first_ctas, second_ctas = first.tokens * first.n, problem.tokens * second.n
+        first_ctas, second_ctas = (
+            x / (CTA_ROWS * target.sm_count) for x in (first_ctas, second_ctas)
+        )
+        streaming = {
+            "first_chunk": first_ctas * _chunks(first.k),
+            "second_chunk": second_ctas * _chunks(joined_k),
+            "cta": first_ctas + second_ctas,
+        }
+        again = WEIGHT_BYTES * values * (first.tokens - busy) / target.memory_rate
+        serial = {"launch": 1.0, "microsecond_of_reading_again": again}
+        model = f"portable.moe.{config.widest_ctas}"
+        return [Step(model, WEIGHT_BYTES * values * busy, streaming, serial)]
+
+    def launch(self, operands: MoeOperands, config: MoeConfig) -> None:
         (x, up, first, *_), (_, down, second, *_), ids, weights = operands
-        bound("mixture", self.name, config)(
+        bound("moe", self.name, config)(
             *(x, ids, weights, up.codes, up.scales, down.codes, down.scales),
             *(*second.only("out", "row_scales", "bias"), *first),
         )
-
-
-KERNELS = (PortableMixture(),)

@@ -1,4 +1,4 @@
-"""For very many tokens: decodes slices of the weight, and leaves the product to torch.
+"""For very many tokens: dequantises slices of the weight, and leaves the product to torch.
 
 Codes times block scales are exact in 16 bits. The sums come back in float32, and the epilogue
 applies the global scale to those, so the accuracy is that of the kernels. With FP8 activations,
@@ -13,15 +13,19 @@ from typing import NamedTuple
 
 import torch
 
-from .._native import ops, relaxed_capture
-from ..core.epilogue import Epilogue
-from ..core.formats import BLOCK, ceil_div
-from ..core.layouts import BAND_ROWS, batch_first, blocked_tiles
-from ..core.operands import Layer, Matrix
-from ..core.problems import Linear
-from .native import launch_layer
+from ..._native import ops, relaxed_capture
+from ...core.epilogue import Epilogue
+from ...core.formats import BLOCK, ceil_div
+from ...core.layouts import BAND_ROWS, batch_first, blocked_tiles
+from ...core.operands import Layer, Matrix
+from ...core.problems import Fp8Linear, Linear
+from ..cost import Step
+from ..kernel import Kernel
+from ..native import launch_layer
+from ..target import Target
+from .base import Portable
 
-SCRATCH_BYTES = 64 << 20  # for the decoded slice, and as much again for its sums
+SCRATCH_BYTES = 64 << 20  # for the dequantised slice, and as much again for its sums
 LEAST_ROWS = 512  # or the product would leave most SMs idle
 MOST_ROWS = 4096
 
@@ -37,6 +41,18 @@ def configs(problem: Linear) -> list[SlicesConfig]:
         return []
     rows = min(1 << fitting.bit_length() - 1, MOST_ROWS)
     return [SlicesConfig(x, SCRATCH_BYTES // (4 * x)) for x in (rows, rows // 2)]
+
+
+def step(model: str, problem: Linear, config: SlicesConfig, target: Target) -> Step:
+    """All its launches as one. The weight and the sums each make a round trip through memory."""
+    tokens, n, k = problem.tokens, problem.n, problem.k
+    row_slices = ceil_div(n, config.slice_rows)
+    serial = {
+        "slice": row_slices,
+        "product": row_slices * ceil_div(tokens, config.slice_tokens),
+        "billion_products": 1e-9 * tokens * n * k / target.sm_count,
+    }
+    return Step(model, 2.5 * n * k + 10 * tokens * n, {}, serial)
 
 
 def takes(layer: Layer) -> bool:
@@ -72,16 +88,18 @@ def _in_slices(
     layer: Layer,
     x: torch.Tensor,
     config: SlicesConfig,
-    decode: Callable[[Layer], tuple[torch.Tensor, Epilogue]],
+    dequantize: Callable[[Layer], tuple[torch.Tensor, Epilogue]],
     multiply: Callable[..., object],
 ) -> None:
-    """`decode` gives a slice's padded values, and the epilogue for their sums with `x`."""
+    """`dequantize` gives a slice's padded values, and the epilogue for their sums with `x`."""
     tokens, n = len(x), layer.weight.info.rows
     token_step = ceil_div(tokens, ceil_div(tokens, config.slice_tokens))
     scratch = new_scratch(x, token_step * _padded(min(n, config.slice_rows)), dtype=torch.float32)
     for rows in _cuts(n, config.slice_rows):
         weight = _some_rows(layer.weight, rows)
-        values, epilogue = decode(Layer(layer.x, weight, layer.epilogue.part(slice(tokens), rows)))
+        values, epilogue = dequantize(
+            Layer(layer.x, weight, layer.epilogue.part(slice(tokens), rows))
+        )
         for some in _cuts(tokens, token_step):
             sums = scratch[: len(x[some]) * len(values)].view(-1, len(values))
             # A thread's first product makes cuBLAS's handle, which a graph's capture would forbid.
@@ -94,18 +112,18 @@ def _in_slices(
 def launch(layer: Layer, config: SlicesConfig) -> None:
     x = batch_first(layer.x.detach())[0]
     widest = _padded(min(layer.weight.info.rows, config.slice_rows))
-    decoded = new_scratch(x, widest, x.shape[1], dtype=x.dtype)
+    room = new_scratch(x, widest, x.shape[1], dtype=x.dtype)
 
-    def decode(part: Layer) -> tuple[torch.Tensor, Epilogue]:
+    def dequantize(part: Layer) -> tuple[torch.Tensor, Epilogue]:
         info, codes, scales = part.weight
-        ops.dequantize_rows.default(codes, scales, None, decoded[: info.rows])
-        return decoded[: _padded(info.rows)], part.epilogue
+        ops.dequantize_rows.default(codes, scales, None, room[: info.rows])
+        return room[: _padded(info.rows)], part.epilogue
 
-    _in_slices(layer._replace(x=x), x, config, decode, torch.mm)
+    _in_slices(layer._replace(x=x), x, config, dequantize, torch.mm)
 
 
 def _fp8_rows(room: torch.Tensor, rows: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The rows of e4m3 that csrc/sm80/fp8_operands.cu has left, and the floats after them."""
+    """The rows of e4m3 that csrc/sm80/convert/fp8_operands.cu has left, and the floats after."""
     values, floats = room[: rows * k], room[rows * k :]
     return values.view(torch.float8_e4m3fn).view(rows, k), floats.view(torch.float32)
 
@@ -119,7 +137,7 @@ def launch_fp8(layer: Layer, config: SlicesConfig) -> None:
     widest = _padded(min(layer.weight.info.rows, config.slice_rows))
     slice_room = new_scratch(x, widest * (k + 8), dtype=torch.uint8)
 
-    def decode(part: Layer) -> tuple[torch.Tensor, Epilogue]:
+    def dequantize(part: Layer) -> tuple[torch.Tensor, Epilogue]:
         launch_layer("fp8_weight", part, (), slice_room)
         rows = part.weight.info.rows
         values, floats = _fp8_rows(slice_room, _padded(rows), k)
@@ -128,4 +146,24 @@ def launch_fp8(layer: Layer, config: SlicesConfig) -> None:
 
     one = token_scales.new_ones(())
     multiply = functools.partial(torch._scaled_mm, scale_a=one, scale_b=one)
-    _in_slices(layer._replace(x=x), rounded, config, decode, multiply)
+    _in_slices(layer._replace(x=x), rounded, config, dequantize, multiply)
+
+
+class SlicedFp8Linear(Kernel[Linear, Layer, SlicesConfig]):
+    name = Portable.name
+    op = Fp8Linear.op
+
+    def runs_on(self, target: Target) -> bool:
+        return target.fp8_tensor_cores
+
+    def refusal(self, problem: Linear, target: Target) -> str | None:
+        return None if configs(problem) else f"{problem} cannot be cut into slices"
+
+    def configs(self, problem: Linear, target: Target) -> list[SlicesConfig]:
+        return configs(problem)
+
+    def steps(self, problem: Linear, config: SlicesConfig, target: Target) -> list[Step]:
+        return [step("portable.fp8", problem, config, target)]
+
+    def launch(self, operands: Layer, config: SlicesConfig) -> None:
+        launch_fp8(operands, config)

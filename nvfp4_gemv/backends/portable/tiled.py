@@ -1,41 +1,37 @@
-"""Chooses the portable kernel's tile and grid (csrc/sm80/tile_kernel.cuh) by estimating its time.
-
-Times are microseconds on an H100, and only their ratios matter.
-"""
+"""Tiles of tokens by rows, on mma.sync (csrc/sm80/tiled)."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..core.formats import ceil_div
-from ..core.problems import Linear
-from .target import Target
-
-FLAG_BYTES = 128  # for each CTA; kPortableFlagBytes in csrc/sm80/linear_portable.h
-RIVALS = 6  # configurations that `autotune` tries
+from ...core.formats import ceil_div
+from ...core.operands import Layer, Product
+from ...core.problems import Experts, GroupedGemm, Linear
+from .. import expert_load
+from ..cost import Step, layer_bytes, microseconds
+from ..dequantizing import dequantize_groups, dequantizing_step
+from ..native import ExpertsKernel, launch_groups, launch_layer
+from ..target import Target, target_of
+from . import slices
+from .base import Portable
 
 
 class TileConfig(NamedTuple):
     tile_tokens: int
     tile_rows: int
     ctas: int
-    spread: bool
-
-    def workspace_bytes(self) -> int:
-        return self.spread * self.ctas * (FLAG_BYTES + 4 * self.tile_tokens * self.tile_rows)
+    stream_k: bool
 
 
 class Tile(NamedTuple):
-    """One of csrc/sm80/tile_shapes.cuh."""
+    """One of csrc/sm80/tiled/shapes.cuh."""
 
     tokens: int
     rows: int
     stage_k: int
-    stage_time: float
-    end_time: float
     ctas_per_sm: int = 1
-    in_step: float = 1.0  # the slowdown when the CTAs that share tiles are all at the same few k
 
     def count(self, problem: Linear) -> int:
         token_tiles = ceil_div(problem.tokens, self.tokens)
@@ -45,51 +41,156 @@ class Tile(NamedTuple):
 TILES = {
     (tile.tokens, tile.rows): tile
     for tile in (
-        Tile(8, 32, 512, 0.43, 0.5),
-        Tile(8, 64, 512, 0.79, 0.6),
-        Tile(16, 32, 512, 0.72, 0.6),
-        Tile(16, 128, 256, 0.90, 0.6, in_step=1.08),
-        Tile(32, 64, 256, 0.70, 0.8),
-        Tile(32, 128, 256, 1.20, 0.9, in_step=1.08),
-        Tile(64, 128, 128, 0.89, 0.9, in_step=1.08),
-        Tile(128, 128, 64, 1.42, 3.0, ctas_per_sm=2),
+        Tile(8, 32, 512),
+        Tile(8, 64, 512),
+        Tile(16, 32, 512),
+        Tile(16, 128, 256),
+        Tile(32, 64, 256),
+        Tile(32, 128, 256),
+        Tile(64, 128, 128),
+        Tile(128, 128, 64, ctas_per_sm=2),
     )
 }
 GROUP_TILES = [TILES[size] for size in ((16, 128), (64, 128), (128, 128))]
+EXPERT_TILES = [TILES[size] for size in ((8, 64), (16, 128), (64, 128))]
 
 
-def is_tiny(problem: Linear, target: Target) -> bool:
-    """Whether the smallest tiles finish before Hopper's kernels have made up for their set-up."""
-    tiles = TILES[8, 32].count(problem)
-    # With so few rows, the others cannot reach most SMs.
-    k_per_sm = 2048 if problem.n <= 256 else 1024
-    return tiles <= target.sm_count and tiles * problem.k <= k_per_sm * target.sm_count
-
-
-def _estimates(
-    tile: Tile, problems: Sequence[Linear], target: Target
-) -> Iterator[tuple[float, TileConfig]]:
-    count, most = max(1, sum(map(tile.count, problems))), tile.ctas_per_sm * target.sm_count
+def _grids(tile: Tile, problems: Sequence[Linear], target: Target) -> Iterator[TileConfig]:
+    count, most = sum(map(tile.count, problems)), tile.ctas_per_sm * target.sm_count
+    yield TileConfig(tile.tokens, tile.rows, most, False)
     depths = {ceil_div(problem.k, tile.stage_k) for problem in problems}
-    stages = max(depths, default=0)
-    whole = ceil_div(count, most) * (stages * tile.stage_time + tile.end_time)
-    yield whole, TileConfig(tile.tokens, tile.rows, most, False)
-    if len(depths) != 1 or count % most == 0:
+    if len(depths) > 1 or count % most == 0:
         return
-    kilobytes = min(tile.tokens, max(x.tokens for x in problems)) * tile.rows / 256
-    # With a whole number of CTAs for each tile, none has two segments.
-    evenly = (count * ways for ways in (2, 3, 4, 6, 8, 12, 16) if ways <= stages)
-    for ctas in {most, *(ctas for ctas in evenly if ctas <= most)}:
-        segments, slowdown = (1, tile.in_step) if ctas % count == 0 else (count / ctas + 1, 1)
-        senders = min(ceil_div(ctas, count), stages) - (ctas % count == 0)
-        run = ceil_div(count * stages, ctas) * tile.stage_time
-        time = slowdown * run + segments * tile.end_time
-        handoff = 0.9 + kilobytes * (0.03 + 0.022 * senders) + 0.05 * senders
-        yield time + handoff, TileConfig(tile.tokens, tile.rows, ctas, True)
+    # With a whole number of CTAs for each tile, none has parts of two.
+    ways = [x for x in (2, 3, 4, 6, 8, 12, 16) if x <= max(depths) and x * count < most]
+    for ctas in (most, *(x * count for x in ways[-2:])):
+        yield TileConfig(tile.tokens, tile.rows, ctas, True)
 
 
-def ranked_configs(
-    tiles: Sequence[Tile], problems: Sequence[Linear], target: Target
-) -> list[TileConfig]:
-    estimates = sorted(x for tile in tiles for x in _estimates(tile, problems, target))
-    return [config for _, config in estimates[:RIVALS]]
+def _dense_configs(problem: Linear, target: Target) -> list[TileConfig]:
+    """Of the tiles that are neither mostly empty nor needlessly many."""
+
+    def is_useful(tile: Tile) -> bool:
+        is_large = 2 * tile.tokens > min(problem.tokens, 128) and tile.rows >= 64
+        is_few = tile.count(problem) <= 4 * target.sm_count
+        return tile.tokens < max(2 * problem.tokens, 17) and (is_large or is_few or problem.n <= 64)
+
+    return [
+        x for tile in filter(is_useful, TILES.values()) for x in _grids(tile, [problem], target)
+    ]
+
+
+def _step(
+    model: str,
+    config: TileConfig,
+    count: float,
+    layer: Linear | Experts,
+    size: float,
+    target: Target,
+) -> Step:
+    """Of `count` tiles, with the K and the scale layout of `layer`."""
+    tile = TILES[config.tile_tokens, config.tile_rows]
+    depth, share = ceil_div(layer.k, tile.stage_k), count / config.ctas
+    tiles = float(ceil_div(round(count), config.ctas))
+    stages, senders = tiles * depth, 0.0
+    is_even = config.stream_k and config.ctas % max(1, round(count)) == 0
+    if config.stream_k:
+        stages, tiles = ceil_div(round(count * depth), config.ctas), 1 if is_even else share + 1
+        senders = min(ceil_div(config.ctas, max(1, round(count))), depth) - is_even
+    filled = min(1, layer.tokens / tile.tokens)
+    streaming = {
+        "stage": stages,
+        "stage_of_mean_sm": count * depth / target.sm_count,
+        "stage_full_of_tokens": stages * filled,
+        "stage_in_step_with_others": stages * is_even,
+        "stage_with_odd_scales": stages * (layer.k % 64 > 0),
+        "stage_with_odd_codes": stages * (layer.k % 32 > 0),
+        "stage_with_blocked_scales": stages * layer.blocked,
+    }
+    serial = {
+        "launch": 1,
+        "first_stage": min(1, layer.k / tile.stage_k) * min(1, count / target.sm_count),
+        "tile_end": tiles,
+        "tile_end_full_of_tokens": tiles * filled,
+        "stream_k": config.stream_k,
+        "sender": senders,
+        "sender_full_of_tokens": senders * filled,
+    }
+    return Step(f"{model}.{tile.tokens}x{tile.rows}", size, streaming, serial)
+
+
+def _dense_step(model: str, config: TileConfig, problems: Sequence[Linear], target: Target) -> Step:
+    tile = TILES[config.tile_tokens, config.tile_rows]
+    size = sum(layer_bytes(x.batches * x.tokens, x.n, x.k, x.batches) for x in problems)
+    longest = max(problems, key=lambda problem: problem.k)
+    return _step(model, config, sum(map(tile.count, problems)), longest, size, target)
+
+
+@functools.lru_cache(maxsize=256)
+def _best_tiles(problem: Linear, target: Target) -> TileConfig:
+    return min(
+        _dense_configs(problem, target),
+        key=lambda x: microseconds([_dense_step("portable", x, [problem], target)], target),
+    )
+
+
+LinearConfig = TileConfig | slices.SlicesConfig
+
+
+class PortableLinear(Portable):
+    op = Linear.op
+
+    def configs(self, problem: Linear, target: Target) -> list[LinearConfig]:
+        # On a B200 only torch's product reaches the full rate of the tensor cores.
+        has_many_tokens = problem.tokens >= (256 if target.runs_folder("sm100") else 1024)
+        sliced = slices.configs(problem) if has_many_tokens else []
+        return [*_dense_configs(problem, target), *sliced]
+
+    def steps(self, problem: Linear, config: LinearConfig, target: Target) -> list[Step]:
+        if isinstance(config, slices.SlicesConfig):
+            return [slices.step("portable.slices", problem, config, target)]
+        return [_dense_step("portable", config, [problem], target)]
+
+    def launch(self, operands: Layer, config: LinearConfig) -> None:
+        if isinstance(config, slices.SlicesConfig):
+            if slices.takes(operands):
+                return slices.launch(operands, config)
+            x, weight = operands.x, operands.weight.info
+            config = _best_tiles(Linear(len(x), weight.rows, weight.k), target_of(x.device))
+        launch_layer(self.name, operands, config)
+
+
+class PortableExperts(Portable, ExpertsKernel[TileConfig]):
+    def configs(self, problem: Experts, target: Target) -> list[TileConfig]:
+        return [
+            TileConfig(tile.tokens, tile.rows, target.sm_count, stream_k)
+            for tile in EXPERT_TILES
+            for stream_k in (False, True)
+        ]
+
+    def steps(self, problem: Experts, config: TileConfig, target: Target) -> list[Step]:
+        pieces = expert_load.pieces(problem, config.tile_tokens)
+        count, size = (
+            pieces * ceil_div(problem.n, config.tile_rows),
+            expert_load.expert_bytes(problem),
+        )
+        piece = Linear(round(problem.tokens / pieces), problem.n, problem.k, 1, problem.blocked)
+        step = _step("portable.experts", config, count, piece, size, target)
+        # The largest tile skips the tokens that a piece of up to 16 lacks.
+        step.streaming["stage_with_many_tokens"] = step.streaming["stage"] * (piece.tokens > 16)
+        return [step]
+
+
+class PortableGroups(Portable):
+    op = GroupedGemm.op
+
+    def configs(self, problem: GroupedGemm, target: Target) -> list[TileConfig]:
+        layers = [group.as_linear() for group in problem.groups]
+        return [config for tile in GROUP_TILES for config in _grids(tile, layers, target)]
+
+    def steps(self, problem: GroupedGemm, config: TileConfig, target: Target) -> list[Step]:
+        layers = [group.as_linear() for group in problem.groups]
+        return [dequantizing_step(layers), _dense_step("portable.groups", config, layers, target)]
+
+    def launch(self, operands: Sequence[Product], config: TileConfig) -> None:
+        launch_groups(self.name, dequantize_groups(operands), config)

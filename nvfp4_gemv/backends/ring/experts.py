@@ -1,14 +1,25 @@
-"""The ring's kernels for a mixture's experts, each of which has few tokens."""
+"""The ring's kernels for experts, each of which has few tokens."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..core.formats import ceil_div
-from ..core.problems import Experts
-from .native import ExpertsKernel, RoutedKernel
-from .ring import MAX_TOKENS, PANEL_OCTETS, Ring, is_roomy, max_warps, ring_config, uneven_batches
-from .target import Target
+from ...core.formats import ceil_div
+from ...core.problems import Experts, Linear
+from .. import expert_load
+from ..cost import Step
+from ..native import ExpertsKernel, RoutedKernel
+from ..target import Target
+from .shape import (
+    MAX_TOKENS,
+    Ring,
+    RingConfig,
+    halved_ring,
+    is_roomy,
+    ring_step,
+    uneven_batches,
+    whole_ring,
+)
 
 MAX_DIRECT_TOKENS = 32 * 65535
 
@@ -26,93 +37,70 @@ class DirectConfig(NamedTuple):
     workers: int
 
 
-def _expert_ring(problem: Experts, target: Target, tile_tokens: int) -> ExpertRingConfig:
-    ring = ring_config(problem.k, target.sm_count, max_warps=max_warps(target))
-    panels = min(problem.tokens, problem.experts) * ceil_div(problem.n, 8 * PANEL_OCTETS)
-    # A small CTA is half as fast, so a second round of panels that is not full costs twice as much.
-    ends_unevenly = ring.warps > 8 and 2 * target.sm_count < panels <= 4 * target.sm_count
-    if tile_tokens <= 8 and is_roomy(target) and not ends_unevenly:
-        # One of two small CTAs an SM streams while the other ends a panel.
-        stages = 3 if problem.tokens <= 16 else 4
-        ring = ring_config(problem.k, 2 * target.sm_count, max_warps=8)._replace(stages=stages)
-    warps = max(ring.warps, 4 if tile_tokens <= 8 else 8)
-    return ExpertRingConfig(warps, ring.stages, ring.workers, tile_tokens)
+def _small_tiles(problem: Experts, target: Target, halved_stages: int) -> list[ExpertRingConfig]:
+    """Of up to eight tokens, whose kernels have the registers for two CTAs an SM."""
+    rings, tile = [whole_ring(problem.k, target)], min(problem.tokens // max(1, problem.top_k), 8)
+    if is_roomy(target):
+        halved = halved_ring(problem.k, target, halved_stages)
+        rings.append(halved._replace(warps=min(halved.warps, 8)))
+    return [ExpertRingConfig(max(x.warps, 4), x.stages, x.workers, tile) for x in rings]
 
 
-def _narrow_tile(problem: Experts) -> int:
-    return max(1, min(problem.tokens // max(1, problem.top_k), 8))
+def _step(model: str, problem: Experts, config: ExpertRingConfig, target: Target) -> Step:
+    pieces = expert_load.pieces(problem, config.tile_tokens)
+    piece = Linear(round(problem.tokens / pieces), problem.n, problem.k, 1, problem.blocked)
+    ring = RingConfig(config.warps, config.stages, 1, config.workers)
+    return ring_step(model, piece, pieces, expert_load.expert_bytes(problem), ring, target)
 
 
-def keeps_up_when_crowded(problem: Experts, tile_tokens: int) -> bool:
-    """Whether it keeps up with 16-bit weights even if one expert gets all the tokens.
-
-    That expert is then read once for each tile of them. The times are microseconds on an H100.
-    """
-    if problem.top_k and tile_tokens <= 8:
-        return True  # a token picks an expert once, so crowding only saves passes
-    millions = problem.n * problem.k / 1e6
-    passes = ceil_div(problem.tokens, tile_tokens)
-    ours = 5 + passes * millions / (5.5 if tile_tokens <= 8 else 4.4)
-    return ours <= 1.15 * max(8 + problem.k / 320, 6 + millions / 1.4)
-
-
-def ranked_tiles(problem: Experts, small: int) -> tuple[int, int]:
-    """The small tile goes first if it holds most experts' tokens, and keeps up when crowded."""
-    is_enough = problem.likely_tokens() <= 8 and keeps_up_when_crowded(problem, small)
-    return (small, MAX_TOKENS) if is_enough else (MAX_TOKENS, small)
-
-
-class RingExperts(Ring, ExpertsKernel[ExpertRingConfig]):
+class RingOfExperts(Ring):
     def refusal(self, problem: Experts, target: Target) -> str | None:
         return super().refusal(problem, target) or uneven_batches(
             problem.experts, problem.n, problem.k
         )
 
-    def suits(self, problem: Experts, target: Target) -> bool:
-        tile = self.configs(problem, target)[0].tile_tokens
-        return (
-            problem.k >= 512
-            and problem.likely_tokens() <= MAX_TOKENS
-            and keeps_up_when_crowded(problem, tile)
-        )
-
     def configs(self, problem: Experts, target: Target) -> list[ExpertRingConfig]:
-        tiles = ranked_tiles(problem, _narrow_tile(problem))
-        return [_expert_ring(problem, target, tile) for tile in tiles]
+        return _small_tiles(problem, target, 3 if problem.tokens <= 16 else 4)
 
 
-class DirectRing(Ring, ExpertsKernel[DirectConfig]):
+class RingExperts(RingOfExperts, ExpertsKernel[ExpertRingConfig]):
+    def configs(self, problem: Experts, target: Target) -> list[ExpertRingConfig]:
+        warps, stages, _, workers = whole_ring(problem.k, target)
+        large = ExpertRingConfig(max(warps, 8), stages, workers, MAX_TOKENS)
+        return [*super().configs(problem, target), large]
+
+    def steps(self, problem: Experts, config: ExpertRingConfig, target: Target) -> list[Step]:
+        model = f"ring.experts.{8 * ceil_div(config.tile_tokens, 8)}"
+        return [_step(model, problem, config, target)]
+
+
+class RoutedRing(RingOfExperts, RoutedKernel[ExpertRingConfig]):
+    def steps(self, problem: Experts, config: ExpertRingConfig, target: Target) -> list[Step]:
+        step = _step("ring.routed", problem, config, target)
+        step.serial["sorted_id"] = problem.tokens
+        return [step]
+
+
+class DirectRing(RingOfExperts, ExpertsKernel[DirectConfig]):
     name = "ring_direct"
 
     def refusal(self, problem: Experts, target: Target) -> str | None:
         if problem.tokens > MAX_DIRECT_TOKENS:
             return f"kernel 'ring_direct' expects at most {MAX_DIRECT_TOKENS} tokens"
-        return super().refusal(problem, target) or RingExperts().refusal(problem, target)
+        return super().refusal(problem, target)
 
-    def suits(self, problem: Experts, target: Target) -> bool:
-        return problem.tokens <= MAX_TOKENS and problem.k > 1024
+    def configs(self, problem: Experts, target: Target) -> list[DirectConfig]:  # type: ignore[override]
+        rings = _small_tiles(problem, target, 3)
+        return [DirectConfig(x.warps, min(x.stages, 4), x.workers) for x in rings]
 
-    def configs(self, problem: Experts, target: Target) -> list[DirectConfig]:
-        ring = ring_config(problem.k, target.sm_count, max_warps=max_warps(target))
-        whole = DirectConfig(max(ring.warps, 4), min(ring.stages, 4), ring.workers)
-        if not is_roomy(target):
-            return [whole]
-        ring = ring_config(problem.k, 2 * target.sm_count, max_warps=8)
-        half = DirectConfig(max(ring.warps, 4), 3, ring.workers)
-        # One of two small CTAs an SM streams while the other starts, or ends a panel.
-        has_many_ends = problem.tokens > 2 and problem.n * problem.k < 30e6
-        return [half, whole] if has_many_ends else [whole, half]
-
-
-class RoutedRing(Ring, RoutedKernel[ExpertRingConfig]):
-    def refusal(self, problem: Experts, target: Target) -> str | None:
-        return super().refusal(problem, target) or RingExperts().refusal(problem, target)
-
-    def suits(self, problem: Experts, target: Target) -> bool:
-        return problem.k >= 512 and problem.likely_tokens() <= 8
-
-    def configs(self, problem: Experts, target: Target) -> list[ExpertRingConfig]:
-        return [_expert_ring(problem, target, _narrow_tile(problem))]
-
-
-KERNELS = (RingExperts(), RoutedRing())
+    def steps(self, problem: Experts, config: DirectConfig, target: Target) -> list[Step]:
+        """Its tiles start at every eighth token too, and it takes 32 tokens at a time."""
+        starts = expert_load.busy_experts(problem)
+        pieces = starts + (ceil_div(problem.tokens, 8) - 1) * (1 - starts / problem.tokens)
+        piece = Linear(round(problem.tokens / pieces), problem.n, problem.k, 1, problem.blocked)
+        ring = RingConfig(config.warps, config.stages, 1, config.workers)
+        step = ring_step(
+            "ring.direct", piece, pieces, expert_load.expert_bytes(problem), ring, target
+        )
+        step.streaming["stage_past_32_tokens"] = step.streaming["stage"] * (problem.tokens > 32)
+        return [step]

@@ -1,178 +1,157 @@
-"""Hopper's kernels for many tokens (csrc/sm90a). wgmma_costs.py estimates their times."""
+"""`linear` and `gemm` on wgmma: in whole tiles, by split-K or by stream-K."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from ...core.formats import ceil_div
+from ...core.operands import Layer, Product
+from ...core.problems import Fp8Linear, Gemm, Linear
+from ..cost import WEIGHT_BYTES, Step, layer_bytes
+from ..dequantizing import DequantizingGemm, dequantize_groups
+from ..native import LinearKernel, launch_layer
+from ..target import Target
+from .tiles import (
+    NARROW_TILES,
+    SHUFFLED_ALREADY,
+    SHUFFLED_BY_COPY,
+    SHUFFLED_RUN,
+    STAGE_K,
+    WIDE_TILES,
+    Narrow,
+    WgmmaConfig,
+    Wide,
+    stage_terms,
+    tile_count,
+    tile_for,
+)
 
-import torch
-
-from ..core.formats import ceil_div
-from ..core.operands import Layer, Product
-from ..core.problems import Experts, Gemm, GroupedGemm, Linear
-from . import wgmma_costs as costs
-from .decoding import DecodingGemm, decode_groups
-from .kernel import Kernel
-from .native import ExpertsKernel, LinearKernel, launch_groups, launch_layer
-from .portable_tiles import is_tiny
-from .target import Target, target_of
-from .wgmma_costs import TILE_ROWS, WgmmaConfig
-
-SPREAD_FLAG_BYTES = 10240  # kSpreadFlagBytes in csrc/sm90a/linear_wgmma.h
-LARGEST_PARCEL_TILE = 16  # sum_bytes in csrc/sm90a/handoff.cuh
-SHUFFLED_RUN = 64  # kShuffledRun in csrc/common/shuffled_tokens.cuh
-RIVALS = 4  # configurations that `autotune` tries
-
-
-class TileConfig(NamedTuple):
-    tile_tokens: int  # the largest that a group may take; for experts, 0 lets the device pick
-
-
-class SpreadConfig(NamedTuple):
-    tile_tokens: int
-    shuffled: bool  # a first launch copies the tokens into the order that decodes fastest
-
-
-def workspace_bytes(tile_tokens: int, target: Target) -> int:
-    sum_bytes = 8 if tile_tokens <= LARGEST_PARCEL_TILE else 4
-    return SPREAD_FLAG_BYTES + target.sm_count * tile_tokens * TILE_ROWS * sum_bytes
+LARGEST_SHUFFLED_TILE = 128  # kLargestTile in csrc/sm90a/wide/shuffled.cu
+MAX_SPLITS = 8
+# Past this, little is left to even out, and CTAs that move in step share more through L2.
+MAX_STREAM_K_ROUNDS = 8
+# Shared memory for the slots of x and for the sums that other CTAs of a split send.
+SPARE_BYTES = 173_056
 
 
-def new_workspace(config: TileConfig, beside: torch.Tensor, more: int = 0) -> torch.Tensor:
-    size = workspace_bytes(config.tile_tokens, target_of(beside.device))
-    return beside.new_empty(size + more, dtype=torch.uint8)
+def has_room(tile_tokens: int, splits: int) -> bool:
+    inbox = (splits - 1) * ceil_div(tile_tokens // 8, splits) * 4096
+    return inbox + 3 * tile_tokens * (256 if tile_tokens <= 128 else 128) <= SPARE_BYTES
 
 
-def _launch_groups(
-    products: Sequence[Product], config: TileConfig, workspace: torch.Tensor | None = None
-) -> None:
-    shuffled = all(product.a.info.k % SHUFFLED_RUN == 0 for product in products)
-    launch_groups(Wgmma.name, decode_groups(products, shuffled), (*config, shuffled), workspace)
+def _schedules(problem: Linear, tile: int, target: Target) -> list[WgmmaConfig]:
+    """Whole tiles, the largest splits whose clusters all fit, and stream-K."""
+    count, stages = tile_count(problem, tile), ceil_div(problem.k, STAGE_K)
+    fitting = (
+        splits
+        for splits in range(2, min(MAX_SPLITS, stages) + 1)
+        if count <= target.clusters_of(splits) * (3 if splits == 2 else 1)
+        and ceil_div(stages, splits) < ceil_div(stages, splits - 1)
+        and has_room(tile, splits)
+    )
+    configs = [WgmmaConfig(tile, splits) for splits in (1, *list(fitting)[-3:])]
+    if count <= MAX_STREAM_K_ROUNDS * target.sm_count:
+        configs.append(WgmmaConfig(tile, stream_k=True))
+    return configs
 
 
-def _tiles(problems: Sequence[Linear], target: Target, spread: bool) -> list[TileConfig]:
-    estimates = costs.grouped_estimates(problems, target, spread)
-    return [TileConfig(estimate.tile_tokens) for estimate in estimates[:RIVALS]]
+def _wide_configs(problem: Linear, target: Target) -> list[WgmmaConfig]:
+    """A small tile serves only to reach more SMs."""
+    tiles = sorted({tile_for(problem.tokens, largest) for largest in WIDE_TILES})
+    useful = (
+        tile
+        for tile in tiles
+        if 2 * tile >= tiles[-1] or tile_count(problem, tile) <= 2 * target.sm_count
+    )
+    return [config for tile in useful for config in _schedules(problem, tile, target)]
 
 
-class Wgmma(Kernel[Any, Any, Any]):
-    name = "wgmma"
+def _step(family: str, problem: Linear, config: WgmmaConfig, target: Target) -> Step:
+    tile, splits, stream_k, order, ctas_per_sm = config
+    count, depth = tile_count(problem, tile), ceil_div(problem.k, STAGE_K)
+    share = count / target.sm_count
+    if stream_k:
+        tiles, senders = share + 1, min(1 / share, depth)
+        stages = ceil_div(count * depth, target.sm_count)
+    else:
+        tiles, senders = ceil_div(count, target.clusters_of(splits)), splits - 1
+        stages = int(tiles) * ceil_div(depth, splits)
+    filled = problem.tokens / (tile * ceil_div(problem.tokens, tile))
+    streaming = stage_terms(problem, stages, share * depth, filled)
+    streaming["stage_in_natural_order"] = 0 if order else stages
+    streaming["stage_alone_on_its_sm"] = stages * (ctas_per_sm == 1)
+    tokens = problem.batches * problem.tokens
+    serial = {
+        "launch": 1,
+        "first_stages": min(stages, 3) * min(1, share * (depth if stream_k else splits)),
+        "tile_end": tiles,
+        "tile_end_full_of_tokens": tiles * filled / splits,
+        "split_k": splits > 1,
+        "sender": senders,
+        "sender_of_mean_sm": senders * min(1, share * (depth if stream_k else splits)),
+        "shuffled_copy": order == SHUFFLED_BY_COPY,
+        "megabyte_of_tokens": 2e-6 * tokens * problem.k,
+        "megabyte_copied": 2e-6 * tokens * problem.k * (order == SHUFFLED_BY_COPY),
+    }
+    size = layer_bytes(tokens, problem.n, problem.k, problem.batches)
+    return Step(f"{family}.{tile}{'.stream_k' * stream_k}", size, streaming, serial)
 
-    def runs_on(self, target: Target) -> bool:
-        return target.wgmma
+
+class WideLinear(Wide, LinearKernel[WgmmaConfig]):
+    def configs(self, problem: Linear, target: Target) -> list[WgmmaConfig]:
+        configs = _wide_configs(problem, target)
+        if problem.tokens <= LARGEST_SHUFFLED_TILE:
+            configs += [x._replace(token_order=SHUFFLED_BY_COPY) for x in configs if x.stream_k]
+        return configs
+
+    def steps(self, problem: Linear, config: WgmmaConfig, target: Target) -> list[Step]:
+        return [_step("wgmma", problem, config, target)]
 
 
-def _beats_portable(problem: Linear, target: Target) -> bool:
-    # Codes that TMA cannot copy slow this kernel, and few tokens do not hide that.
-    has_tokens = problem.tokens > 16 or problem.k % 32 == 0
-    return has_tokens and problem.n > TILE_ROWS // 2 and not is_tiny(problem, target)
+class WideGemm(DequantizingGemm[WgmmaConfig]):
+    """Dequantising the smaller operand shuffles it for nothing."""
+
+    def configs(self, problem: Gemm, target: Target) -> list[WgmmaConfig]:
+        return [
+            config._replace(token_order=SHUFFLED_ALREADY)
+            if config.tile_tokens <= LARGEST_SHUFFLED_TILE and problem.k % SHUFFLED_RUN == 0
+            else config
+            for config in _wide_configs(problem.as_linear(), target)
+        ]
+
+    def launch(self, operands: Product, config: WgmmaConfig) -> None:
+        if config.token_order == SHUFFLED_ALREADY:
+            self.inner.launch(dequantize_groups([operands], shuffled=True)[0], config)
+        else:
+            super().launch(operands, config)
 
 
-class WgmmaLinear(Wgmma, LinearKernel[WgmmaConfig]):
-    def suits(self, problem: Linear, target: Target) -> bool:
-        return _beats_portable(problem, target)
+def fp8_operands_step(tokens: int, k: int, weight_values: int) -> Step:
+    """The launch that rounds the tokens, and reads every block scale for the rows' factors."""
+    scale_bytes = (WEIGHT_BYTES - 1 / 2) * weight_values
+    return Step("fp8_operands", 3 * tokens * k + scale_bytes, {"k": k}, {"launch": 1})
+
+
+class Fp8WideLinear(Wide):
+    op = Fp8Linear.op
 
     def configs(self, problem: Linear, target: Target) -> list[WgmmaConfig]:
-        return costs.ranked_configs(problem, target)[:RIVALS]
+        return [config for config in _wide_configs(problem, target) if not config.stream_k]
+
+    def steps(self, problem: Linear, config: WgmmaConfig, target: Target) -> list[Step]:
+        rounding = fp8_operands_step(problem.tokens, problem.k, problem.n * problem.k)
+        return [rounding, _step("wgmma.fp8", problem, config, target)]
+
+    def launch(self, operands: Layer, config: WgmmaConfig) -> None:
+        launch_layer("wgmma_fp8", operands, config)
 
 
-def _decodes_shuffled(operands: Product, tile_tokens: int) -> bool:
-    return tile_tokens <= costs.LARGEST_SHUFFLED_TILE and operands.a.info.k % SHUFFLED_RUN == 0
+class NarrowLinear(Narrow, LinearKernel[WgmmaConfig]):
+    def configs(self, problem: Linear, target: Target) -> list[WgmmaConfig]:
+        tile = NARROW_TILES[problem.tokens > NARROW_TILES[0]]
+        count = tile_count(problem, tile)
+        return [
+            x if x.stream_k else x._replace(ctas_per_sm=1 + (count * x.splits > target.sm_count))
+            for x in _schedules(problem, tile, target)
+        ]
 
-
-class WgmmaGemm(DecodingGemm[WgmmaConfig]):
-    def launch(self, operands: Product, config: WgmmaConfig) -> None:
-        if _decodes_shuffled(operands, config.tile_tokens):
-            launch_layer("wgmma_shuffled", decode_groups([operands], shuffled=True)[0], config)
-        else:
-            super().launch(operands, config)
-
-
-def _may_spread(problem: Linear, target: Target) -> bool:
-    return problem.tokens > 16 and _beats_portable(problem, target)
-
-
-class SpreadLinear(Wgmma, LinearKernel[SpreadConfig]):
-    name = "wgmma_spread"
-
-    def suits(self, problem: Linear, target: Target) -> bool:
-        pays = costs.spreading_pays(problem, target) or costs.shuffling_pays(problem, target)
-        return pays and _may_spread(problem, target)
-
-    def configs(self, problem: Linear, target: Target) -> list[SpreadConfig]:
-        plain = [SpreadConfig(*tile, False) for tile in _tiles([problem], target, True)]
-        if plain[0].tile_tokens > costs.LARGEST_SHUFFLED_TILE:
-            return plain
-        shuffled = plain[0]._replace(shuffled=True)
-        return [shuffled, *plain] if costs.shuffling_pays(problem, target) else [*plain, shuffled]
-
-    def launch(self, operands: Layer, config: SpreadConfig) -> None:
-        name, tile, copy_bytes = self.name, TileConfig(config.tile_tokens), 0
-        if config.shuffled:
-            _, k, batches, *_ = operands.weight.info
-            name = "wgmma_shuffling"
-            copy_bytes = 2 * batches * len(operands.x) * ceil_div(k, SHUFFLED_RUN) * SHUFFLED_RUN
-        launch_layer(name, operands, tile, new_workspace(tile, operands.x, copy_bytes))
-
-
-class WgmmaGroups(Wgmma):
-    op = GroupedGemm.op
-
-    def configs(self, problem: GroupedGemm, target: Target) -> list[TileConfig]:
-        return _tiles([group.as_linear() for group in problem.groups], target, False)
-
-    def launch(self, operands: Sequence[Product], config: TileConfig) -> None:
-        _launch_groups(operands, config)
-
-
-class SpreadGroups(Wgmma):
-    name = SpreadLinear.name
-    op = GroupedGemm.op
-
-    def suits(self, problem: GroupedGemm, target: Target) -> bool:
-        groups = [group.as_linear() for group in problem.groups]
-        spread, whole = (costs.grouped_estimates(groups, target, x)[0] for x in (True, False))
-        return spread < whole
-
-    def configs(self, problem: GroupedGemm, target: Target) -> list[TileConfig]:
-        return _tiles([group.as_linear() for group in problem.groups], target, True)
-
-    def launch(self, operands: Sequence[Product], config: TileConfig) -> None:
-        _launch_groups(operands, config, new_workspace(config, operands[0].a.codes))
-
-
-class SpreadGemm(DecodingGemm[SpreadConfig]):
-    def suits(self, problem: Gemm, target: Target) -> bool:
-        """Decoding shuffles for nothing, so that is no reason to spread."""
-        linear = problem.as_linear()
-        return _may_spread(linear, target) and costs.spreading_pays(linear, target)
-
-    def configs(self, problem: Gemm, target: Target) -> list[SpreadConfig]:
-        return [config for config in super().configs(problem, target) if not config.shuffled]
-
-    def launch(self, operands: Product, config: SpreadConfig) -> None:
-        if _decodes_shuffled(operands, config.tile_tokens):
-            (layer,) = decode_groups([operands], shuffled=True)
-            workspace = new_workspace(TileConfig(config.tile_tokens), layer.x)
-            launch_layer("wgmma_shuffled", layer, WgmmaConfig(config.tile_tokens, 1), workspace)
-        else:
-            super().launch(operands, config)
-
-
-class WgmmaExperts(Wgmma, ExpertsKernel[TileConfig]):
-    def suits(self, problem: Experts, target: Target) -> bool:
-        return problem.k >= 512 or problem.tokens > 64
-
-    def configs(self, problem: Experts, target: Target) -> list[TileConfig]:
-        return [TileConfig(tile) for tile in (0, 32, 64, 128, 256)]
-
-
-KERNELS = (
-    SpreadLinear(),
-    WgmmaLinear(),
-    SpreadGemm(SpreadLinear()),
-    WgmmaGemm(WgmmaLinear()),
-    SpreadGroups(),
-    WgmmaGroups(),
-    WgmmaExperts(),
-)
+    def steps(self, problem: Linear, config: WgmmaConfig, target: Target) -> list[Step]:
+        return [_step("wgmma", problem, config, target)]
