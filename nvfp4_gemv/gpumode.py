@@ -1,4 +1,4 @@
-"""Each function is the `custom_kernel` of one of GPU MODE's NVFP4 tasks."""
+"""The `custom_kernel` of GPU MODE's tasks `nvfp4_gemv`, `nvfp4_gemm` and `nvfp4_group_gemm`."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ def _operands(
 
 def gemv(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """The `nvfp4_gemv` task: `data` is (a, b, sfa, sfb, sfa_6d, sfb_6d, c). Fills and returns c."""
-    return product.gemv(*_operands(data))
+    return product.gemv(*_operands(data), scale_layout="blocked")
 
 
 def gemm(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """The `nvfp4_gemm` task, whose `data` is as `gemv`'s."""
-    return product.gemm(*_operands(data))
+    return product.gemm(*_operands(data), scale_layout="blocked")
 
 
 def group_gemm(data: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
@@ -43,4 +43,4 @@ def group_gemm(data: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
         )
     a, b, c = ([group[i] for group in data[0]] for i in range(3))
     sfa, sfb = ([group[i] for group in data[2]] for i in range(2))
-    return grouped_gemm.grouped_gemm(a, b, sfa, sfb, c)
+    return grouped_gemm.grouped_gemm(a, b, sfa, sfb, c, scale_layout="blocked")

@@ -169,7 +169,8 @@ def _laid_out(linear: torch.Tensor, codes: torch.Tensor, layout: ScaleLayout) ->
     expected = [*codes.shape[:-1], 2 * codes.shape[-1] // BLOCK]
     if list(linear.shape) != expected:
         raise ValueError(f"weight_scale has shape {list(linear.shape)}; expected {expected}")
-    return _scale_buffer(NVFP4Tensor(_stand_in(codes, linear.device), linear).to_layout(layout))
+    weight = NVFP4Tensor(_stand_in(codes, linear.device), linear, scale_layout="linear")
+    return _scale_buffer(weight.to_layout(layout))
 
 
 def _checked_input_scale(scale: torch.Tensor | float | None, codes: torch.Tensor) -> Any:

@@ -21,6 +21,8 @@ from nvfp4_gemv.core.problems import (
 from nvfp4_gemv.dispatch import Plan
 from nvfp4_gemv.dispatch.choice import takes
 from nvfp4_gemv.ops import grouped_gemm, grouped_linear, linear, moe, product, quantized_linear
+from nvfp4_gemv.ops.row_scaled_gemm import plan_row_scaled
+from nvfp4_gemv.testing.reference import unambiguous
 
 NAN_SCALE = 0x7F
 ONE_SCALE = 0x38
@@ -87,6 +89,7 @@ def forget_plans():
     grouped_linear.plan_experts.cache_clear()
     moe.plan_moe.cache_clear()
     quantized_linear.plan_quantized.cache_clear()
+    plan_row_scaled.cache_clear()
 
 
 def use_config(monkeypatch, config):
@@ -116,7 +119,8 @@ def padded_scales(scales, byte):
 
 def with_padding(plain, byte):
     """The operands with blocked scales whose padding holds `byte`."""
-    return plain._replace(sfa=padded_scales(plain.sfa, byte), sfb=padded_scales(plain.sfb, byte))
+    sfa, sfb = (unambiguous(padded_scales(linear, byte), linear) for linear in plain[2:])
+    return plain._replace(sfa=sfa, sfb=sfb)
 
 
 def blocked_with_nans(weight):

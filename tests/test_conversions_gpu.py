@@ -88,7 +88,8 @@ def test_more_than_2_to_the_31_values():
 def round_trip(x, search):
     packed = nv.quantize(x, search=search)
     scales = nv.from_blocked(nv.to_blocked(packed.scales), *packed.scales.shape)
-    return nv.NVFP4Tensor(packed.data, scales, packed.global_scale).dequantize(x.dtype)
+    restored = nv.NVFP4Tensor(packed.data, scales, packed.global_scale, scale_layout="linear")
+    return restored.dequantize(x.dtype)
 
 
 @pytest.mark.parametrize("search", [False, True])
@@ -110,7 +111,10 @@ def test_waits_for_a_slow_producer(name):
             random_values((8, 64), torch.float16, "cuda"),
             lambda x: nv.quantize(x, one).data,
         ),
-        "dequantize": (codes, lambda x: nv.NVFP4Tensor(x, scales).dequantize()),
+        "dequantize": (
+            codes,
+            lambda x: nv.NVFP4Tensor(x, scales, scale_layout="linear").dequantize(),
+        ),
         "to_blocked": (scales, nv.to_blocked),
         "from_blocked": (scales.flatten(), lambda x: nv.from_blocked(x, 128, 4)),
     }[name]

@@ -133,7 +133,7 @@ def test_every_code_and_scale_decodes_exactly(linear_backend, dtype):
 
 def identity(size, device):
     weight = nv.quantize(torch.eye(size, device=device) * 6, 1.0)
-    return nv.NVFP4Tensor(weight.data & 0x22, weight.scales)  # 6 becomes 1
+    return nv.NVFP4Tensor(weight.data & 0x22, weight.scales, scale_layout="linear")  # 6 becomes 1
 
 
 @pytest.mark.parametrize("tokens", [1, 2])

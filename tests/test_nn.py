@@ -197,5 +197,5 @@ def test_bad_arguments():
 def test_another_librarys_tensor_is_named_with_its_module():
     foreign = type("NVFP4Tensor", (), {"__module__": "torchao.formats"})()
     for call in (nv.NVFP4Linear, lambda weight: nv.linear(torch.zeros(1, 16).half(), weight)):
-        with pytest.raises(TypeError, match=r"got torchao\.formats\.NVFP4Tensor, .*formats\.md"):
+        with pytest.raises(TypeError, match=r"got torchao\.formats\.NVFP4Tensor, .*from_torchao"):
             call(foreign)

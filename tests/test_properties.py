@@ -10,11 +10,11 @@ import hypothesis
 import pytest
 import torch
 from hypothesis import strategies as st
-from support import NAN_SCALE, assert_accurate, with_padding
+from support import NAN_SCALE, assert_accurate, padded_scales
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.core.formats import FLOAT_DTYPES, HALF_DTYPES
-from nvfp4_gemv.core.layouts import blocked_strides
+from nvfp4_gemv.core.layouts import blocked_shape, blocked_strides
 from nvfp4_gemv.testing.reference import (
     Expected,
     Operands,
@@ -76,17 +76,21 @@ def assert_guards_intact(out):
 
 
 def in_any_form(data, plain):
-    blocked, tensors = with_padding(plain, NAN_SCALE), []
+    tensors = []
     for codes in plain[:2]:
         dtype = data.draw(st.sampled_from([torch.uint8, torch.float4_e2m1fn_x2]))
         tensors.append(scattered(data, codes).view(dtype))
-    for linear, flat in zip(plain[2:], blocked[2:], strict=True):
-        layout = data.draw(st.sampled_from(["linear", "flat", "6-D"]), label="layout")
-        scales = scattered(data, linear if layout == "linear" else flat)
-        if layout == "6-D":
-            rows, cols, batches = linear.shape
-            shape = (32, 4, -(-rows // 128), 4, -(-cols // 4), batches)
-            scales = scales.as_strided(shape, blocked_strides(rows, cols))
+    for linear in plain[2:]:
+        form = data.draw(st.sampled_from(["linear", "flat", "2-D", "6-D"]), label="form")
+        rows, cols, batches = linear.shape
+        flat = padded_scales(linear, NAN_SCALE)
+        if form == "linear":
+            scales = scattered(data, linear)
+        elif form == "6-D" or flat.numel() == linear.numel():  # the others would need a keyword
+            shape = blocked_shape(rows, cols, batches)
+            scales = scattered(data, flat).as_strided(shape, blocked_strides(rows, cols))
+        else:
+            scales = scattered(data, flat if form == "flat" else flat.view(-1, -(-cols // 4) * 4))
         tensors.append(scales.view(data.draw(st.sampled_from([torch.uint8, torch.float8_e4m3fn]))))
     return tensors
 
@@ -146,7 +150,7 @@ def draw_layer(data, backend, tokens, *experts):
     per_row = data.draw(st.booleans(), label="a scale for each row")
     weight = random_weight((*experts, n, k), backend.device, data.draw(seeds), per_row=per_row)
     parts = (scattered(data, part) for part in (weight.data, weight.scales, weight.global_scale))
-    return scattered(data, x), nv.NVFP4Tensor(*parts), gated
+    return scattered(data, x), nv.NVFP4Tensor(*parts, scale_layout="linear"), gated
 
 
 @for_examples
@@ -184,9 +188,8 @@ def test_conversions(device, data):
     )
     assert torch.equal(codes.cpu(), plain.data)
     assert torch.equal(scales.cpu(), plain.scales.view(torch.uint8))
-    assert torch.equal(
-        nv.NVFP4Tensor(codes, scales).dequantize().double(), exact_values(codes, scales)
-    )
+    values = nv.NVFP4Tensor(codes, scales, scale_layout="linear").dequantize()
+    assert torch.equal(values.double(), exact_values(codes, scales))
     batch_last = scales.permute(1, 2, 0)
     blocked = scattered(data, nv.to_blocked(batch_last))
     assert torch.equal(nv.from_blocked(blocked, *batch_last.shape), batch_last)

@@ -59,7 +59,7 @@ def test_each_form_of_blocked_scales_is_read(device, shape, form):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_to_layout_converts_only_the_scales(device, shape, dtype):
     codes, linear = random_fp4(shape, device)
-    plain = nv.NVFP4Tensor(codes, linear.view(dtype), 0.5)
+    plain = nv.NVFP4Tensor(codes, linear.view(dtype), 0.5, scale_layout="linear")
     blocked = plain.to_layout("blocked")
     expected = swizzled(linear).flatten()
     assert torch.equal(blocked.scales.view(torch.uint8), expected.where(expected != 0x7F, 0))
@@ -104,7 +104,7 @@ def test_copies_keep_the_layout(device):
 
 @pytest.mark.parametrize("global_scale", [None, 0.25])
 def test_a_serialized_tree_spec_keeps_the_layout(global_scale):
-    plain = nv.NVFP4Tensor(*random_fp4((128, 64), "cpu"), global_scale)
+    plain = nv.NVFP4Tensor(*random_fp4((128, 64), "cpu"), global_scale, scale_layout="linear")
     blocked = plain.to_layout("blocked")
     assert _pytree.tree_structure(plain) != _pytree.tree_structure(blocked)
     for tensor in (plain, blocked):
@@ -152,18 +152,17 @@ def test_from_blocked_takes_vllms_form(device, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_blocked_scales_without_their_layout_get_a_hint(form):
+def test_padded_blocked_scales_need_no_keyword(form):
     plain, blocked = both_layouts((3, 130, 80), form=form)
-    with pytest.raises(ValueError, match=r'expected \[3, 130, 5\].*scale_layout="blocked"'):
-        nv.NVFP4Tensor(plain.data, blocked.scales)
+    assert_same(nv.NVFP4Tensor(plain.data, blocked.scales, plain.global_scale), plain, "blocked")
 
 
 def test_bad_arguments():
     plain, blocked = both_layouts((130, 80))
-    with pytest.raises(ValueError, match=r"the linear scales of data \[130, 40\]$"):
+    with pytest.raises(ValueError, match=r"expected \[130, 5\] for linear, or \[2048\] or"):
         nv.NVFP4Tensor(plain.data, plain.scales[1:])
     for scales in (plain.scales, blocked.scales.T, blocked.scales.flatten()[1:]):
-        with pytest.raises(ValueError, match=r"expected \[2048\] or \[256, 8\], the blocked form"):
+        with pytest.raises(ValueError, match=r"expected \[2048\] or \[256, 8\] for blocked"):
             nv.NVFP4Tensor(plain.data, scales, scale_layout="blocked")
     with pytest.raises(ValueError, match="scale_layout is 'swizzled'; expected 'linear' or"):
         nv.NVFP4Tensor(plain.data, plain.scales, scale_layout="swizzled")

@@ -59,7 +59,7 @@ def measure_nvfp4(n: int, k: int, tokens: int) -> Row:
 
     def product(weight: NVFP4Tensor) -> torch.Tensor:
         operands = (packed.data, weight.data, packed.scales, weight.scales)
-        return gemm(*operands, alpha=alpha, out_dtype=torch.bfloat16)
+        return gemm(*operands, scale_layout="blocked", alpha=alpha, out_dtype=torch.bfloat16)
 
     expected = exact_linear(exactly_rounded(x[-8:], scale), plain[0])
     for call in (layer, product):

@@ -31,8 +31,12 @@ GROUPED_SHAPES = (
 EXPERT_SHAPES = ((2, 8, 14336, 4096), (8, 128, 1536, 2048))  # active, E, N, K
 
 
+def _matrix(codes: torch.Tensor, scales: torch.Tensor, scale: float | None = None) -> NVFP4Tensor:
+    return NVFP4Tensor(codes[:, :, 0], scales[:, :, 0], scale, scale_layout="linear")
+
+
 def _values(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return NVFP4Tensor(codes[:, :, 0], scales[:, :, 0]).dequantize(torch.bfloat16)
+    return _matrix(codes, scales).dequantize(torch.bfloat16)
 
 
 def _cublas_time(problems: list[list[Operands]], size: int) -> float:
@@ -54,8 +58,7 @@ def measure_gemm(m: int, n: int, k: int, layout: str) -> Row:
     calls = [functools.partial(gemm, *operands, alpha=alpha) for operands in problems]
     timing.require_correct(f"gemm at {m, n, k}", plain[0].expected(alpha), calls[0]())
     chained, alone = timing.chained_and_alone(calls)
-    one = torch.ones((), device="cuda")
-    weights = [NVFP4Tensor(x.b[:, :, 0], x.sfb[:, :, 0], alpha * one) for x in plain]
+    weights = [_matrix(x.b, x.sfb, alpha) for x in plain]
     x = _values(plain[0].a, plain[0].sfa)
     humming = peers.humming_time(peers.humming_layers(weights), x, exact_linear(x, weights[0]))
     return {

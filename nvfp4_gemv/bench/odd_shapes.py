@@ -33,7 +33,8 @@ _SWEEP_TOKENS = (1, 2, 4, 8, 12, 16, 20, 32, 48, 64, 96, 128, 200, 256, 512, 102
 @functools.lru_cache(maxsize=2)
 def _weights(n: int, k: int) -> list[NVFP4Tensor]:
     whole = random_weight((timing.brief_copies(n * k * 9 // 16), n, k), "cuda")
-    return [NVFP4Tensor(*x, whole.global_scale) for x in zip(whole.data, whole.scales, strict=True)]
+    parts = zip(whole.data, whole.scales, strict=True)
+    return [NVFP4Tensor(*x, whole.global_scale, scale_layout="linear") for x in parts]
 
 
 def _calls(x: torch.Tensor, n: int, kernel: str = "auto") -> list[timing.Call]:

@@ -39,31 +39,16 @@ def padded_shapes(rows: int, cols: int, leading: Sequence[int]) -> list[tuple[in
     return [*shapes, (*leading, height, width)] if leading else shapes
 
 
-def require_blocked_shape(
-    name: str, shape: Sequence[int], allowed: Sequence[tuple[int, ...]], linear: Sequence[int]
-) -> None:
-    """`linear` is the shape that the scales have without padding, batches first."""
-    if tuple(shape) not in allowed:
-        *batches, rows, cols = linear
-        raise ValueError(
-            f"{name} has shape {list(shape)}; expected "
-            f"{' or '.join(str(list(x)) for x in allowed)}, the blocked form of "
-            f"{math.prod(batches)} x {rows} rows x {cols} scales"
-        )
-
-
-def check_blocked(name: str, shape: tuple[int, ...], rows: int, cols: int, batches: int) -> None:
-    """For raw tensors, where a rank of 2 or 3 means linear."""
-    allowed = [(blocked_strides(rows, cols)[-1] * batches,), blocked_shape(rows, cols, batches)]
-    require_blocked_shape(name, shape, allowed, (batches, rows, cols))
-
-
 def blocked_tiles(blocked: torch.Tensor, rows: int, cols: int, batches: int) -> torch.Tensor:
     """Blocked scales of any form as bytes [batch, band, quad, 32, 4, 4]: their order in memory."""
     if blocked.dim() == 6:
         return as_bytes(blocked).permute(5, 2, 4, 0, 1, 3)
     _, _, bands, _, quads, _ = blocked_shape(rows, cols, batches)
     return as_bytes(blocked).reshape(batches, bands, quads, 32, 4, 4)
+
+
+def six_d_view(blocked: torch.Tensor, rows: int, cols: int, batches: int) -> torch.Tensor:
+    return blocked_tiles(blocked, rows, cols, batches).permute(3, 4, 1, 5, 2, 0)
 
 
 def tiles_to_rows(tiles: torch.Tensor) -> torch.Tensor:
@@ -100,7 +85,12 @@ def from_blocked(
             raise ValueError(f"{name} is {size}; expected 0 or more")
     padded = padded_shapes(rows, cols, () if batches is None else (batches,))
     allowed = [*padded, blocked_shape(rows, cols, count)]
-    require_blocked_shape("blocked", blocked.shape, allowed, (count, rows, cols))
+    if tuple(blocked.shape) not in allowed:
+        raise ValueError(
+            f"blocked has shape {list(blocked.shape)}; expected "
+            f"{' or '.join(str(list(x)) for x in allowed)}, the blocked form of "
+            f"{count} x {rows} rows x {cols} scales"
+        )
     linear = _unblock(blocked_tiles(blocked, rows, cols, count), rows, cols)
     return (linear[0] if batches is None else linear.permute(1, 2, 0)).view(blocked.dtype)
 

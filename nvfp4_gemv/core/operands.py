@@ -33,17 +33,24 @@ class Operand(NamedTuple):
     blocked: bool
     copy_codes: bool
     copy_scales: bool
+    # Kernels tell the layout by the scales' rank. This is their shape, if they come in another.
+    scales_shape: tuple[int, ...] | None = None
 
     def matrix(self, codes: torch.Tensor, scales: torch.Tensor) -> Matrix:
         """With a compact copy in place of any tensor that kernels cannot read."""
         if self.copy_codes:
             codes = copy_with_k_contiguous(codes)
-        if self.copy_scales and self.blocked:
-            tiles = blocked_tiles(scales, self.rows, self.k // BLOCK, self.batches)
-            scales = _compact_copy(tiles).view(-1)
-        elif self.copy_scales:
-            scales = copy_with_k_contiguous(scales)
+        if self.scales_shape:
+            scales = scales.reshape(self.scales_shape)
+        if self.copy_scales:
+            scales = self._compact_scales(scales)
         return make_tuple(Matrix, (self, codes, scales))
+
+    def _compact_scales(self, scales: torch.Tensor) -> torch.Tensor:
+        if not self.blocked:
+            return copy_with_k_contiguous(scales)
+        tiles = blocked_tiles(scales, self.rows, self.k // BLOCK, self.batches)
+        return _compact_copy(tiles).view(-1)
 
 
 class Matrix(NamedTuple):

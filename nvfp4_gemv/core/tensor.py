@@ -4,13 +4,14 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch.utils import _pytree
 
 from .arguments import require_device, require_dtype, require_tensor, require_whole_blocks
 from .conversions import dequantize_op
+from .foreign import torchao_scales, vllm_scales
 from .formats import (
     BLOCK,
     CODE_DTYPES,
@@ -18,16 +19,11 @@ from .formats import (
     SCALE_DTYPES,
     as_bytes,
 )
-from .layouts import from_blocked, padded_shapes, require_blocked_shape, to_blocked
-
-ScaleLayout = Literal["linear", "blocked"]
+from .layout_choice import ScaleLayout as ScaleLayout
+from .layout_choice import layout_of, require_layout
+from .layouts import from_blocked, padded_shapes, to_blocked
 
 _LEAVES = ("data", "scales", "global_scale")
-
-
-def _require_layout(name: str, layout: object) -> None:
-    if layout not in ("linear", "blocked"):
-        raise ValueError(f"{name} is {layout!r}; expected 'linear' or 'blocked'")
 
 
 def checked_global_scale(
@@ -51,7 +47,7 @@ def checked_global_scale(
     return global_scale
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class NVFP4Tensor:
     """Values [..., N, K], each `e2m1(code) * e4m3(scale) * global_scale`.
 
@@ -59,7 +55,8 @@ class NVFP4Tensor:
     float32 and broadcasts against [..., N, 1]; None means 1.
 
     Linear `scales` are [..., N, K/16]. Blocked ones hold each matrix [N, K] as a batch, and are
-    flat or in vLLM's form, with N padded to 128 and K/16 to 4.
+    flat or in vLLM's form, with N padded to 128 and K/16 to 4. Where that pads nothing, the shape
+    fits both layouts, and `scale_layout` must say which they have.
     """
 
     data: torch.Tensor
@@ -68,20 +65,31 @@ class NVFP4Tensor:
     # A pickle that lacks the field finds this default on the class.
     scale_layout: ScaleLayout = field(default="linear", kw_only=True)
 
-    def __post_init__(self) -> None:
-        require_tensor("data", self.data)
-        require_tensor("scales", self.scales)
-        require_dtype("data", self.data.dtype, CODE_DTYPES)
-        require_dtype("scales", self.scales.dtype, SCALE_DTYPES)
-        require_device("scales", self.scales.device, "data", self.data.device)
-        if self.data.dim() == 0:
+    def __init__(
+        self,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        global_scale: torch.Tensor | float | None = None,
+        *,
+        scale_layout: ScaleLayout | None = None,
+    ) -> None:
+        require_tensor("data", data)
+        require_tensor("scales", scales)
+        require_dtype("data", data.dtype, CODE_DTYPES)
+        require_dtype("scales", scales.dtype, SCALE_DTYPES)
+        require_device("scales", scales.device, "data", data.device)
+        if data.dim() == 0:
             raise ValueError("data has shape []; expected [..., K/2]")
-        require_whole_blocks("data", 2 * self.data.shape[-1])
-        _require_layout("scale_layout", self.scale_layout)
-        self._check_scales_shape()
-        if self.global_scale is not None:
-            checked = checked_global_scale(self.global_scale, "data", self.data)
-            object.__setattr__(self, "global_scale", checked)
+        require_whole_blocks("data", 2 * data.shape[-1])
+        object.__setattr__(self, "data", data)
+        layout = self._layout_of(scales, scale_layout)
+        if layout == "linear" and scales.dim() != data.dim():
+            scales = scales.reshape(self._linear_shape())
+        if global_scale is not None:
+            global_scale = checked_global_scale(global_scale, "data", data)
+        object.__setattr__(self, "scales", scales)
+        object.__setattr__(self, "global_scale", global_scale)
+        object.__setattr__(self, "scale_layout", layout)
 
     def _linear_shape(self) -> tuple[int, ...]:
         return (*self.data.shape[:-1], 2 * self.data.shape[-1] // BLOCK)
@@ -90,20 +98,14 @@ class NVFP4Tensor:
         """The linear shape, with a 1-D tensor as one row."""
         return self._linear_shape() if self.data.dim() > 1 else (1, *self._linear_shape())
 
-    def _check_scales_shape(self) -> None:
-        shape = tuple(self.scales.shape)
-        if self.scale_layout == "linear" and shape == self._linear_shape():
-            return
+    def _layout_of(self, scales: torch.Tensor, stated: ScaleLayout | None) -> ScaleLayout:
+        if stated is not None:
+            require_layout("scale_layout", stated)
         *leading, rows, cols = self._scale_matrices()
+        stacked = math.prod(leading) * rows
+        linear = [self._linear_shape(), (stacked * cols,)] + [(stacked, cols)] * bool(leading)
         blocked = padded_shapes(rows, cols, leading)
-        if self.scale_layout == "blocked":
-            require_blocked_shape("scales", shape, blocked, self._scale_matrices())
-            return
-        hint = '. If they are blocked, pass scale_layout="blocked"' if shape in blocked else ""
-        raise ValueError(
-            f"scales has shape {list(shape)}; expected {list(self._linear_shape())}, the linear "
-            f"scales of data {list(self.data.shape)}{hint}"
-        )
+        return layout_of("scales", tuple(scales.shape), linear, blocked, stated)
 
     @classmethod
     def unchecked(
@@ -112,7 +114,7 @@ class NVFP4Tensor:
         scales: torch.Tensor,
         global_scale: torch.Tensor | None = None,
         *,
-        scale_layout: ScaleLayout = "linear",
+        scale_layout: ScaleLayout,
     ) -> "NVFP4Tensor":
         """Skips the checks, which take microseconds, for tensors that have passed them before."""
         tensor = object.__new__(cls)
@@ -121,6 +123,34 @@ class NVFP4Tensor:
         object.__setattr__(tensor, "global_scale", global_scale)
         object.__setattr__(tensor, "scale_layout", scale_layout)
         return tensor
+
+    @classmethod
+    def from_torchao(cls, tensor: torch.Tensor) -> "NVFP4Tensor":
+        """The values of torchao's `NVFP4Tensor`, which share its codes."""
+        theirs: Any = tensor
+        scales, layout = torchao_scales(theirs)
+        return cls(theirs.qdata, scales, theirs.per_tensor_scale, scale_layout=layout)
+
+    @classmethod
+    def from_vllm(
+        cls,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        global_scale: torch.Tensor | float,
+        *,
+        scale_layout: ScaleLayout = "blocked",
+    ) -> "NVFP4Tensor":
+        """What vLLM's `scaled_fp4_quant` or FlashInfer's `fp4_quantize` made with `global_scale`.
+
+        That scale divides: it is 2688 / amax. Experts may have one each, as [E]. Both functions
+        swizzle their scales by default. If yours was told not to, pass `scale_layout="linear"`.
+        """
+        require_layout("scale_layout", scale_layout)
+        scales = vllm_scales(codes, scales, scale_layout)
+        if isinstance(global_scale, torch.Tensor) and (global_scale.dim(), codes.dim()) == (1, 3):
+            global_scale = global_scale[:, None, None]
+        divisor = checked_global_scale(global_scale, "codes", codes)
+        return cls(codes, scales, divisor.reciprocal(), scale_layout=scale_layout)
 
     @property
     def shape(self) -> torch.Size:
@@ -148,7 +178,7 @@ class NVFP4Tensor:
 
     def to_layout(self, layout: ScaleLayout) -> "NVFP4Tensor":
         """This tensor if it has `layout`, or else one with new scales. Blocked ones are flat."""
-        _require_layout("layout", layout)
+        require_layout("layout", layout)
         if layout == self.scale_layout:
             return self
         *leading, rows, cols = self._scale_matrices()
@@ -179,6 +209,7 @@ class NVFP4Tensor:
             self.data[..., start // 2 : stop // 2],
             self.to_layout("linear").scales[..., start // BLOCK : stop // BLOCK],
             self.global_scale,
+            scale_layout="linear",
         ).to_layout(self.scale_layout)
 
     def __repr__(self) -> str:
@@ -190,7 +221,9 @@ def require_nvfp4(name: str, value: object) -> None:
     if not isinstance(value, NVFP4Tensor):
         kind, module = type(value).__name__, type(value).__module__
         if module.partition(".")[0] not in ("builtins", "torch"):  # other libraries use our name
-            kind = f"{module}.{kind}, which is not nvfp4_gemv's; docs/formats.md shows conversions"
+            kind = f"{module}.{kind}, which is not nvfp4_gemv's"
+        if module.startswith("torchao."):
+            kind += "; NVFP4Tensor.from_torchao converts it"
         raise TypeError(f"{name} must be an NVFP4Tensor, got {kind}")
 
 

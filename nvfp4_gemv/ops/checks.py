@@ -13,12 +13,15 @@ import torch
 
 from ..core.arguments import require_device, require_dtype, require_tensor, require_whole_blocks
 from ..core.formats import BLOCK, CODE_DTYPES, FLOAT_DTYPES, HALF_DTYPES, SCALE_DTYPES, as_bytes
-from ..core.layouts import blocked_strides, check_blocked
+from ..core.layout_choice import UNSTATED, LayoutPair, ScaleLayout, layout_of
+from ..core.layouts import blocked_shape, blocked_strides, padded_shapes
 from ..core.operands import Operand
 from ..core.overlap import overlaps_itself
 from ..core.problems import MAX_EXPERTS
+from ..core.tensor import NVFP4Tensor
 
 MAX_K = 2**30
+_PAIR_ADVICE = '. A pair, such as scale_layout=("blocked", "linear"), gives sfa and sfb one each'
 
 
 class Metadata(NamedTuple):
@@ -30,6 +33,16 @@ class Metadata(NamedTuple):
 
 
 Signature = tuple[Any, ...]
+Factor = tuple[torch.Tensor | None, float]
+
+
+def require_raw(name: str, value: object) -> None:
+    if isinstance(value, NVFP4Tensor):
+        raise TypeError(
+            f"{name} is an NVFP4Tensor, which has its own scales; expected either two of them with "
+            "no sfa and sfb (and out as a keyword), or four raw tensors"
+        )
+    require_tensor(name, value)
 
 
 def signature(name: str, tensor: torch.Tensor) -> Signature:
@@ -76,7 +89,7 @@ def _rows_are_aligned(meta: Metadata, widest_load: int) -> bool:
 
 
 def _blocked_is_compact(meta: Metadata, rows: int, cols: int) -> bool:
-    expected = blocked_strides(rows, cols) if len(meta.shape) == 6 else (1,)
+    expected = blocked_strides(rows, cols) if len(meta.shape) == 6 else (*meta.shape[1:], 1)
     return meta.misalignment == 0 and all(
         size <= 1 or stride == compact
         for size, stride, compact in zip(meta.shape, meta.strides, expected, strict=True)
@@ -105,7 +118,22 @@ def _warn_of_strided_k(name: str, batched: bool) -> None:
     )
 
 
-def check_operand(name: str, codes: Metadata, scales: Metadata) -> Operand:
+def _raw_layout(
+    name: str, codes: Metadata, scales: Metadata, stated: ScaleLayout | None
+) -> ScaleLayout:
+    rows, row_bytes, batches = matrix_shape(codes.shape)
+    cols = 2 * row_bytes // BLOCK
+    linear = [(cols,) if len(codes.shape) == 1 else (rows, cols, *codes.shape[2:])]
+    if batches == 1:  # with more, flat scales would not show where the batches are
+        linear += [(rows, cols, 1), (rows, cols), (rows * cols,)]
+    flat, stacked, _ = padded_shapes(rows, cols, [batches])
+    blocked = [flat, stacked, blocked_shape(rows, cols, batches)]
+    return layout_of(name, tuple(scales.shape), linear, blocked, stated, _PAIR_ADVICE)
+
+
+def check_operand(
+    name: str, codes: Metadata, scales: Metadata, stated: ScaleLayout | None
+) -> Operand:
     """Checks the codes `name` against their scales, `sf<name>`."""
     scales_name = f"sf{name}"
     require_dtype(name, codes.dtype, CODE_DTYPES)
@@ -118,47 +146,52 @@ def check_operand(name: str, codes: Metadata, scales: Metadata) -> Operand:
         raise ValueError(f"{name} has K = {k}; expected at most 2^30")
 
     cols, rank = k // BLOCK, len(scales.shape)
-    vector_scales = len(codes.shape) == 1 and tuple(scales.shape) == (cols,)
-    blocked = rank in (1, 6) and not vector_scales
+    new_shape: tuple[int, ...] | None = None
+    blocked = _raw_layout(scales_name, codes, scales, stated) == "blocked"
     if blocked:
-        check_blocked(scales_name, scales.shape, rows, cols, batches)
+        new_shape = (-1,) if rank == 2 else None
         scales_in_place = _blocked_is_compact(scales, rows, cols)
-    elif rank in (1, 2, 3) and matrix_shape(scales.shape) == (rows, cols, batches):
-        scales_in_place = _rows_are_aligned(scales, 4)
     else:
-        linear = [cols] if len(codes.shape) == 1 else [rows, cols, *codes.shape[2:]]
-        raise ValueError(
-            f"{scales_name} has shape {list(scales.shape)}; expected {linear}, the linear scales "
-            f"of {name} {list(codes.shape)}, or blocked scales, flat (.view(-1)) or 6-D"
-        )
+        if rank == 1 and len(codes.shape) > 1:
+            new_shape, (step,) = (rows, cols), scales.strides
+            scales = scales._replace(shape=new_shape, strides=(cols * step, step))
+        scales_in_place = _rows_are_aligned(scales, 4)
     if rows > 1 and batches > 0 and not _columns_are_contiguous(codes):
         _warn_of_strided_k(name, len(codes.shape) == 3 and name in ("a", "b"))
-    return Operand(rows, k, batches, blocked, not _rows_are_aligned(codes, 16), not scales_in_place)
+    copy_codes = not _rows_are_aligned(codes, 16)
+    return Operand(rows, k, batches, blocked, copy_codes, not scales_in_place, new_shape)
 
 
-def check_pair(a: Metadata, b: Metadata, sfa: Metadata, sfb: Metadata) -> tuple[Operand, Operand]:
+def check_pair(
+    a: Metadata, b: Metadata, sfa: Metadata, sfb: Metadata, layouts: LayoutPair = UNSTATED
+) -> tuple[Operand, Operand]:
     if len(a.shape) not in (2, 3):
         raise ValueError(f"a has shape {list(a.shape)}; expected [M, K/2] or [M, K/2, L]")
     if len(b.shape) not in (1, 2, 3):
         raise ValueError(f"b has shape {list(b.shape)}; expected [K/2], [N, K/2] or [N, K/2, L]")
     require_device("b", b.device, "a", a.device)
-    left = check_operand("a", a, sfa)
+    left = check_operand("a", a, sfa, layouts[0])
     _, row_bytes, batches = matrix_shape(b.shape)
     if 2 * row_bytes != left.k:
         raise ValueError(f"b has K = {2 * row_bytes}; expected {left.k}, the K of a")
     if batches != left.batches:
         raise ValueError(f"b has L = {batches}; expected {left.batches}, the L of a")
-    return left, check_operand("b", b, sfb)
+    return left, check_operand("b", b, sfb, layouts[1])
+
+
+def check_by_rank(name: str, codes: Metadata, scales: Metadata) -> Operand:
+    """For an NVFP4Tensor's parts, which reach an operator with any blocked scales flat."""
+    return check_operand(name, codes, scales, "blocked" if len(scales.shape) == 1 else "linear")
 
 
 def check_weight(codes: Metadata, scales: Metadata) -> Operand:
     if len(codes.shape) != 2:
         raise ValueError(f"weight has {len(codes.shape)} dimensions; expected [N, K]")
-    return check_operand("weight", codes, scales)
+    return check_by_rank("weight", codes, scales)
 
 
 def check_experts(name: str, codes: Metadata, scales: Metadata) -> Operand:
-    weight = check_operand(name, codes, scales)
+    weight = check_by_rank(name, codes, scales)
     if weight.batches > MAX_EXPERTS:
         raise ValueError(f"{name} has {weight.batches} experts; expected at most {MAX_EXPERTS}")
     return weight
@@ -210,9 +243,7 @@ def check_output(
     return out.dtype
 
 
-def split_alpha(
-    alpha: object, device: torch.device, name: str = "alpha"
-) -> tuple[torch.Tensor | None, float]:
+def split_alpha(alpha: object, device: torch.device, name: str = "alpha") -> Factor:
     """`alpha` as the operators take it: a tensor, or else a number."""
     if isinstance(alpha, float):
         return None, alpha

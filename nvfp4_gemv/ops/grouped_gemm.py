@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,23 +13,26 @@ from .. import dispatch
 from ..backends.native import alpha_lists
 from ..core.arguments import require_device, require_dtype, require_tensor
 from ..core.epilogue import Epilogue
+from ..core.layout_choice import UNSTATED, LayoutPair, ScaleLayout, layout_pair
 from ..core.operands import Product
 from ..core.overlap import require_outputs_apart
 from ..core.problems import MAX_GROUPS, GroupedGemm
-from .checks import signature, split_alpha, traceable
+from ..core.tensor import NVFP4Tensor
+from .checks import Factor, require_raw, signature, split_alpha, traceable
 from .product import INPUTS, Shapes, check_product, empty_result
+from .tensor_products import multiply_tensors, require_no_layout, require_operand
 
 Tensors = Sequence[torch.Tensor]
-Factor = tuple[torch.Tensor | None, float]
 
 
 def grouped_gemm(
-    a: Tensors,
-    b: Tensors,
-    sfa: Tensors,
-    sfb: Tensors,
+    a: Tensors | Sequence[NVFP4Tensor],
+    b: Tensors | Sequence[NVFP4Tensor],
+    sfa: Tensors | None = None,
+    sfb: Tensors | None = None,
     out: Tensors | None = None,
     *,
+    scale_layout: ScaleLayout | LayoutPair | None = None,
     alpha: float | torch.Tensor | Sequence[float | torch.Tensor] = 1.0,
     out_dtype: torch.dtype | None = None,
     kernel: str = "auto",
@@ -38,35 +41,69 @@ def grouped_gemm(
 
     Args:
         a, b, sfa, sfb, out: A list of each, with an item for each group, as `gemm` takes it.
+        scale_layout: As in `gemm`, for all the groups: one layout, or a tuple for `sfa` and `sfb`.
         alpha: One for all, or one for each group: a list, or a float32 tensor on the device.
         out_dtype: float16 (the default) or bfloat16, for all the groups.
         kernel: "auto", or another of `kernels("grouped_gemm", device)`.
     """
-    lists = {"a": a, "b": b, "sfa": sfa, "sfb": sfb} | ({} if out is None else {"out": out})
-    for name, items in lists.items():
-        _check_list(name, items, a)
+    is_raw = sfa is not None or sfb is not None
+    operands: dict[str, Any] = {"a": a, "b": b} | ({"sfa": sfa, "sfb": sfb} if is_raw else {})
+    for name, items in operands.items():
+        _check_list(name, items, a, require_raw if is_raw else require_operand)
+    if out is not None:
+        _check_list("out", out, a, require_tensor)
     factors = _factors(alpha, a)
+    if is_raw:
+        if isinstance(scale_layout, list):  # here, that would look like one for each group
+            raise TypeError("scale_layout must be one layout or a tuple for (sfa, sfb), got list")
+        lists = list(operands.values())
+        return _of_raw(lists, out, factors, out_dtype, kernel, layout_pair(scale_layout))
+
+    def raw_products(*lists: Tensors) -> None:
+        joint: list[Factor] = [(factor, 1.0) for factor in lists[5]]
+        _of_raw(lists[:4], lists[4], joint, out_dtype, kernel, UNSTATED)
+
+    require_no_layout(scale_layout)
+    if not a:
+        return []
+    outs = [None] * len(a) if out is None else out
+    return multiply_tensors(
+        GroupedGemm.op, a, b, outs, factors, 0.0, out_dtype, kernel, raw_products
+    )
+
+
+def _of_raw(
+    lists: Sequence[Tensors],
+    out: Tensors | None,
+    factors: list[Factor],
+    out_dtype: torch.dtype | None,
+    kernel: str,
+    layouts: LayoutPair,
+) -> list[torch.Tensor]:
+    a, b, sfa, sfb = lists
     if not torch.compiler.is_compiling():
-        return _run(a, b, sfa, sfb, out, factors, out_dtype, kernel)
-    inputs = [[traceable(tensor) for tensor in items] for items in (a, b, sfa, sfb)]
+        return _run(a, b, sfa, sfb, out, factors, out_dtype, kernel, layouts)
+    inputs = [[traceable(tensor) for tensor in items] for items in lists]
     if out is None:
         out = [empty_result("gemm", x, y, out_dtype) for x, y in zip(a, b, strict=True)]
     if a:
-        _grouped_gemm_op(*inputs, list(out), *alpha_lists(factors), out_dtype, kernel)
+        _grouped_gemm_op(*inputs, list(out), *alpha_lists(factors), out_dtype, kernel, *layouts)
     return list(out)
 
 
-def _check_list(name: str, items: object, a: Tensors) -> None:
+def _check_list(
+    name: str, items: object, a: Sequence[object], require: Callable[[str, object], None]
+) -> None:
     if not isinstance(items, list | tuple):
         raise TypeError(f"{name} must be a list or tuple of tensors, got {type(items).__name__}")
     if len(items) != len(a):
         missing = f"group {min(len(items), len(a))} is incomplete"
         raise ValueError(f"{name} has {len(items)} items; expected {len(a)}, as a has: {missing}")
     for index, item in enumerate(items):
-        require_tensor(f"group {index}: {name}", item)
+        require(f"group {index}: {name}", item)
 
 
-def _factors(alpha: Any, a: Tensors) -> list[Factor]:
+def _factors(alpha: Any, a: Tensors | Sequence[NVFP4Tensor]) -> list[Factor]:
     if isinstance(alpha, torch.Tensor) and alpha.dim() == 1 and len(alpha) != 1:
         alpha = alpha.unbind()
     if not isinstance(alpha, list | tuple):
@@ -85,13 +122,14 @@ def _in_group(index: int) -> Iterator[None]:
 
 
 def _check_groups(
-    groups: list[tuple[torch.Tensor, ...]], out: Tensors | None, out_dtype: Any
+    groups: list[tuple[torch.Tensor, ...]], out: Tensors | None, out_dtype: Any, layouts: LayoutPair
 ) -> list[Shapes]:
     checked: list[Shapes] = []
     for index, tensors in enumerate(groups):
         with _in_group(index):
             given = None if out is None else signature("out", out[index])
-            shapes = check_product("gemm", *map(signature, INPUTS, tensors), given, out_dtype)
+            signatures = map(signature, INPUTS, tensors)
+            shapes = check_product("gemm", *signatures, given, out_dtype, layouts)
             checked.append(shapes)
             require_device("a", shapes.device, "group 0", checked[0].device)
             require_dtype("out", shapes.dtype, (checked[0].dtype,))
@@ -126,11 +164,12 @@ def _run(
     factors: list[Factor],
     out_dtype: torch.dtype | None,
     kernel: str,
+    layouts: LayoutPair,
 ) -> list[torch.Tensor]:
     groups: list[tuple[torch.Tensor, ...]] = list(zip(a, b, sfa, sfb, strict=True))
     if not groups:
         return []
-    shapes = _check_groups(groups, out, out_dtype)
+    shapes = _check_groups(groups, out, out_dtype, layouts)
     launches = plan_launches(tuple(shapes), kernel)
     if out is None:
         out = [group.result_maker()() for group in shapes]
@@ -172,6 +211,9 @@ def _grouped_gemm_op(
     alphas: list[float],
     out_dtype: torch.dtype | None,
     kernel: str,
+    sfa_layout: str | None = None,
+    sfb_layout: str | None = None,
 ) -> None:
+    layouts = cast(LayoutPair, (sfa_layout, sfb_layout))
     tensors = [None if slot < 0 else alpha_tensors[slot] for slot in alpha_slots]
-    _run(a, b, sfa, sfb, out, list(zip(tensors, alphas, strict=True)), out_dtype, kernel)
+    _run(a, b, sfa, sfb, out, list(zip(tensors, alphas, strict=True)), out_dtype, kernel, layouts)

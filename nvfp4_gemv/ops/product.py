@@ -5,40 +5,57 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from .. import dispatch
-from ..core.arguments import require_tensor
 from ..core.epilogue import Epilogue
+from ..core.layout_choice import UNSTATED, LayoutPair, ScaleLayout, layout_pair
 from ..core.operands import Operand, Product, make_tuple
 from ..core.overlap import byte_span, require_apart
 from ..core.problems import PADDED_N, Gemm, Gemv
-from .checks import Metadata, check_output, check_pair, signature, split_alpha, traceable
+from ..core.tensor import NVFP4Tensor
+from .checks import (
+    Metadata,
+    check_output,
+    check_pair,
+    require_raw,
+    signature,
+    split_alpha,
+    traceable,
+)
+from .tensor_products import multiply_tensors, require_no_layout, require_operand
 
 INPUTS = ("a", "b", "sfa", "sfb")
+Run = Callable[..., torch.Tensor]
 
 
 def gemv(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    sfa: torch.Tensor,
-    sfb: torch.Tensor,
+    a: torch.Tensor | NVFP4Tensor,
+    b: torch.Tensor | NVFP4Tensor,
+    sfa: torch.Tensor | None = None,
+    sfb: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     *,
+    scale_layout: ScaleLayout | LayoutPair | None = None,
     alpha: float | torch.Tensor = 1.0,
     out_dtype: torch.dtype | None = None,
     kernel: str = "auto",
 ) -> torch.Tensor:
-    """`alpha * a @ b` for each batch, with NVFP4 operands in CUTLASS's order.
+    """`alpha * a @ b` for each batch, of two NVFP4Tensors or of raw operands in CUTLASS's order.
+
+    NVFP4Tensors are [M, K] and [K], or [L, M, K] and [L, K], and give [M] or [L, M]. They bring
+    their own scales, and both global scales are applied. The shapes below are raw operands'.
 
     Args:
         a: The matrices' codes, [M, K/2, L] or [M, K/2]. K is a multiple of 16.
         b: The vectors' codes, [N, K/2, L], [N, K/2] or [K/2]. N is 1, or 128 with only row 0 read.
-        sfa: The scales of `a`: linear ([M, K/16, L], [M, K/16]) or blocked (flat or 6-D).
+        sfa: The scales of `a`: linear ([M, K/16, L], [M, K/16]) or blocked (flat, 2-D or 6-D).
         sfb: The scales of `b`, likewise.
         out: Where to write the result, with any strides.
+        scale_layout: "linear" or "blocked", or a pair for `sfa` and `sfb`. Flat or 2-D scales need
+            it if their rows are a multiple of 128 and K of 64, since they then fit both layouts.
         alpha: A number, or one float32 on the device. Applied in float32, before rounding.
         out_dtype: float16 (the default) or bfloat16.
         kernel: "auto", or another of `kernels("gemv", device)`.
@@ -46,17 +63,21 @@ def gemv(
     Returns:
         [M, 1, L]; [M, 1] for a 2-D `a`; [M] for a 1-D `b`.
     """
-    run = _traced if torch.compiler.is_compiling() else _run
-    return run("gemv", a, b, sfa, sfb, out, alpha, 0.0, out_dtype, kernel)
+    if sfa is None and sfb is None:
+        return _of_tensors("gemv", a, b, out, scale_layout, alpha, 0.0, out_dtype, kernel)
+    layouts = UNSTATED if scale_layout is None else layout_pair(scale_layout)
+    run: Run = _traced if torch.compiler.is_compiling() else _run
+    return run("gemv", a, b, sfa, sfb, out, alpha, 0.0, out_dtype, kernel, layouts)
 
 
 def gemm(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    sfa: torch.Tensor,
-    sfb: torch.Tensor,
+    a: torch.Tensor | NVFP4Tensor,
+    b: torch.Tensor | NVFP4Tensor,
+    sfa: torch.Tensor | None = None,
+    sfb: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     *,
+    scale_layout: ScaleLayout | LayoutPair | None = None,
     alpha: float | torch.Tensor = 1.0,
     beta: float = 0.0,
     out_dtype: torch.dtype | None = None,
@@ -67,14 +88,41 @@ def gemm(
     At a `beta` of 0 the old `out` is never read; any other value needs `out`.
 
     Returns:
-        [M, N, L]; [M, N] for a 2-D `a`; [M] for a 1-D `b`.
+        [M, N, L]; [M, N] for a 2-D `a`; [M] for a 1-D `b`. NVFP4Tensors [L, M, K] and [L, N, K]
+        give [L, M, N].
     """
     if not isinstance(beta, float | numbers.Real):
         raise TypeError(f"beta must be a number, got {type(beta).__name__}")
     if beta != 0 and out is None:
         raise ValueError(f"beta is {beta}; expected 0, or an out for it to scale")
-    run = _traced if torch.compiler.is_compiling() else _run
-    return run("gemm", a, b, sfa, sfb, out, alpha, float(beta), out_dtype, kernel)
+    if sfa is None and sfb is None:
+        return _of_tensors("gemm", a, b, out, scale_layout, alpha, float(beta), out_dtype, kernel)
+    layouts = UNSTATED if scale_layout is None else layout_pair(scale_layout)
+    run: Run = _traced if torch.compiler.is_compiling() else _run
+    return run("gemm", a, b, sfa, sfb, out, alpha, float(beta), out_dtype, kernel, layouts)
+
+
+def _of_tensors(
+    op: str,
+    a: Any,
+    b: Any,
+    out: torch.Tensor | None,
+    scale_layout: object,
+    alpha: float | torch.Tensor,
+    beta: float,
+    out_dtype: torch.dtype | None,
+    kernel: str,
+) -> torch.Tensor:
+    require_operand("a", a)
+    require_operand("b", b)
+    require_no_layout(scale_layout)
+    run: Run = _traced if torch.compiler.is_compiling() else _run
+
+    def raw_product(*lists: list[torch.Tensor]) -> None:
+        run(op, *(only for (only,) in lists), beta, out_dtype, kernel, UNSTATED)
+
+    alphas = [split_alpha(alpha, a.device)]
+    return multiply_tensors(op, [a], [b], [out], alphas, beta, out_dtype, kernel, raw_product)[0]
 
 
 class Shapes(NamedTuple):
@@ -116,10 +164,10 @@ def empty_result(
 
 @functools.lru_cache(maxsize=4096)
 def check_product(op: str, *arguments: Any) -> Shapes:
-    """Takes the signatures of a, b, sfa, sfb and out (or None), and then out_dtype."""
-    *signatures, out_dtype = arguments
+    """Takes the signatures of a, b, sfa, sfb and out (or None), and then out_dtype and layouts."""
+    *signatures, out_dtype, layouts = arguments
     tensors = [Metadata(*fields) for fields in signatures if fields is not None]
-    left, right = check_pair(*tensors[:4])
+    left, right = check_pair(tensors[0], tensors[1], tensors[2], tensors[3], layouts)
     if op == "gemv" and right.rows not in (1, PADDED_N):
         raise ValueError(
             f"b has N = {right.rows}; expected 1, or 128 with the vector in row 0. "
@@ -145,17 +193,21 @@ def _signatures(a: Any, b: Any, sfa: Any, sfb: Any, out: Any) -> tuple[Any, ...]
         )  # fmt: skip
     except (AttributeError, RuntimeError, TypeError):
         for name, tensor in zip(INPUTS, (a, b, sfa, sfb), strict=True):
-            require_tensor(name, tensor)
+            require_raw(name, tensor)
         raise
 
 
 @functools.lru_cache(maxsize=4096)
 def plan_product(
-    op: str, kernel: str, signatures: tuple[Any, ...], out_dtype: torch.dtype | None
+    op: str,
+    kernel: str,
+    signatures: tuple[Any, ...],
+    out_dtype: torch.dtype | None,
+    layouts: LayoutPair,
 ) -> tuple[Shapes, dispatch.Plan, Callable[[], torch.Tensor]]:
     size = len(Metadata._fields)
     each = (signatures[i * size : (i + 1) * size] for i in range(len(INPUTS)))
-    shapes = check_product(op, *each, signatures[-1], out_dtype)
+    shapes = check_product(op, *each, signatures[-1], out_dtype, layouts)
     whole = shapes.gemm()
     problem = Gemv(whole.m, whole.k, whole.batches, whole.blocked) if op == "gemv" else whole
     return shapes, dispatch.plan(problem, shapes.device, kernel), shapes.result_maker()
@@ -163,7 +215,7 @@ def plan_product(
 
 def kernel_for(a: torch.Tensor, b: torch.Tensor, sfa: torch.Tensor, sfb: torch.Tensor) -> str:
     """The kernel that `gemv` picks for these operands."""
-    _, plan, _ = plan_product("gemv", "auto", _signatures(a, b, sfa, sfb, None), None)
+    _, plan, _ = plan_product("gemv", "auto", _signatures(a, b, sfa, sfb, None), None, UNSTATED)
     return plan.choice.kernel.name
 
 
@@ -178,8 +230,10 @@ def _run(
     beta: float,
     out_dtype: torch.dtype | None,
     kernel: str,
+    layouts: LayoutPair,
 ) -> torch.Tensor:
-    shapes, plan, new_result = plan_product(op, kernel, _signatures(a, b, sfa, sfb, out), out_dtype)
+    signatures = _signatures(a, b, sfa, sfb, out)
+    shapes, plan, new_result = plan_product(op, kernel, signatures, out_dtype, layouts)
     scale, number = (None, alpha) if isinstance(alpha, float) else split_alpha(alpha, shapes.device)
     if out is None:
         out = new_result()
@@ -213,9 +267,12 @@ def _product_op(
     beta: float,
     out_dtype: torch.dtype | None,
     kernel: str,
+    sfa_layout: str | None = None,
+    sfb_layout: str | None = None,
 ) -> None:
+    layouts = cast(LayoutPair, (sfa_layout, sfb_layout))
     factor = alpha if alpha_tensor is None else alpha_tensor
-    _run(op, a, b, sfa, sfb, out, factor, beta, out_dtype, kernel)
+    _run(op, a, b, sfa, sfb, out, factor, beta, out_dtype, kernel, layouts)
 
 
 def _traced(
@@ -229,11 +286,12 @@ def _traced(
     beta: float,
     out_dtype: torch.dtype | None,
     kernel: str,
+    layouts: LayoutPair,
 ) -> torch.Tensor:
     for name, tensor in zip(INPUTS, (a, b, sfa, sfb), strict=True):
-        require_tensor(name, tensor)
+        require_raw(name, tensor)
     if out is None:
         out = empty_result(op, a, b, out_dtype)
     inputs = [traceable(tensor) for tensor in (a, b, sfa, sfb)]
-    _product_op(op, *inputs, out, *split_alpha(alpha, a.device), beta, out_dtype, kernel)
+    _product_op(op, *inputs, out, *split_alpha(alpha, a.device), beta, out_dtype, kernel, *layouts)
     return out

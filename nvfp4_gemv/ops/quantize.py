@@ -31,4 +31,4 @@ def quantize(
         global_scale = fitted_global_scale(x, search)
     global_scale = checked_global_scale(global_scale, "x", x).detach()
     data, scales = quantize_op(x, global_scale, bool(search))
-    return NVFP4Tensor(data, scales.view(torch.float8_e4m3fn), global_scale)
+    return NVFP4Tensor(data, scales.view(torch.float8_e4m3fn), global_scale, scale_layout="linear")

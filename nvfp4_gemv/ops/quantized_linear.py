@@ -12,7 +12,7 @@ from .. import dispatch
 from ..core.epilogue import Epilogue
 from ..core.operands import Product
 from ..core.problems import Gemm
-from .checks import Metadata, check_activations, check_bias, check_operand, check_weight, signature
+from .checks import Metadata, check_activations, check_bias, check_by_rank, check_weight, signature
 
 plan_quantized = functools.lru_cache(maxsize=4096)(dispatch.plan)
 
@@ -36,7 +36,7 @@ def _run(
     tokens = math.prod(leading)
     if x_codes.dim() != 2:
         x_codes, x_scales = (x.reshape(tokens, x.shape[-1]) for x in (x_codes, x_scales))
-    left = check_operand("x", *(Metadata(*signature("x", x)) for x in (x_codes, x_scales)))
+    left = check_by_rank("x", *(Metadata(*signature("x", x)) for x in (x_codes, x_scales)))
 
     one_scale = token_scales.numel() == row_scales.numel() == 1 and (
         bias is None or bias.dtype == torch.bfloat16

@@ -260,7 +260,7 @@ def _moe_cases(scope: Scope) -> Iterator[Case]:
 def _round_trip(x: torch.Tensor) -> torch.Tensor:
     packed = quantize(x, 2.0**-7)
     scales = from_blocked(to_blocked(packed.scales), *packed.scales.shape)
-    return NVFP4Tensor(packed.data, scales).dequantize(x.dtype)
+    return NVFP4Tensor(packed.data, scales, scale_layout="linear").dequantize(x.dtype)
 
 
 def _conversion_cases(scope: Scope) -> Iterator[Case]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..core.layouts import to_blocked
+from ..core.layouts import six_d_view, to_blocked
 from ..core.tensor import NVFP4Tensor
 from ..ops.quantize import quantize
 
@@ -91,6 +91,11 @@ def random_fp4(
     return draw(256, (*rows, k // 2)), draw(0x7F, (*rows, k // 16))
 
 
+def unambiguous(flat: torch.Tensor, linear: torch.Tensor) -> torch.Tensor:
+    """The blocked form of batch-last scales, as 6-D where flat would need a `scale_layout`."""
+    return flat if flat.numel() > linear.numel() else six_d_view(flat, *linear.shape)
+
+
 class Operands(NamedTuple):
     """The operands of `gemv` or `gemm`, batch last, with linear scales."""
 
@@ -109,7 +114,8 @@ class Operands(NamedTuple):
 
     def blocked(self) -> Operands:
         """The same problem with blocked scales, to pass to a kernel. `expected` needs linear."""
-        return Operands(self.a, self.b, to_blocked(self.sfa), to_blocked(self.sfb))
+        sfa, sfb = (unambiguous(to_blocked(linear), linear) for linear in (self.sfa, self.sfb))
+        return Operands(self.a, self.b, sfa, sfb)
 
     def expected(self, alpha: float = 1.0) -> Expected:
         """[M, N, L]."""
@@ -135,7 +141,8 @@ def random_weight(
 ) -> NVFP4Tensor:
     """Full-range codes and scales, under a global scale that keeps products near 1."""
     spread = random_values((*shape[:-1], 1) if per_row else (), torch.float32, device, seed).sin()
-    return NVFP4Tensor(*random_fp4(shape, device, seed), (1.5 + spread) * safe_alpha(shape[-1]))
+    scale = (1.5 + spread) * safe_alpha(shape[-1])
+    return NVFP4Tensor(*random_fp4(shape, device, seed), scale, scale_layout="linear")
 
 
 def exact_linear(
@@ -151,7 +158,9 @@ def exact_linear(
 
 def expert_of(weight: NVFP4Tensor, expert: int) -> NVFP4Tensor:
     scales = weight.scale_or_one().expand(*weight.shape[:2], 1)
-    return NVFP4Tensor(weight.data[expert], weight.scales[expert], scales[expert])
+    return NVFP4Tensor(
+        weight.data[expert], weight.scales[expert], scales[expert], scale_layout="linear"
+    )
 
 
 def exact_experts(

@@ -32,6 +32,7 @@ def empty_weight(shape: tuple[int, ...], device: torch.device) -> NVFP4Tensor:
         torch.empty((*rows, k // 2), dtype=torch.uint8, device=device),
         torch.empty((*rows, k // BLOCK), dtype=torch.uint8, device=device),
         torch.empty((*rows, 1), dtype=torch.float32, device=device),
+        scale_layout="linear",
     )
 
 
@@ -39,7 +40,9 @@ def rows_of(weight: NVFP4Tensor, rows: int | slice) -> NVFP4Tensor:
     """A view, along the first dimension."""
     scale = weight.scale_or_one()
     scale = scale if scale.dim() == 0 else scale.expand(*weight.shape[:-1], 1)[rows]
-    return NVFP4Tensor.unchecked(weight.data[rows], weight.scales[rows], scale)
+    return NVFP4Tensor.unchecked(
+        weight.data[rows], weight.scales[rows], scale, scale_layout="linear"
+    )
 
 
 def copy_rows(place: NVFP4Tensor, weight: NVFP4Tensor) -> None:

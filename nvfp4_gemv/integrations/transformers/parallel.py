@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +33,7 @@ class Cut(NamedTuple):
         own = slice(self.start, self.stop)
         if isinstance(weight, NVFP4Tensor):
             part = weight.columns(self.start, self.stop) if self.columns else rows_of(weight, own)
-            return NVFP4Tensor(_copy(part.data), _copy(part.scales), part.global_scale)
+            return replace(part, data=_copy(part.data), scales=_copy(part.scales))
         if not self.columns:
             return _copy(weight[own])
         if weight.dim() == 1:  # a bias, which the sum must hold only once
