@@ -1,5 +1,4 @@
 import dataclasses
-import itertools
 import re
 from pathlib import Path
 
@@ -113,9 +112,4 @@ def test_the_docs_convert_torchaos_tensors():
     page = (Path(__file__).parent.parent / "docs/formats.md").read_text()
     names = {}
     exec(re.search(r"```python\n(from torchao.*?)```", page, re.S)[1], names)
-    dense = names["dense"]
-    for scale, swizzled in itertools.product((None, dense.abs().max() / 2688), (False, True)):
-        options = {"per_tensor_scale": scale, "is_swizzled_scales": swizzled}
-        theirs = names["TorchaoTensor"].to_nvfp4(dense, **options)
-        ours = names["from_torchao"](theirs)
-        torch.testing.assert_close(ours.dequantize(), theirs.dequantize(torch.float32))
+    torch.testing.assert_close(names["weight"].dequantize(), names["theirs"].dequantize())

@@ -14,7 +14,7 @@ from ..core.tensor import NVFP4Tensor, require_nvfp4
 from .checks import Factor, check_output, traceable
 from .row_scaled_gemm import row_scaled_gemm_op
 
-# Takes lists of a, b, sfa, sfb and out, and then of each group's one factor.
+# Multiplies raw operands. It takes lists of a, b, sfa, sfb, out and alpha.
 RawProducts = Callable[..., object]
 
 
@@ -95,11 +95,15 @@ def _raw_scales(tensor: NVFP4Tensor) -> torch.Tensor:
     return six_d_view(scales, rows, k // BLOCK, batches)
 
 
+def _scalar(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(()) if tensor.dim() else tensor
+
+
 def _times_alphas(scales: list[torch.Tensor], alphas: Sequence[Factor]) -> list[torch.Tensor]:
     if any(number != 1 for _, number in alphas):
         scales = list(torch._foreach_mul(scales, [number for _, number in alphas]))
     return [
-        scale if alpha is None else scale * alpha.reshape(())
+        scale if alpha is None else scale * _scalar(alpha)
         for scale, (alpha, _) in zip(scales, alphas, strict=True)
     ]
 
@@ -127,7 +131,7 @@ def multiply_tensors(
     left, right = ([x.scale_or_one().detach() for x in side] for side in sides)
     if all(scale.numel() == 1 for scale in left + right):
         # One launch for all the groups.
-        joint = torch._foreach_mul(*([x.reshape(()) for x in side] for side in (left, right)))
+        joint = torch._foreach_mul(*([_scalar(x) for x in side] for side in (left, right)))
         raw_products(*raw, _times_alphas(list(joint), alphas))
     else:
         by_row = ([_batch_last(x) for x in side] for side in (_times_alphas(left, alphas), right))
