@@ -70,5 +70,5 @@ def row_scaled_gemm_op(
         if left.rows > right.rows:  # the tokens may be decoded, so they are the smaller operand
             sides, result = sides[::-1], result.transpose(0, 1)
         (tokens, token_scales), (weight, row_scales) = sides
-        epilogue = Epilogue(result, 1.0, row_scales, token_scales, None, beta)
+        epilogue = Epilogue(result, row_scales=row_scales, token_scales=token_scales, beta=beta)
         plan.launch(Product(tokens, weight, epilogue))
