@@ -15,43 +15,29 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from nvfp4_gemv.backends import block_scaled, portable, slices, wgmma
-from nvfp4_gemv.backends.portable_tiles import FLAG_BYTES
+from nvfp4_gemv.backends import native
+from nvfp4_gemv.backends.cutlass import fused
+from nvfp4_gemv.backends.portable import slices
 from nvfp4_gemv.backends.target import target_of
 from nvfp4_gemv.testing.cases import CASES, PRODUCTS, Scope, kernels_to_check
-from nvfp4_gemv.testing.configs import in_each_config
+from nvfp4_gemv.testing.configs import dirty_memory, in_each_config
 
 # Each size comes in two or four forms, so this meets nearly every size, and every form.
 EVERY = 3
 GPU = torch.device("cuda")
 
 
-def with_known_flags(make: Callable[..., Any], flag_bytes: Callable[[Any], int]) -> Any:
-    """Kernels may poll flags that nothing has written yet, and initcheck objects."""
+def with_dirty_workspace(bound: Callable[..., Any]) -> Any:
+    """Kernels poll flags and counters that nothing has written yet, and initcheck objects.
 
-    def new_workspace(config: Any, *others: Any) -> torch.Tensor | None:
-        workspace: torch.Tensor | None = make(config, *others)
-        if workspace is not None:
-            workspace[: flag_bytes(config)] = 0xFF
-        return workspace
-
-    return new_workspace
-
-
-def wgmma_flag_bytes(config: wgmma.TileConfig) -> int:
-    if config.tile_tokens > wgmma.LARGEST_PARCEL_TILE:
-        return wgmma.SPREAD_FLAG_BYTES
-    return wgmma.workspace_bytes(config.tile_tokens, target_of(GPU))
+    A sum that is used unwritten is then a NaN, and still shows.
+    """
+    return lambda *kernel: dirty_memory()(bound(*kernel))
 
 
 def scratch_of_nans(beside: torch.Tensor, *shape: int, dtype: torch.dtype) -> torch.Tensor:
     """The product reads a slice's padding. A value that is used unwritten still shows."""
     return beside.new_full(shape, torch.nan if dtype.is_floating_point else 0xFF, dtype=dtype)
-
-
-def split_workspace(beside: torch.Tensor, size: int) -> torch.Tensor:
-    """Its counters are read before they are written, by design."""
-    return scratch_of_nans(beside, size, dtype=torch.uint8)
 
 
 def product_on_the_cpu(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, **_: Any) -> None:
@@ -82,10 +68,8 @@ def errors_of(op: str, kernel: str) -> Iterator[float]:
 
 
 def main(ops: list[str]) -> int:
-    portable.new_workspace = with_known_flags(portable.new_workspace, lambda x: x.ctas * FLAG_BYTES)
-    wgmma.new_workspace = with_known_flags(wgmma.new_workspace, wgmma_flag_bytes)
+    native.bound = fused.bound = with_dirty_workspace(native.bound)  # type: ignore[attr-defined]
     slices.new_scratch = scratch_of_nans
-    block_scaled.new_split_workspace = split_workspace
     torch.mm = torch._scaled_mm = product_on_the_cpu  # type: ignore[assignment]
     failed = False
     for op in ops or CASES:

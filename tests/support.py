@@ -19,16 +19,17 @@ from nvfp4_gemv.core.problems import (
     Nvfp4Linear,
 )
 from nvfp4_gemv.dispatch import Plan
-from nvfp4_gemv.dispatch.choice import takes
+from nvfp4_gemv.dispatch.choice import estimates, takes
 from nvfp4_gemv.ops import grouped_gemm, grouped_linear, linear, moe, product, quantized_linear
 from nvfp4_gemv.ops.row_scaled_gemm import plan_row_scaled
+from nvfp4_gemv.testing.configs import dirty_memory
 from nvfp4_gemv.testing.reference import unambiguous
 
 NAN_SCALE = 0x7F
 ONE_SCALE = 0x38
 EMULATED_VALUES = 5e9
-CARDS = ("cutlass_1sm", "cutlass_2sm")  # only these have a walk on the host
-B200 = Gpu(10, 0, 148, 232_448)
+STOCK_CUTLASS = ("cutlass_1sm", "cutlass_2sm")  # only these have a walk on the host
+B200 = Gpu(10, 0, 148, 232_448, 8e6)
 
 
 class Backend(NamedTuple):
@@ -37,10 +38,11 @@ class Backend(NamedTuple):
     op: str
     device: str
     kernel: str
+    stream_k: bool = False  # it takes such a configuration, wherever the kernel offers one
 
     @property
     def is_host_walk(self):
-        return self.device == "cpu" and self.kernel in CARDS
+        return self.device == "cpu" and self.kernel in STOCK_CUTLASS
 
     def takes(self, k, tokens=1, n=2, batches=1):
         gemm = Gemm(tokens, max(n, tokens), k, batches)
@@ -64,22 +66,30 @@ class Backend(NamedTuple):
 
 def backend_params(op, gpu_only=False):
     names = [kernel.name for kernel in KERNELS if kernel.op == op]
-    gpu = [("cuda", name, pytest.mark.gpu) for name in ("auto", *names) if name != "cpu"]
-    walks = [("cpu", name, pytest.mark.sm100_build) for name in names if name in CARDS]
-    chosen = gpu if gpu_only else [("cpu", "cpu", ()), *walks, *gpu]
-    return [pytest.param((d, name), marks=marks, id=f"{d}-{name}") for d, name, marks in chosen]
+    gpu = [(("cuda", name), pytest.mark.gpu) for name in ("auto", *names) if name != "cpu"]
+    if op in ("linear", "gemm", "grouped_gemm"):  # small problems would seldom reach it
+        gpu += [(("cuda", x, "stream_k"), pytest.mark.gpu) for x in names if x.startswith("wgmma")]
+    walks = [(("cpu", name), pytest.mark.sm100_build) for name in names if name in STOCK_CUTLASS]
+    chosen = gpu if gpu_only else [(("cpu", "cpu"), ()), *walks, *gpu]
+    return [pytest.param(fields, marks=marks, id="-".join(fields)) for fields, marks in chosen]
+
+
+def estimates_of_stream_k(*arguments):
+    times = estimates(*arguments)
+    return {x: time for x, time in times.items() if getattr(x.config, "stream_k", False)} or times
 
 
 def use_backend(op, param, monkeypatch):
     backend = Backend(op, *param)
     if backend.is_host_walk:
         monkeypatch.setattr("nvfp4_gemv.backends.target.CPU", Target.of_gpu(B200))
-        forget_plans()
     elif backend.kernel not in nv.kernels(op, backend.device):
         pytest.skip(f"this GPU cannot run {backend.kernel}")
+    if backend.stream_k:
+        monkeypatch.setattr("nvfp4_gemv.dispatch.estimates", estimates_of_stream_k)
+    forget_plans()
     yield backend
-    if backend.is_host_walk:
-        forget_plans()
+    forget_plans()
 
 
 def forget_plans():
@@ -93,10 +103,13 @@ def forget_plans():
 
 
 def use_config(monkeypatch, config):
-    """Whichever kernel is chosen runs in this configuration."""
-    monkeypatch.setattr(
-        Plan, "launch", lambda plan, operands: plan.choice.kernel.launch(operands, config)
-    )
+    """Whichever kernel is chosen runs in this configuration, on a dirty workspace."""
+
+    def launch(plan, operands):
+        with dirty_memory():
+            plan.choice.kernel.launch(operands, config)
+
+    monkeypatch.setattr(Plan, "launch", launch)
 
 
 def assert_accurate(result, expected):

@@ -91,11 +91,11 @@ def test_wgmma_finds_its_descriptors_in_uniform_registers():
         assert len(moves) < len(re.findall("[HQ]GMMA", code)) / 4
 
 
-def test_a_parcel_moves_with_its_flag_in_one_access():
+def test_a_pair_of_sums_moves_with_its_flag_in_one_access():
     """PTX lets the assembler split a vector, and a reader could then see a flag before its sums."""
-    spreads = [x for name, x in sass("90a").items() if re.search("narrow_wgmma.*Spread", name)]
-    assert spreads
-    for code in spreads:
+    stream_ks = [x for name, x in sass("90a").items() if re.search("narrow_wgmma.*StreamK", name)]
+    assert stream_ks
+    for code in stream_ks:
         accesses = set(re.findall(r"\b(?:LD|ST)G?\.\S*STRONG\.GPU", code))
         assert accesses == {"LDG.E.128.STRONG.GPU", "STG.E.128.STRONG.GPU"}
 
@@ -185,7 +185,7 @@ def test_descriptors_are_in_aligned_pairs_of_registers(arch):
 
 
 @pytest.mark.parametrize("arch", ["80", "90a", "100f", "120f"])
-def test_a_mixture_of_few_tokens_does_not_spill(arch):
+def test_moe_with_few_tokens_does_not_spill(arch):
     roomy = [code for name, code in sass(arch).items() if re.search("_products_kernel.*Li2E", name)]
     assert len(roomy) == 4 and not any("STL" in code for code in roomy)
 

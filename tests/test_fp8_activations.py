@@ -89,6 +89,19 @@ def test_each_value_is_rounded_as_the_reference_says(fp8_linear, dtype, k):
     assert bool(((fp8_linear(x, weight) - expected).abs() <= expected.abs() / 250 + 2.0**-24).all())
 
 
+@pytest.mark.parametrize("k", [512, 2048, 28672])
+def test_sums_that_never_cancel_keep_the_bound_for_any_data(fp8_linear, k):
+    x, weight = (
+        random_values((300, k), torch.bfloat16, "cuda").abs(),
+        random_weight((512, k), "cuda"),
+    )
+    weight.data.bitwise_and_(0x77)
+    exact = exact_fp8_linear(x, weight).values
+    worst = float(((fp8_linear(x, weight) - exact).abs() / exact).max())
+    print(f"K = {k}: {worst:.4f}")
+    assert worst <= 2.0**-8 + k * 2.0**-13
+
+
 def test_a_nan_stays_with_its_token(fp8_linear):
     x, weight = random_values((3, 256), torch.float16, "cuda"), random_weight((512, 256), "cuda")
     x[1, 7] = torch.nan

@@ -3,8 +3,8 @@
 import pytest
 import torch
 from support import (
-    CARDS,
     NAN_SCALE,
+    STOCK_CUTLASS,
     assert_accurate,
     assert_same_bits_over_runs,
     copy_late,
@@ -13,10 +13,9 @@ from support import (
 )
 
 import nvfp4_gemv as nv
+from nvfp4_gemv import dispatch
 from nvfp4_gemv.backends.target import target_of
-from nvfp4_gemv.backends.wgmma import workspace_bytes
 from nvfp4_gemv.core.problems import Gemm
-from nvfp4_gemv.dispatch.choice import choose
 from nvfp4_gemv.testing.configs import in_each_config
 from nvfp4_gemv.testing.reference import (
     Expected,
@@ -136,7 +135,7 @@ def test_linear_with_nvfp4_activations(gemm_backend, per_row):
     )
     values = exact_values(x.data, x.scales) * x.global_scale.double()
     for bias in (None, random_values((50,), torch.bfloat16, device) / 50):
-        if per_row and gemm_backend.kernel in CARDS:
+        if per_row and gemm_backend.kernel in STOCK_CUTLASS:
             with pytest.raises(ValueError, match="expects single global scales"):
                 nv.linear(x, weight, bias, kernel=gemm_backend.kernel)
             continue
@@ -177,18 +176,19 @@ def test_a_guess_at_the_smaller_operand_is_corrected(gemm_gpu, late):
     assert_accurate(gemm_gpu(*given, alpha=1e-4), final.expected(1e-4))
 
 
-def test_scratch_is_the_decoded_smaller_operand_and_partial_sums(gemm_gpu):
+def test_scratch_is_the_dequantised_smaller_operand_and_partial_sums(gemm_gpu):
     operands = Operands.random(4096, 2048, 1, "cuda", n=16).blocked()
     out = gemm_gpu(*operands)
     torch.cuda.reset_peak_memory_stats()
     gemm_gpu(*operands, out)
     target = target_of(out.device)
-    kernel, config = choose(Gemm(4096, 16, 2048, blocked=True), target, gemm_gpu.kernel)
-    sums = workspace_bytes(config.tile_tokens, target) if kernel.name.endswith("_spread") else 0
-    if kernel.name == "portable":
-        sums = config.workspace_bytes()
-    if kernel.name == "cutlass" and config.splits > 1:
-        sums = config.split_bytes(16, 4096)
+    config = dispatch.plan(
+        Gemm(4096, 16, 2048, blocked=True), out.device, gemm_gpu.kernel
+    ).choice.config
+    is_shared = getattr(config, "stream_k", False) or (
+        target.fp4_tensor_cores and getattr(config, "splits", 1) > 1
+    )
+    sums = is_shared * 17 * 1024 * target.sm_count
     # What was asked for: the allocator may hand out a larger block that an earlier test freed.
     requested = torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"]
     scratch = requested["peak"] - requested["current"]

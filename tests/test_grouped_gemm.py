@@ -5,12 +5,10 @@ from support import (
     assert_accurate,
     assert_same_bits_over_runs,
     capture,
-    use_config,
     with_padding,
 )
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.backends.wgmma import TileConfig
 from nvfp4_gemv.testing.reference import Operands
 
 # M, N, K, L.
@@ -59,21 +57,6 @@ def test_each_group_has_its_own_sizes(grouped_backend, layout, dtype):
     given = groups if layout == "linear" else [with_padding(x, NAN_SCALE) for x in groups]
     results = grouped_backend(*lists(given), alpha=1e-4, out_dtype=dtype)
     assert {result.dtype for result in results} == {dtype}
-    assert_all_accurate(results, groups, [1e-4] * len(groups))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["wgmma", "wgmma_spread"])
-@pytest.mark.parametrize("tile", [256, 96])
-def test_groups_mix_every_size_of_tile(monkeypatch, kernel, tile):
-    if "wgmma" not in nv.kernels("grouped_gemm", "cuda"):
-        pytest.skip("not Hopper")
-    use_config(monkeypatch, TileConfig(tile))
-    sizes = (5, 250, 64, 190, 90, 129, 128, 300)
-    groups = [
-        Operands.random(m, 768 + 64 * i, 1, "cuda", n=4000, seed=i) for i, m in enumerate(sizes)
-    ]
-    results = nv.grouped_gemm(*lists(groups), alpha=1e-4, kernel=kernel)
     assert_all_accurate(results, groups, [1e-4] * len(groups))
 
 

@@ -11,8 +11,8 @@ from support import (
 )
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.backends.ring_experts import ExpertRingConfig
-from nvfp4_gemv.testing.reference import exact_experts, random_values, random_weight
+from nvfp4_gemv.backends.ring.experts import ExpertRingConfig
+from nvfp4_gemv.testing.reference import Expected, exact_experts, random_values, random_weight
 
 
 def int32(values, device):
@@ -114,6 +114,26 @@ def test_same_bits_over_1000_runs(experts_gpu, counts):
     arguments = layer("cuda", counts, 1536, 2048)
     assert_accurate(experts_gpu(*arguments), exact_experts(*arguments))
     assert_same_bits_over_runs(lambda: experts_gpu(*arguments))
+
+
+@pytest.mark.parametrize("k", [0, 320])
+def test_each_experts_bias_and_a_clamp(experts_backend, k):
+    counts, device = (3, 0, 41, 1), experts_backend.device
+    x = random_values((sum(counts) + 2, k), torch.bfloat16, device)
+    weight, bias = random_weight((4, 138, k), device), random_values((4, 138), x.dtype, device, 1)
+    offsets = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
+    rows = torch.cat([bias.repeat_interleave(offsets.new_tensor(counts), 0), 0 * bias[:2]]).double()
+    expected = exact_experts(x, weight, offsets).plus(rows) if k else Expected(rows, rows.abs())
+    assert_accurate(experts_backend(x, weight, offsets, bias), expected)
+    result = experts_backend(x, weight, offsets, bias, gated=True, clamp=0.5)
+    assert_accurate(result, expected.clamped(0.5).gated())
+
+
+def test_a_clamp_keeps_a_nan(experts_backend):
+    x, weight, offsets = layer(experts_backend.device, (2, 1), 8, 64)
+    x[1, 3] = torch.nan
+    result = experts_backend(x, weight, offsets, gated=True, clamp=7.0)
+    assert result.isnan().sum(1).tolist()[:3] == [0, 4, 0]
 
 
 def test_a_cta_may_have_more_jobs_than_it_lists(monkeypatch, experts_gpu):

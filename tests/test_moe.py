@@ -25,8 +25,8 @@ def mixture(device, tokens, top_k, experts, h, i, dtype=torch.bfloat16, gated=Tr
     return [random_values((tokens, h), dtype, device), up, down, ids, weights]
 
 
-def assert_right(result, arguments, activation="silu"):
-    expected = exact_moe(*arguments, activation)
+def assert_right(result, arguments, **terms):
+    expected = exact_moe(*arguments, **terms)
     assert (result.shape, result.dtype) == (arguments[0].shape, arguments[0].dtype)
     assert_accurate(result, expected)
     # The bound adds up every rounding's worst case, so the whole is held to a tighter one.
@@ -62,8 +62,23 @@ def test_matches_float64_under_any_routing(experts_backend, data):
     ids = torch.tensor(ids, dtype=id_dtype, device=device).view(top_k, tokens).T
     weights = random_values((tokens, top_k), pick(dtype, torch.float32, torch.float64), device)
     stored = map(blocked_with_nans, (up, down)) if pick(False, True) else (up, down)
-    result = nv.moe(x, *stored, ids, weights, activation=activation, kernel=experts_backend.kernel)
-    assert_right(result, (x, up, down, ids, weights), activation)
+    terms = {"activation": activation}
+    if pick(False, True):
+        biases = [
+            random_values(w.shape[:2], pick(dtype, torch.float32), device) for w in (up, down)
+        ]
+        terms["biases"] = [pick(bias, bias, None) for bias in biases]
+    if activation != "relu2" and pick(False, True):
+        terms["clamp"] = 0.6
+    result = nv.moe(x, *stored, ids, weights, kernel=experts_backend.kernel, **terms)
+    assert_right(result, (x, up, down, ids, weights), **terms)
+
+
+def test_experts_of_no_width_leave_their_second_bias(device):
+    arguments = mixture(device, 5, 2, 3, 64, 0)
+    bias, (ids, weights) = random_values((3, 64), torch.bfloat16, device), arguments[3:]
+    result = nv.moe(*arguments, biases=(None, bias))
+    torch.testing.assert_close(result, (bias[ids] * weights[..., None]).sum(1).bfloat16())
 
 
 def test_a_stray_ids_weight_is_never_read(device):
@@ -156,7 +171,8 @@ def test_fp8_activations_reach_both_products():
 @pytest.mark.parametrize("activations", [None, "nvfp4"])
 def test_compiles_whole(device, activations):
     def run(x, up, down, ids, weights, dense):
-        mixed = nv.moe(x, up, down, ids, weights, activations=activations)
+        terms = {"biases": (x[0].expand(4, -1), None), "clamp": 0.5}
+        mixed = nv.moe(x, up, down, ids, weights, activations=activations, **terms)
         return nv.linear(mixed, dense, activations=activations)
 
     torch.compiler.reset()
@@ -177,6 +193,11 @@ def test_compiles_whole(device, activations):
         ({"expert_weights": torch.zeros(3, 1)}, ValueError, r"expected \[3, 2\], as expert_ids"),
         ({"expert_weights": torch.zeros(3, 2).long()}, TypeError, "of a float dtype"),
         ({"input_scales": 1.0}, TypeError, "input_scales must be a pair"),
+        ({"biases": (None, torch.zeros(64))}, ValueError, r"biases\[1\] has .* expected \[4, 64\]"),
+        ({"biases": torch.zeros(2, 4, 64)}, TypeError, "biases must be a pair"),
+        ({"clamp": 0}, ValueError, "clamp is 0; expected a positive number"),
+        ({"clamp": "7"}, TypeError, "clamp must be a number"),
+        ({"clamp": 7, "activation": "relu2"}, ValueError, "there is no gate"),
         ({"kernel": "ring"}, ValueError, "kernel is 'ring'"),
     ],
 )

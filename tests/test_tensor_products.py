@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from support import CARDS, assert_accurate, capture
+from support import STOCK_CUTLASS, assert_accurate, capture
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.testing.reference import Expected, exact_values, random_values, random_weight
@@ -67,7 +67,7 @@ def test_a_global_scale_for_each_batch_or_row(gemm_backend, m, n):
         ((3, m, 1), (n, 1)),
     ]:
         a, b = operand((3, m, 128), device, a_scale), operand((3, n, 128), device, b_scale, 1)
-        if gemm_backend.kernel in CARDS:
+        if gemm_backend.kernel in STOCK_CUTLASS:
             with pytest.raises(ValueError, match="expects single global scales"):
                 gemm_backend(a, b)
             continue

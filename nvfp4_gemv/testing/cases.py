@@ -232,7 +232,7 @@ def _expert_cases(scope: Scope, kind: type[Experts] = Experts) -> Iterator[Case]
 
 
 # T, top_k, E, H, I, and the activation.
-_MIXTURES = [
+_MOE_LAYERS = [
     (1, 2, 4, 512, 96, "silu"),
     (9, 3, 11, 1088, 64, "gelu_tanh"),
     (150, 2, 3, 256, 160, "relu2"),
@@ -243,7 +243,7 @@ _MIXTURES = [
 def _moe_cases(scope: Scope) -> Iterator[Case]:
     kernel, device, _, _ = scope
     for (tokens, top_k, experts, h, i, activation), dtype in itertools.product(
-        _MIXTURES, HALF_DTYPES
+        _MOE_LAYERS, HALF_DTYPES
     ):
         if not all(scope.takes(Experts(tokens * top_k, h, k, experts)) for k in (h, i)):
             continue
@@ -252,9 +252,13 @@ def _moe_cases(scope: Scope) -> Iterator[Case]:
         weights = random_values((tokens, top_k), torch.float32, device)
         ids = (weights.abs() * 1000).long() % (experts + 1) - 1
         arguments = (random_values((tokens, h), dtype, device), up, down, ids, weights)
-        run = functools.partial(moe, *arguments, activation=activation, kernel=kernel)
+        terms: dict[str, Any] = {"activation": activation}
+        if dtype == torch.float16:
+            terms["biases"] = [random_values(x.shape[:2], dtype, device) for x in (up, down)]
+            terms |= {} if activation == "relu2" else {"clamp": 0.7}
+        run = functools.partial(moe, *arguments, kernel=kernel, **terms)
         label = f"tokens={tokens} H={h} I={i} {activation} {dtype}"
-        yield Case(label, run, exact_moe(*arguments, activation))
+        yield Case(label, run, exact_moe(*arguments, **terms))
 
 
 def _round_trip(x: torch.Tensor) -> torch.Tensor:

@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from unittest import mock
+
+import torch
 
 from ..backends.target import target_of
 from ..dispatch import Plan
 from ..dispatch.choice import Choice, estimates
 
 Result = TypeVar("Result")
+
+
+@contextmanager
+def dirty_memory() -> Iterator[None]:
+    """Inside it, torch fills each new tensor, and so each workspace, with NaNs or bytes of 0xFF."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def in_each_config(call: Callable[[], Result]) -> Iterator[tuple[Choice, Result]]:

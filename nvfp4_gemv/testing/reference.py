@@ -8,11 +8,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
+from ..core.conversions import scale_that_fits
 from ..core.layouts import six_d_view, to_blocked
 from ..core.tensor import NVFP4Tensor
 from ..ops.quantize import quantize
@@ -38,6 +39,15 @@ class Expected(NamedTuple):
         bound = ulp + 2.0**-18 * self.magnitudes.reshape(result.shape)
         shares = (result.double() - values).abs() / bound
         return float(shares.nan_to_num(nan=math.inf, posinf=math.inf).max())
+
+    def plus(self, terms: torch.Tensor) -> Expected:
+        return Expected(self.values + terms, self.magnitudes + terms.abs())
+
+    def clamped(self, limit: float) -> Expected:
+        """Ahead of `gated`."""
+        values = self.values.clamp(max=limit)
+        values[..., 1::2].clamp_(min=-limit)
+        return self._replace(values=values)
 
     def gated(self, function: Callable[..., torch.Tensor] = torch.nn.functional.silu) -> Expected:
         """`function(gate) * value` for pairs of columns. SiLU's slope stays under 1.1."""
@@ -193,6 +203,8 @@ def exact_moe(
     ids: torch.Tensor,
     weights: torch.Tensor,
     activation: str = "silu",
+    biases: Sequence[torch.Tensor | None] = (None, None),
+    clamp: float = math.inf,
 ) -> Expected:
     """[T, H]. Both products round to the dtype of `x`, so the magnitudes carry that too."""
     info = torch.finfo(x.dtype)
@@ -203,9 +215,11 @@ def exact_moe(
     total = Expected(*x.new_zeros((2, *x.shape), dtype=torch.float64))
     for expert in set(ids.flatten().tolist()) & set(range(len(down.data))):
         tokens, slots = (ids == expert).nonzero().T
-        hidden = _activated(exact_linear(x[tokens], expert_of(gate_up, expert)), activation)
+        up_bias, down_bias = (None if bias is None else bias[expert] for bias in biases)
+        sums = exact_linear(x[tokens], expert_of(gate_up, expert), up_bias)
+        hidden = _activated(sums.clamped(clamp), activation)
         own, factors = expert_of(down, expert), weights[tokens, slots, None].double()
-        result = exact_linear(hidden.values, own)
+        result = exact_linear(hidden.values, own, down_bias)
         magnitudes = rounded(result) + exact_linear(rounded(hidden), own).magnitudes
         total.values.index_add_(0, tokens, factors * result.values)
         total.magnitudes.index_add_(0, tokens, factors.abs() * magnitudes)
@@ -220,5 +234,7 @@ def exact_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> Expected:
 
 def exactly_rounded(x: torch.Tensor, scale: torch.Tensor | float | None = None) -> torch.Tensor:
     """In float64, what `activations="nvfp4"` makes of `x`: the values of the CPU's `quantize`."""
+    if scale is None:
+        scale = scale_that_fits(x.cpu().abs().amax(-1, keepdim=True))
     packed = quantize(x.cpu(), scale.cpu() if isinstance(scale, torch.Tensor) else scale)
     return (exact_values(packed.data, packed.scales) * packed.scale_or_one().double()).to(x.device)

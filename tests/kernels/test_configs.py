@@ -12,7 +12,7 @@ NAMED = [
     (op, param.values[0][1])
     for op in PRODUCTS
     for param in backend_params(op, gpu_only=True)
-    if param.id != "cuda-auto"
+    if param.id != "cuda-auto" and "stream_k" not in param.id
 ]
 
 

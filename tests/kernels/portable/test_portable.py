@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from launches import layer_of, workspace_bytes
 from support import (
     NAN_SCALE,
     assert_accurate,
@@ -11,8 +12,9 @@ from support import (
 )
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.backends import portable, slices
-from nvfp4_gemv.backends.portable_tiles import GROUP_TILES, TILES, TileConfig
+from nvfp4_gemv.backends.native import launch_layer
+from nvfp4_gemv.backends.portable import slices
+from nvfp4_gemv.backends.portable.tiled import GROUP_TILES, TILES, TileConfig
 from nvfp4_gemv.testing.configs import in_each_config
 from nvfp4_gemv.testing.reference import (
     Expected,
@@ -27,17 +29,6 @@ from nvfp4_gemv.testing.reference import (
 pytestmark = pytest.mark.gpu
 # Whole tiles in rounds; two CTAs to a tile; and more CTAs than a warp can watch, or than stages.
 GRIDS = [(5, False), (5, True), (7, True), (120, True)]
-
-
-@pytest.fixture(autouse=True)
-def dirty_workspace(monkeypatch):
-    fresh = portable.new_workspace
-
-    def dirty(config, beside):
-        workspace = fresh(config, beside)
-        return workspace if workspace is None else workspace.fill_(0xFF)
-
-    monkeypatch.setattr(portable, "new_workspace", dirty)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -88,15 +79,14 @@ def test_every_tile_of_groups(monkeypatch, tile, depths):
             assert_accurate(result, group.expected(1e-4))
 
 
-def test_flags_are_lowered_for_whoever_gets_the_workspace_next(monkeypatch):
-    config = TileConfig(16, 128, 64, True)
-    workspace = torch.zeros(config.workspace_bytes(), dtype=torch.uint8, device="cuda")
-    monkeypatch.setattr(portable, "new_workspace", lambda *_: workspace)
-    use_config(monkeypatch, config)
-    weight = random_weight((1000, 8192), "cuda")
-    for seed in range(3):
-        x = random_values((16, 8192), torch.bfloat16, "cuda", seed)
-        assert_accurate(nv.linear(x, weight, kernel="portable"), exact_linear(x, weight))
+def test_flags_are_lowered_for_whoever_gets_the_workspace_next():
+    config, weight = TileConfig(16, 128, 64, True), random_weight((1000, 8192), "cuda")
+    inputs = [random_values((16, 8192), torch.bfloat16, "cuda", seed) for seed in range(3)]
+    layers = [layer_of(x, weight, x.new_empty(16, 1000)) for x in inputs]
+    workspace = weight.data.new_zeros(workspace_bytes("portable", layers[0], config))
+    for layer in layers:
+        launch_layer("portable", layer, config, workspace)
+        assert_accurate(layer.epilogue.out, exact_linear(layer.x, weight))
         assert not workspace[: 64 * 128].any()
         assert workspace[64 * 128 :].any()
 
@@ -150,7 +140,7 @@ def test_slices_repeat_their_bits_in_bounded_memory():
     assert_same_bits_over_runs(lambda: nv.linear(x[:2048, :256], small, kernel="portable"))
 
 
-# The decoded vector just fits the default 48 KB, just does not, or is at its longest.
+# The dequantised vector just fits the default 48 KB, just does not, or is at its longest.
 @pytest.mark.parametrize("k", [16368, 19616, 24560, 24592, 28656, 28672])
 def test_gemv_stages_long_vectors(k):
     operands, alpha = Operands.random(260, k, 2, "cuda"), safe_alpha(k)

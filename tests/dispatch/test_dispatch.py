@@ -4,12 +4,12 @@ import itertools
 from dataclasses import replace
 
 import pytest
+from nvfp4_gemv.backends.slices import SlicesConfig
 
 import nvfp4_gemv as nv
 from nvfp4_gemv._native import Gpu
 from nvfp4_gemv.backends import KERNELS
 from nvfp4_gemv.backends.ring import ring_config
-from nvfp4_gemv.backends.slices import SlicesConfig
 from nvfp4_gemv.backends.target import Target
 from nvfp4_gemv.core.problems import (
     Experts,
