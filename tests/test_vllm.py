@@ -52,6 +52,7 @@ OTHER_KINDS = {
 }
 MODELS = [*CHECKPOINTS, "modelopt-mixed", *OUR_OWN]
 MERGED = {"llama-ct-nvfp4": ["qkv_proj", "gate_up_proj"], "qwen3moe-modelopt": ["w13"]}
+MERGED["llama-ct-nvfp4a16"] = ["qkv_proj"]
 QUANTISING = [("llama-ct-nvfp4", "nvfp4"), ("qwen3moe-modelopt", "nvfp4")]
 QUANTISING += [("llama-ct-nvfp4a16", "nvfp4"), ("qwen3moe-ct-nvfp4a16", "fp8")]
 TENSOR, EXPERT = {"tensor_parallel_size": 2}, {"enable_expert_parallel": True}
@@ -76,7 +77,7 @@ def recorded(name):
     return load_file(FIXTURES / name / "expected.safetensors")
 
 
-def job(model, activations="", **keywords):
+def job(model, activations="16-bit", **keywords):
     """A short prompt alone, which is a fixture's own if it has one, and then a longer batch."""
     short = recorded(model.name)["input_ids"][0] if model.name in CHECKPOINTS else TOKENS[0]
     batches = [[short.tolist()], [LONG, OTHER]]

@@ -37,7 +37,8 @@ def test_the_server_answers_a_completion(tmp_path, device):
     options = ENGINE | {"skip_tokenizer_init": False, "enforce_eager": device == "cpu"}
     options |= {"host": "127.0.0.1", "port": port}
     arguments = ("vllm.entrypoints.cli.main", "serve", model, *flags(options))
-    server = Process(tmp_path / "server.log", environment(tmp_path, device), *arguments)
+    variables = environment(tmp_path, device) | {"NVFP4_GEMV_ACTIVATIONS": "16-bit"}
+    server = Process(tmp_path / "server.log", variables, *arguments)
     try:
         server.wait_until(lambda: "Application startup complete" in server.log.read_text())
         request = {"prompt": "w5 w8 w13 w21", "max_tokens": 6, "temperature": 0, "logprobs": 128}

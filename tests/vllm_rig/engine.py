@@ -9,6 +9,7 @@ from vllm.compilation.counter import compilation_counter
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 
+from .building import simulated
 from .processes import ENGINE
 
 NEW_TOKENS = 4
@@ -60,10 +61,10 @@ def _merge_global_scales(model, kind):
             scales.data.copy_(scales.data.amax(-2, keepdim=True).expand_as(scales))
 
 
-def run(model, batches, options=(), adapter=None, merged=()):
+def run(model, batches, options=(), adapter=None, merged=(), capability=None):
     """`merged` are kinds of fused layers. Each is spoilt in turn, and then mended by reloading."""
     before = compilation_counter.clone()
-    with _recorded_calls() as calls:
+    with _recorded_calls() as calls, simulated(capability):
         llm = LLM(model, **ENGINE | dict(options))
         try:
             module = llm.apply_model(lambda module: module)[0]

@@ -2,21 +2,16 @@
 
 import sys
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from unittest import mock
 
 import pytest
 from transformers.utils import is_torchvision_available
-from vllm import EngineArgs, distributed
-from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 
-from .processes import ENGINE
-
-_COMPRESSED = "vllm.model_executor.layers.quantization.compressed_tensors"
+from .building import configured
 
 
 def global_scales(model):
@@ -24,17 +19,7 @@ def global_scales(model):
     if not is_torchvision_available():  # Qwen3.5's text model shares a file with its image model
         for name in ("torchvision", "torchvision.transforms", "torchvision.transforms.v2"):
             sys.modules[name] = mock.MagicMock(__spec__=ModuleSpec(name, None))
-    config = EngineArgs(model, enforce_eager=True, **ENGINE).create_engine_config()
-    experts = f"{_COMPRESSED}.compressed_tensors_moe.compressed_tensors_moe_w4a4_nvfp4"
-    with (
-        set_current_vllm_config(config),
-        # vLLM has no NVFP4 kernels for a CPU, and loading needs none.
-        mock.patch(f"{_COMPRESSED}.schemes.compressed_tensors_w4a4_nvfp4.init_nvfp4_linear_kernel"),
-        mock.patch(f"{experts}.select_nvfp4_moe_backend", return_value=(None, None)),
-    ):
-        store = (Path(model).parent / "store").as_uri()
-        distributed.init_distributed_environment(1, 0, store, 0, "gloo")
-        distributed.initialize_model_parallel()
+    with configured(model) as config:
         module = initialize_model(config)
         scales = {k: v for k, v in module.named_parameters() if k.endswith("weight_global_scale")}
         for parameter in scales.values():

@@ -14,8 +14,9 @@ def register() -> None:
         return
     environment.activations()  # a wrong value is reported before any model loads
 
-    from . import configs, gating, internals
+    from . import configs, gating, internals, summary
 
     internals.replace_configs(configs.BY_NAME)
     internals.key_compiled_graphs_on(environment.SWITCH, environment.ACTIVATIONS)
+    internals.after_each_load(summary.log)
     gating.watch_for_mlps()

@@ -8,41 +8,46 @@ from typing import Any
 import torch
 
 from ..._native import has_kernels
+from ...backends.target import target_of
 from ...core.formats import BLOCK, HALF_DTYPES
 from ...core.problems import MAX_EXPERTS
-from . import internals
+from . import environment, internals
 from .methods import Nvfp4GemvExperts, Nvfp4GemvLinear, Nvfp4GemvModelOptExperts
 from .parameters import COMPRESSED, MODELOPT
-from .summary import Summary
 
 
-def _layer_refusal(layer: Any) -> str | None:
+def _layer_refusal(layer: Any, name: str, is_w4a4: bool) -> str | None:
     device = internals.engine_device()
     if device.type != "cpu" and not has_kernels(torch.empty(0, device=device)):
         return "this build has no kernels for the device"
     if internals.engine_dtype() not in HALF_DTYPES:
         return f"the model's dtype is {internals.engine_dtype()}"
-    if isinstance(layer, internals.RoutedExperts):
-        if layer.moe_config.num_local_experts > MAX_EXPERTS:
-            return f"a rank has more than {MAX_EXPERTS} experts"
-        return internals.experts_refusal(layer)
-    if isinstance(layer, internals.LinearBase) and getattr(layer, "padding_size", None):
-        return "the model pads their rows"
-    return None
+    if is_w4a4 and target_of(device).fp4_tensor_cores and not environment.chooses_activations():
+        return (
+            "they are W4A4, which it runs on this GPU's FP4 tensor cores; "
+            f"set {environment.ACTIVATIONS} to take them"
+        )
+    if not isinstance(layer, internals.RoutedExperts):
+        return internals.linear_refusal(layer, name, is_w4a4)
+    if layer.moe_config.num_local_experts > MAX_EXPERTS:
+        return f"a rank has more than {MAX_EXPERTS} experts"
+    return internals.experts_refusal(layer)
 
 
 class _TakesLayers:
     @functools.cached_property
-    def summary(self) -> Summary:
-        return Summary()
+    def _logged_reasons(self) -> set[str]:
+        return set()
 
-    def takes(self, layer: torch.nn.Module, name: str, format_refusal: str | None) -> bool:
+    def takes(self, layer: Any, name: str, is_w4a4: bool, format_refusal: str | None) -> bool:
         """For a layer that the checkpoint has in NVFP4."""
-        reason = format_refusal or internals.engine_refusal(self) or _layer_refusal(layer)
-        if reason:
-            self.summary.leave(name, reason)
-        else:
-            self.summary.take(name)
+        reason = (
+            format_refusal or internals.engine_refusal(self) or _layer_refusal(layer, name, is_w4a4)
+        )
+        if reason and reason not in self._logged_reasons:
+            self._logged_reasons.add(reason)
+            line = "nvfp4_gemv leaves %s and layers like it to vLLM: %s"
+            internals.logger.warning(line, name, reason)
         return not reason
 
 
@@ -55,11 +60,11 @@ class _TakesModelOptLayers(_TakesLayers):
         vllms_method = functools.partial(super().get_quant_method, layer, prefix)  # type: ignore[misc]
         if isinstance(layer, internals.RoutedExperts):
             if not self.is_layer_excluded(prefix) and self._takes_by_recipe(layer, prefix):
-                return Nvfp4GemvModelOptExperts(prefix, layer.moe_config, self.summary)
+                return Nvfp4GemvModelOptExperts(prefix, layer.moe_config)
             return vllms_method()
         method = vllms_method()  # it knows which linear layers are in 16 bits
         if type(method) is internals.ModelOptLinearMethod and self._takes_by_recipe(layer, prefix):
-            return Nvfp4GemvLinear(prefix, MODELOPT, self.summary, may_have_input_scale=True)
+            return Nvfp4GemvLinear(prefix, MODELOPT, may_have_input_scale=True)
         return method
 
     def _takes_by_recipe(self, layer: torch.nn.Module, name: str) -> bool:
@@ -69,7 +74,8 @@ class _TakesModelOptLayers(_TakesLayers):
             refusal = f"their blocks hold {block} values"
         elif encoding:
             refusal = f"their scales are compressed ({encoding})"
-        return algorithm in ("NVFP4", "W4A16_NVFP4") and self.takes(layer, name, refusal)
+        is_w4a4 = algorithm == "NVFP4"
+        return (is_w4a4 or algorithm == "W4A16_NVFP4") and self.takes(layer, name, is_w4a4, refusal)
 
 
 class ModelOptConfig(_TakesModelOptLayers, internals.ModelOptNvFp4Config):
@@ -89,20 +95,21 @@ class CompressedConfig(_TakesLayers, internals.CompressedTensorsConfig):
             scheme = self.get_scheme_dict(layer, prefix) or {}
             if self._takes_by_schemes(layer, prefix, [scheme]):
                 calibrated = scheme["input_activations"] is not None
-                return Nvfp4GemvLinear(prefix, COMPRESSED, self.summary, calibrated)
+                return Nvfp4GemvLinear(prefix, COMPRESSED, calibrated)
         elif isinstance(layer, internals.RoutedExperts):
             self._add_fused_moe_to_target_scheme_map()
             parts = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name)
             schemes = [self.get_scheme_dict(layer, f"{prefix}.0.{x}") or {} for x in parts if x]
             if self._takes_by_schemes(layer, prefix, schemes):
-                return Nvfp4GemvExperts(prefix, layer.moe_config, self.summary)
+                return Nvfp4GemvExperts(prefix, layer.moe_config)
         return super().get_quant_method(layer, prefix)
 
     def _takes_by_schemes(self, layer: Any, name: str, schemes: list[dict[str, Any]]) -> bool:
         is_rotated = self.transform_config is not None and self.transform_config.config_groups
         refusal = "the checkpoint's weights are rotated" if is_rotated else None
         is_nvfp4 = all(self._is_nvfp4_format(scheme.get("weights")) for scheme in schemes)
-        return is_nvfp4 and self.takes(layer, name, refusal)
+        is_w4a4 = all(self._is_nvfp4_format(x.get("input_activations")) for x in schemes)
+        return is_nvfp4 and self.takes(layer, name, is_w4a4, refusal)
 
 
 BY_NAME = {

@@ -23,4 +23,9 @@ def is_enabled() -> bool:
 
 
 def activations() -> Activations:
-    return cast(Activations, _one_of(ACTIVATIONS, "fp8", "nvfp4"))
+    chosen = _one_of(ACTIVATIONS, "16-bit", "fp8", "nvfp4")
+    return None if chosen == "16-bit" else cast(Activations, chosen)
+
+
+def chooses_activations() -> bool:
+    return bool(os.environ.get(ACTIVATIONS))

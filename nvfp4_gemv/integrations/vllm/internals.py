@@ -9,8 +9,9 @@ import dataclasses
 import importlib
 import logging
 import os
-from collections.abc import Mapping
-from functools import partial
+import traceback
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -81,11 +82,23 @@ is_in_forward_pass = _find("forward_context", "is_forward_context_available")
 
 _register_config = _find(f"{_LAYERS}.quantization", "register_quantization_config")
 _engine_config = _find("config", "get_current_vllm_config")
-_find("config", "VllmConfig", "model_config device_config lora_config offload_config")
+_find(
+    "config",
+    "VllmConfig",
+    "model_config device_config lora_config offload_config load_config model_share_config",
+)
+_find("config", "KernelConfig", "linear_backend linear_backend_per_quant monokernel")
 _find("config", "OffloadConfig", "uva prefetch")
 _find("envs", "compile_factors")
 _variables = _find("envs", "environment_variables")
+_collect_layer_backends = _find("model_inspection", "collect_layer_backends")
 
+# These change what vLLM's own kernels compute.
+_NUMERICS_VARIABLES = ("VLLM_BATCH_INVARIANT", "VLLM_HUMMING_INPUT_QUANT_CONFIG")
+# These hand over weights that another process has already laid out for its kernels.
+_SHARING_LOAD_FORMATS = ("ipc_cache", "modelexpress")
+# These models build plain experts, and later reach into their kernel or their parameters.
+_MODELS_THAT_ALTER_EXPERTS = ("vllm.models.ergo.", "vllm.models.inkling.")
 # Other subclasses compute in ways of their own.
 _PLAIN_EXPERTS = ("RoutedExperts", "TransformersRoutedExperts")
 _MOE_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_tanh", "relu2_no_mul": "relu2"}
@@ -113,6 +126,23 @@ def key_compiled_graphs_on(*variables: str) -> None:
     _variables.update({name: partial(os.environ.get, name) for name in variables})
 
 
+@cache
+def after_each_load(report: Callable[[torch.nn.Module], None]) -> None:
+    """vLLM has no hook for this, but lists the back ends of every model and draft that it loads."""
+
+    def collect(model: torch.nn.Module) -> Any:
+        report(model)
+        return _collect_layer_backends(model)
+
+    vars(importlib.import_module("vllm.model_inspection"))["collect_layer_backends"] = collect
+
+
+def _is_built_by(*packages: str) -> bool:
+    """Whether their code is building the layer, which neither it nor any configuration says."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_globals.get("__name__", "").startswith(packages) for frame in frames)
+
+
 def engine_device() -> torch.device:
     return torch.device(_engine_config().device_config.device)
 
@@ -128,13 +158,33 @@ def engine_has_lora() -> bool:
 
 def engine_refusal(quant_config: Any) -> str | None:
     """What the engine was asked for that only vLLM's own methods give."""
-    offload = _engine_config().offload_config
+    config = _engine_config()
+    offload = config.offload_config
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
         return "weights are offloaded"
     if quant_config.online_quantization_config is not None:
         return "vLLM is asked to quantise the checkpoint further"
-    if _variables["VLLM_BATCH_INVARIANT"]():
-        return "VLLM_BATCH_INVARIANT is set"
+    if config.kernel_config.monokernel:
+        return "the model's specialised decoding is chosen"
+    if (
+        config.load_config.load_format in _SHARING_LOAD_FORMATS
+        or config.model_share_config is not None
+        or _is_built_by("vllm.preload.")
+    ):
+        return "weights are shared between processes"
+    return next((f"{name} is set" for name in _NUMERICS_VARIABLES if _variables[name]()), None)
+
+
+def linear_refusal(layer: Any, name: str, is_w4a4: bool) -> str | None:
+    kernels = _engine_config().kernel_config
+    scheme = "nvfp4_w4a4" if is_w4a4 else "nvfp4_w4a16"
+    backend = (kernels.linear_backend_per_quant or {}).get(scheme, kernels.linear_backend)
+    if backend != "auto":
+        return f"they have linear_backend={backend}"
+    if isinstance(layer, LinearBase) and getattr(layer, "padding_size", None):
+        return "the model pads their rows"
+    if name.endswith("markov_w2"):
+        return "the draft model gathers their rows"
     return None
 
 
@@ -147,6 +197,8 @@ def experts_refusal(layer: Any) -> str | None:
     config, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     if type(layer).__name__ not in _PLAIN_EXPERTS:
         return f"they are the model's own {type(layer).__name__}"
+    if _is_built_by(*_MODELS_THAT_ALTER_EXPERTS):
+        return "the model alters them, and expects vLLM's method"
     if moe_activation(config) is None:
         return f"their activation is {config.activation.value}"
     if layer.apply_router_weight_on_input:

@@ -10,16 +10,13 @@ from ...core.formats import BLOCK, ceil_div
 from . import environment, gating, internals
 from .operators import linear_op, moe_op
 from .parameters import COMPRESSED, MODELOPT, Dialect, PackedWeight, alternate_rows
-from .summary import Summary
 
 
 @internals.loads_sharded_parameters
 class Nvfp4GemvLinear(internals.LinearMethodBase):
-    def __init__(
-        self, name: str, dialect: Dialect, summary: Summary, may_have_input_scale: bool
-    ) -> None:
+    def __init__(self, name: str, dialect: Dialect, may_have_input_scale: bool) -> None:
         self.weight = PackedWeight(name, dialect, environment.activations())
-        self.summary, self.may_have_input_scale = summary, may_have_input_scale
+        self.name, self.may_have_input_scale = name, may_have_input_scale
         # An adapter adds to the gate and the value before they are multiplied.
         self.may_gate = not internals.engine_has_lora()
         self.gated = False
@@ -49,7 +46,6 @@ class Nvfp4GemvLinear(internals.LinearMethodBase):
         if self.weight.dialect is COMPRESSED:
             # As vLLM's own method does: models read the device and dtype of `weight`.
             internals.move_parameter(layer, COMPRESSED.codes, "weight")
-        self.summary.log_once()
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         # Outside a forward pass come the head, and latent attention reading a weight back through
@@ -64,13 +60,13 @@ class Nvfp4GemvLinear(internals.LinearMethodBase):
 class Nvfp4GemvExperts(internals.FusedMoEMethodBase):
     dialect = COMPRESSED
 
-    def __init__(self, name: str, moe_config: Any, summary: Summary) -> None:
+    def __init__(self, name: str, moe_config: Any) -> None:
         super().__init__(moe_config)
+        self.name = name
         self.activations = environment.activations()
         self.activation = internals.moe_activation(moe_config)
         self.up = PackedWeight(name, self.dialect, self.activations, "w13_")
         self.down = PackedWeight(name, self.dialect, self.activations, "w2_")
-        self.summary = summary
 
     def maybe_roundup_sizes(self, *arguments: Any) -> tuple[int, int]:
         """Where an even cut would split a block, ranks take whole ones and the last is padded."""
@@ -99,7 +95,6 @@ class Nvfp4GemvExperts(internals.FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         self.up.prepare(layer, alternate=len(self.up.parts) == 2)
         self.down.prepare(layer, alternate=False)
-        self.summary.log_once()
 
     def apply(
         self,

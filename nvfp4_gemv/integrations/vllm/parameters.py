@@ -74,11 +74,17 @@ class PackedWeight:
         layer.register_parameter(self.prefix + self.dialect.codes, codes)
         scales = matrix(torch.empty(*rows, k // BLOCK, dtype=torch.float8_e4m3fn))
         add_scales(self.dialect.scales, scales, "group", 1.0)
-        names = [self.dialect.global_scale] + [self.dialect.input_scale] * may_have_input_scale
-        for name in names:
-            data = torch.empty(scalars, dtype=torch.float32)
-            numbers = internals.PerTensorScaleParameter(data=data, weight_loader=loader)
+
+        def add_numbers(name: str, shape: tuple[int, ...], load: Any) -> None:
+            data = torch.empty(shape, dtype=torch.float32)
+            numbers = internals.PerTensorScaleParameter(data=data, weight_loader=load)
             add_scales(name, numbers, "tensor", 100.0 if self.dialect.divides else 0.01)
+
+        add_numbers(self.dialect.global_scale, scalars, loader)
+        if may_have_input_scale:
+            add_numbers(self.dialect.input_scale, scalars, loader)
+        else:  # any that are stored are dropped, and a reload has nothing to wait for
+            add_numbers(self.dialect.input_scale, (0,), lambda *arguments, **keywords: None)
 
     def prepare(self, layer: torch.nn.Module, alternate: bool) -> None:
         """Checks what was loaded, and lays it out for the kernels.
@@ -89,6 +95,9 @@ class PackedWeight:
         if as_bytes(scales).max() > _LARGEST_SCALE:
             raise self._error(self.dialect.scales, "is missing, or has a NaN or negative scale")
         by_part = self._multipliers(layer, self.dialect.global_scale, codes)
+        if not by_part.all():
+            problem = "is missing for a part, or is not a positive, finite number"
+            raise self._error(self.dialect.global_scale, problem)
         row_scales = by_part[..., None]
         if len(self.parts) > 1:
             repeats = torch.tensor(self.parts, device=codes.device)
@@ -105,20 +114,20 @@ class PackedWeight:
             torch.cuda.synchronize(codes.device)  # from here on, the weight is static
 
     def _prepare_input_scale(self, layer: torch.nn.Module, codes: torch.Tensor) -> None:
-        stored = getattr(layer, self.prefix + self.dialect.input_scale, None)
-        self.has_input_scale = stored is not None and not stored.data.isnan().all()
+        """A part or an expert that calibration never reached takes the largest of the rest."""
+        by_part = self._multipliers(layer, self.dialect.input_scale, codes)
+        self.has_input_scale = bool(by_part.any())
         if self.has_input_scale:
             # The parts read one input, and the largest scale clips none of it.
-            largest = self._multipliers(layer, self.dialect.input_scale, codes).amax(-1)
-            self._set(layer, "activation_scale", largest)
+            largest = by_part.amax(-1)
+            self._set(layer, "activation_scale", largest.where(largest > 0, largest.max()))
 
     def _multipliers(self, layer: torch.nn.Module, name: str, codes: torch.Tensor) -> torch.Tensor:
-        """[parts] or [E, parts], as a copy."""
-        stored = self._get(layer, name).data.view(*codes.shape[:-2], len(self.parts))
-        multipliers = stored.reciprocal() if self.dialect.divides else stored.clone()
-        if not ((multipliers > 0) & multipliers.isfinite()).all():
-            raise self._error(name, "is missing for a part, or is not a positive, finite number")
-        return multipliers
+        """[parts] or [E, parts], with 0 for each that is missing, or not positive and finite."""
+        stored = self._get(layer, name).data.view(*codes.shape[:-2], -1)
+        inverse = stored.reciprocal()
+        is_usable = (stored > 0) & stored.isfinite() & inverse.isfinite()
+        return (inverse if self.dialect.divides else stored).where(is_usable, 0)
 
     def operands(
         self, layer: torch.nn.Module
