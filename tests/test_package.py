@@ -14,6 +14,7 @@ from model_support import FIXTURES
 
 import nvfp4_gemv as nv
 
+ROOT = Path(__file__).parent.parent
 PACKAGE = Path(nv.__file__).parent
 # A part may import those on the lines below its own.
 LAYERS = [
@@ -80,7 +81,7 @@ def test_a_missing_package_is_named(monkeypatch, load, package):
 
 def run_script():
     """As the file that pip writes does."""
-    project = (PACKAGE.parent / "pyproject.toml").read_text()
+    project = (ROOT / "pyproject.toml").read_text()
     target = re.search(r'^\[project\.scripts\]\nnvfp4-gemv = "(.*)"', project, re.M)[1]
     sys.exit(EntryPoint("nvfp4-gemv", target, "console_scripts").load()())
 
