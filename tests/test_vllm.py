@@ -78,7 +78,10 @@ def recorded(name):
 
 
 def job(model, activations="16-bit", **keywords):
-    """A short prompt alone, which is a fixture's own if it has one, and then a longer batch."""
+    """A short prompt alone, which is a fixture's own if it has one, and then a longer batch.
+
+    Activations are always chosen, or else on Blackwell the W4A4 layers would stay with vLLM.
+    """
     short = recorded(model.name)["input_ids"][0] if model.name in CHECKPOINTS else TOKENS[0]
     batches = [[short.tolist()], [LONG, OTHER]]
     keywords["variables"] = {"NVFP4_GEMV_ACTIVATIONS": activations}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...core.formats import BLOCK, ceil_div
-from . import environment, gating, internals
+from . import environment, gating, internals, summary
 from .operators import linear_op, moe_op
 from .parameters import COMPRESSED, MODELOPT, Dialect, PackedWeight, alternate_rows
 
@@ -16,10 +16,11 @@ from .parameters import COMPRESSED, MODELOPT, Dialect, PackedWeight, alternate_r
 class Nvfp4GemvLinear(internals.LinearMethodBase):
     def __init__(self, name: str, dialect: Dialect, may_have_input_scale: bool) -> None:
         self.weight = PackedWeight(name, dialect, environment.activations())
-        self.name, self.may_have_input_scale = name, may_have_input_scale
+        self.may_have_input_scale = may_have_input_scale
         # An adapter adds to the gate and the value before they are multiplied.
         self.may_gate = not internals.engine_has_lora()
         self.gated = False
+        summary.note(self, name)
 
     def create_weights(
         self,
@@ -62,11 +63,11 @@ class Nvfp4GemvExperts(internals.FusedMoEMethodBase):
 
     def __init__(self, name: str, moe_config: Any) -> None:
         super().__init__(moe_config)
-        self.name = name
         self.activations = environment.activations()
         self.activation = internals.moe_activation(moe_config)
         self.up = PackedWeight(name, self.dialect, self.activations, "w13_")
         self.down = PackedWeight(name, self.dialect, self.activations, "w2_")
+        summary.note(self, name)
 
     def maybe_roundup_sizes(self, *arguments: Any) -> tuple[int, int]:
         """Where an even cut would split a block, ranks take whole ones and the last is padded."""

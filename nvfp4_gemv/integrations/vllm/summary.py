@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections import Counter
+from weakref import WeakKeyDictionary
 
 import torch
 
 from . import environment
 from .internals import logger
-from .methods import Nvfp4GemvExperts, Nvfp4GemvLinear
+
+# The kind of layer that each of our methods serves, in the order in which they were built.
+_kinds: WeakKeyDictionary[object, str] = WeakKeyDictionary()
+
+
+def note(method: object, layer_name: str) -> None:
+    _kinds[method] = layer_name.rpartition(".")[2]
 
 
 def log(model: torch.nn.Module) -> None:
     """From the model itself, since one with a configuration of its own never consults ours."""
-    methods = [x.quant_method for x in model.modules() if getattr(x, "quant_method", None)]
-    names = dict.fromkeys(
-        x.name for x in methods if isinstance(x, Nvfp4GemvLinear | Nvfp4GemvExperts)
-    )
-    if kinds := Counter(name.rpartition(".")[2] for name in names):
+    methods = {getattr(layer, "quant_method", None) for layer in model.modules()} - {None}
+    if kinds := Counter(kind for method, kind in _kinds.items() if method in methods):
         logger.info(
             "nvfp4_gemv serves %d layers, with %s activations: %s",
             kinds.total(),
