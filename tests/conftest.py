@@ -27,7 +27,10 @@ def device(request):
 def restored_transformers(monkeypatch):
     """Undoes `register_transformers` afterwards, since other tests need transformers' loader."""
     from transformers import PreTrainedModel, modeling_utils
+    from transformers.quantizers import AutoQuantizationConfig
 
+    from_dict = vars(AutoQuantizationConfig)["from_dict"]
+    monkeypatch.setattr(AutoQuantizationConfig, "from_dict", from_dict)
     monkeypatch.setattr(modeling_utils, "get_hf_quantizer", modeling_utils.get_hf_quantizer)
     for name in ("_load_pretrained_model", "_finalize_model_loading"):
         monkeypatch.setattr(PreTrainedModel, name, vars(PreTrainedModel)[name])

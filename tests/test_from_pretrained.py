@@ -1,5 +1,8 @@
 """transformers' own entry points, after `register_transformers`."""
 
+import json
+import math
+
 import pytest
 import torch
 import transformers
@@ -18,6 +21,7 @@ from model_support import (
     word_tokenizer,
 )
 from safetensors.torch import load_file
+from transformers.quantizers import AutoQuantizationConfig
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.checkpoint.labels import describes_nvfp4
@@ -26,6 +30,7 @@ from nvfp4_gemv.integrations.patching import wrap
 pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
 # Two names for the CPU are two devices to accelerate, which then hooks each module.
 TWO_PLACES = {"model": torch.device("cpu"), "lm_head": "cpu"}
+MIXTURES = ["qwen3moe-modelopt", "qwen3moe-ct-nvfp4a16"]
 from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 
 
@@ -150,6 +155,93 @@ def test_a_damaged_checkpoint_gets_the_loaders_error(tmp_path):
         from_pretrained(folder)
 
 
+def test_damaged_values_get_the_loaders_error(tmp_path):
+    folder = copy_of("llama-modelopt", tmp_path)
+    edit_tensors(folder, lambda tensors: tensors["model.norm.weight"][3:4].fill_(math.nan))
+    with pytest.raises(ValueError, match=r"^model\.norm\.weight in .* has a NaN"):
+        from_pretrained(folder)
+
+
+def label_of(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+@pytest.mark.parametrize("form", [dict, AutoQuantizationConfig], ids=["dict", "as lm-eval"])
+@pytest.mark.parametrize("checkpoint", MIXTURES)
+def test_a_label_that_is_passed_back(checkpoint, form):
+    folder = FIXTURES / checkpoint
+    label = label_of(folder) if form is dict else form.from_dict(label_of(folder))
+    assert_as_load_model(from_pretrained(folder, quantization_config=label), folder)
+
+
+@pytest.mark.parametrize("checkpoint", MIXTURES)
+def test_tensors_with_no_label(tmp_path, checkpoint):
+    folder = copy_of(checkpoint, tmp_path)
+    config, label = transformers.AutoConfig.from_pretrained(folder), label_of(folder)
+    del config.quantization_config
+    assert_as_load_model(from_pretrained(tmp_path, subfolder=checkpoint, config=config), folder)
+    edit_json(folder / "config.json", lambda config: config.pop("quantization_config"))
+    assert_as_load_model(from_pretrained(folder), folder)
+    assert_as_load_model(from_pretrained(folder, quantization_config=label), folder)
+
+    tensors = load_file(folder / "model.safetensors")
+    torch.save(tensors, folder / "pytorch_model.bin")
+    for path, options in ((None, {"state_dict": tensors}), (folder, {"use_safetensors": False})):
+        with pytest.raises(ValueError, match="NVFP4 model is read from safetensors files"):
+            transformers.Qwen3MoeForCausalLM.from_pretrained(path, config=config, **options)
+
+
+@pytest.mark.parametrize("option", [{"dequantize": True}, {"run_compressed": False}], ids=str)
+@pytest.mark.parametrize("checkpoint", MIXTURES)
+def test_asking_for_unpacked_weights(tmp_path, checkpoint, option):
+    pytest.importorskip("compressed_tensors")
+    wishes = transformers.CompressedTensorsConfig(**option)
+    model = from_pretrained(FIXTURES / checkpoint, quantization_config=wishes, dtype=torch.float32)
+    assert distance_from_expected(model, checkpoint) < 0.03
+    assert all(x.dtype == torch.float32 and x.requires_grad for x in model.parameters())
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits_of(from_pretrained(tmp_path)), logits_of(model))
+
+
+def test_a_label_with_a_group_in_another_format(tmp_path):
+    folder, name = copy_of(MIXTURES[1], tmp_path), "model.layers.0.self_attn.q_proj.weight"
+
+    def relabel(config):
+        mxfp8 = {"type": "float", "num_bits": 8, "strategy": "group", "group_size": 32}
+        config["quantization_config"]["format"] = "mixed-precision"
+        config["quantization_config"]["config_groups"]["mx"] = {"targets": [], "weights": mxfp8}
+
+    def to_mxfp8(tensors):
+        rows, half = tensors.pop(f"{name}_packed").shape
+        del tensors[f"{name}_global_scale"]
+        tensors[name] = torch.ones(rows, 2 * half).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale"] = torch.full((rows, half // 16), 127, dtype=torch.uint8)
+
+    edit_json(folder / "config.json", relabel)
+    assert_as_load_model(from_pretrained(folder), folder)
+    edit_tensors(folder, to_mxfp8)
+    with pytest.raises(ValueError, match="MXFP8 is not supported"):
+        from_pretrained(folder)
+
+
+@pytest.mark.parametrize("checkpoint", MIXTURES)
+def test_another_quantiser_is_refused(tmp_path, checkpoint):
+    pytest.importorskip("accelerate")
+    folder, fp8 = copy_of(checkpoint, tmp_path), transformers.FineGrainedFP8Config()
+    with pytest.raises(ValueError, match=r"holds NVFP4 tensors.* quant_method fp8"):
+        from_pretrained(folder, quantization_config=fp8)
+    edit_json(folder / "config.json", lambda x: x.update(quantization_config=fp8.to_dict()))
+    with pytest.raises(ValueError, match=r"holds NVFP4 tensors.* quant_method fp8"):
+        from_pretrained(folder)
+
+
+def test_an_absurd_count_is_refused(tmp_path):
+    folder = copy_of("llama-modelopt", tmp_path)
+    edit_json(folder / "config.json", lambda config: config.update(num_hidden_layers=10**6))
+    with pytest.raises(ValueError, match='"num_hidden_layers": 1000000; expected at most 1,024'):
+        from_pretrained(folder)
+
+
 def test_other_checkpoints_are_left_to_transformers(tmp_path):
     pytest.importorskip("compressed_tensors")
     plain, folder = tiny_model(), copy_of("llama-ct-mixed", tmp_path)
@@ -179,16 +271,14 @@ def test_other_checkpoints_are_left_to_transformers(tmp_path):
 def test_which_labels_are_ours():
     def mixed(**weights):
         nvfp4 = {"type": "float", "num_bits": 4, "group_size": 16}
-        groups = {"a": {"weights": nvfp4}, "b": {"weights": nvfp4 | weights}}
+        groups = {"a": {"weights": nvfp4 | weights}, "b": {"weights": nvfp4 | {"type": "int"}}}
         return {"quant_method": "compressed-tensors", "format": "mixed-precision"} | {
             "config_groups": groups
         }
 
-    assert describes_nvfp4(mixed(num_bits=8, group_size=None))
-    assert not describes_nvfp4(mixed(type="int", group_size=128))
+    assert describes_nvfp4(mixed())
     assert not describes_nvfp4(mixed(group_size=32))
     assert not describes_nvfp4(mixed() | {"format": "dense"})
-    assert not describes_nvfp4(mixed() | {"transform_config": {"config_groups": {"R1": {}}}})
     assert describes_nvfp4({"quant_algo": "NVFP4"})
     assert not describes_nvfp4({"quant_method": "modelopt", "quant_algo": "FP8"})
     assert not describes_nvfp4({"quant_method": "nvfp4"})  # transformers' own

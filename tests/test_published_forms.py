@@ -1,4 +1,4 @@
-"""Checkpoints as they are published and downloaded: odd indexes, labels and names, and gaps."""
+"""Checkpoints as they are published and downloaded: odd indexes, labels and names."""
 
 import json
 
@@ -6,7 +6,6 @@ import pytest
 import torch
 from model_support import (
     GEMMA4,
-    command,
     copy_of,
     distance_from_expected,
     edit_json,
@@ -59,47 +58,6 @@ def test_a_stale_single_file_and_a_stale_index(tmp_path):
         shard.unlink()
     with pytest.warns(UserWarning, match="index.json names only missing files"):
         assert distance_from_expected(nv.load_model(folder), folder.name) < 0.03
-
-
-def blank(file, start, stop):
-    content = bytearray(file.read_bytes())
-    start, stop = int(start * len(content)), int(stop * len(content))
-    content[start:stop] = bytes(stop - start)
-    file.write_bytes(content)
-
-
-@pytest.mark.parametrize("span", [(0.8, 1), (0.99, 1), (0.5, 1), (0.3, 0.35), (0.6, 0.65)])
-@pytest.mark.parametrize(
-    "checkpoint", ["llama-modelopt", "llama-ct-mixed", "qwen3moe-ct-nvfp4a16", "16 bits"]
-)
-def test_an_unfinished_download(tmp_path, checkpoint, span):
-    folder = saved_model(tmp_path) if checkpoint == "16 bits" else copy_of(checkpoint, tmp_path)
-    blank(folder / "model.safetensors", *span)
-    for load in (nv.load_weights, nv.load_model):
-        with pytest.warns(UserWarning, match=r"^\S+\.weight\w* in .*safetensors has zeros") as seen:
-            load(folder)
-        assert len(seen) == 1
-
-
-def test_a_gap_that_begins_between_two_tensors(tmp_path):
-    tensors = {"a.weight": torch.ones(8, 32), "b.weight": torch.zeros(8, 32)}
-    save_file(tensors | {"c.weight": torch.zeros(8, 32)}, tmp_path / "model.safetensors")
-    with pytest.warns(UserWarning, match=r"c\.weight in .* unfinished download"):
-        nv.load_weights(tmp_path)
-
-
-def test_zeros_by_design_get_no_warning(tmp_path):
-    model = tiny_model()
-    layer = model.model.layers[1]
-    for weight in (model.lm_head.weight, layer.mlp.up_proj.weight):
-        weight.data[100:] = 0
-    layer.self_attn.v_proj.weight.data.zero_()
-    layer.mlp.down_proj.weight.data[:, 96:] = layer.mlp.down_proj.weight.data[9] = 0
-    layer.mlp.gate_proj.weight.data *= torch.logspace(0, -12, 128).view(-1, 1)
-    model.save_pretrained(tmp_path / "source")
-    assert command("quantize", tmp_path / "source", tmp_path / "out") == 0
-    loaded = nv.load_model(tmp_path / "out", device="cpu")
-    assert torch.equal(logits_of(loaded), logits_of(nv.quantize_model(model)))
 
 
 def label(folder, **changes):

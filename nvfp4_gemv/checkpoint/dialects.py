@@ -14,10 +14,13 @@ from typing import NamedTuple
 import torch
 
 from ..core.formats import BLOCK, CHUNK_VALUES, HALF_DTYPES, as_bytes, ceil_div
+from ..core.layouts import from_blocked, padded_shapes
 from ..core.tensor import NVFP4Tensor
 from .files import CONFIG, MODELOPT_CONFIG, TensorFiles, locate, read_json
+from .finite import dense_problem, nvfp4_problem
 from .gaps import GapWatch
-from .labels import foreign_variant, quantization_settings
+from .labels import foreign_variant, has_nvfp4_tensors, quantization_settings
+from .marks import SCALE_LAYOUT, Layout, stated_layout
 
 Weight = NVFP4Tensor | torch.Tensor
 
@@ -41,12 +44,16 @@ class Stored(NamedTuple):
 
 
 class Checkpoint:
+    """Use it in a `with` block, whose end checks for gaps that span the tensors that were read."""
+
     def __init__(self, path_or_hub_id: str | os.PathLike[str]) -> None:
         self.files = TensorFiles(locate(path_or_hub_id))
         self.refused: dict[str, ValueError] = {}
         try:
             self.config = read_json(self.files.folder / CONFIG)
             self._settings = quantization_settings(self.files, self.config)
+            is_packed = has_nvfp4_tensors(self.files.paths)
+            self._layout = stated_layout(self.files) if is_packed else Layout()
             self.names = self._find_weights()
         except BaseException:
             self.files.close()
@@ -58,8 +65,10 @@ class Checkpoint:
     def __enter__(self) -> Checkpoint:
         return self
 
-    def __exit__(self, *unused: object) -> None:
+    def __exit__(self, error: object, *unused: object) -> None:
         self.files.close()
+        if error is None:
+            self._gaps.finish()
 
     def require_supported(self, is_needed: Callable[[str], bool] = lambda name: True) -> None:
         """A tensor that cannot be decoded matters only if it is needed."""
@@ -111,7 +120,17 @@ class Checkpoint:
             raise files.error(values, f"has K = {2 * shape[1]}; expected a multiple of {BLOCK}")
         if scales not in files:
             raise files.error(scales, f"is missing; {values} needs it")
-        expected, found = ("F8_E4M3", [shape[0], 2 * shape[1] // BLOCK]), files.describe(scales)
+        linear = [shape[0], 2 * shape[1] // BLOCK]
+        blocked = list(padded_shapes(linear[0], linear[1], ())[1])
+        expected = ("F8_E4M3", blocked if self._layout.has_blocked_scales else linear)
+        found = files.describe(scales)
+        if self._layout.may_be_swizzled and found[1] == blocked:
+            raise files.error(
+                scales,
+                "may be swizzled: its shape fits, and the file's metadata is that of ModelOpt's "
+                f'export for diffusion models, which does not say. Add "{SCALE_LAYOUT}": "linear" '
+                f'or "swizzled" to the quantization_config in {CONFIG}',
+            )
         if found != expected:
             hint = "MXFP4" if found[0] in ("U8", "F8_E8M0") else "ComfyUI's blocked layout"
             raise files.error(
@@ -144,22 +163,31 @@ class Checkpoint:
             raise self.files.error(values, f"has shape {shape}; expected [N, K]")
         return Stored(values, scales)
 
-    def read(self, name: str, fp8_dtype: torch.dtype | None = None) -> Weight:
+    def read(self, name: str, dtype: torch.dtype | None = None) -> Weight:
+        """The values must fit `dtype`, if it is given. Only FP8 ones are converted to it."""
         stored = self.names[name]
         values = self.files.read(stored.values)
-        self._gaps.see_dense(stored.values, values)
-        if stored.scales is None:
-            return values
-        if stored.global_scale is None:
-            if any(part.bfloat16().isnan().any() for part in values.flatten().split(CHUNK_VALUES)):
-                raise self.files.error(stored.values, "has a NaN")
-            return self._decode_fp8(values, stored.scales, fp8_dtype or self.dtype)
-        scales = self._block_scales(stored.scales)
-        weight = NVFP4Tensor(
-            values, scales, self._multiplier(stored.global_scale), scale_layout="linear"
-        )
-        self._gaps.see_nvfp4(stored.values, stored.scales, weight)
+        weight: Weight = values
+        if stored.scales and stored.global_scale:
+            weight = self._packed(values, stored.scales, stored.global_scale)
+            self._gaps.see_nvfp4(stored.values, stored.scales, weight)
+            problem = nvfp4_problem(weight, dtype or torch.float32)
+        elif stored.scales:
+            self._gaps.see_dense(stored.values, values)
+            return self._decode_fp8(stored.values, values, stored.scales, dtype or self.dtype)
+        else:
+            self._gaps.see_dense(stored.values, values)
+            problem = dense_problem(name, values, dtype or values.dtype)
+        if problem:
+            raise self.files.error(stored.values, problem)
         return weight
+
+    def _packed(self, codes: torch.Tensor, scales_name: str, global_scale: str) -> NVFP4Tensor:
+        scales = self._block_scales(scales_name, len(codes), 2 * codes.shape[1] // BLOCK)
+        if self._layout.has_swapped_nibbles:
+            for part in codes.flatten().split(CHUNK_VALUES):
+                part.copy_(part << 4 | part >> 4)
+        return NVFP4Tensor(codes, scales, self._multiplier(global_scale), scale_layout="linear")
 
     def input_scale(self, name: str) -> torch.Tensor | None:
         """The calibrated global scale for the input of the NVFP4 weight `name`. It multiplies.
@@ -176,8 +204,15 @@ class Checkpoint:
                         return scale.reciprocal() if divides else scale
         return None
 
-    def _block_scales(self, name: str) -> torch.Tensor:
+    def _block_scales(self, name: str, rows: int, columns: int) -> torch.Tensor:
         scales = self.files.read(name)
+        if self._layout.has_blocked_scales:
+            scales = from_blocked(scales, rows, columns)
+        if self._layout.may_be_padded and not (
+            as_bytes(scales)[-1:].any() and as_bytes(scales)[:, -1:].any()
+        ):
+            problem = "ends in zeros, as in ModelOpt's padded and swizzled export"
+            raise self.files.error(name, f"{problem}, which hides the layer's true shape")
         if scales.numel() and as_bytes(scales).max() > _LARGEST_SCALE:
             place = (as_bytes(scales) > _LARGEST_SCALE).nonzero()[0].tolist()
             byte = int(as_bytes(scales)[tuple(place)])
@@ -192,7 +227,9 @@ class Checkpoint:
             raise self.files.error(name, f"is {float(stored)}; expected a positive, finite number")
         return multiplier
 
-    def _decode_fp8(self, values: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
+    def _decode_fp8(
+        self, values_name: str, values: torch.Tensor, name: str, dtype: torch.dtype
+    ) -> torch.Tensor:
         scales = self.files.read(name).float()
         if not bool((scales.isfinite() & (scales >= 0)).all()):
             raise self.files.error(name, "has a NaN, infinite or negative scale")
@@ -215,5 +252,10 @@ class Checkpoint:
         for out, part, own in zip(
             *(x.split(rows) for x in (decoded, values, places[0])), strict=True
         ):
-            out.copy_(part.float().mul_(scales[own][:, places[1]]))
+            exact, factors = part.float(), scales[own][:, places[1]]
+            if not scales.all() and exact[factors == 0].any():
+                raise self._gaps.error(name)
+            if fault := dense_problem(values_name, exact.mul_(factors), dtype):
+                raise self.files.error(values_name, fault)
+            out.copy_(exact)
         return decoded

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import warnings
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ CHAT_TEMPLATES = ["chat_template.jinja", "additional_chat_templates"]
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SHARD = re.compile(r"model-\d+-of-(\d+)\.safetensors")
+STAGING_PREFIX = ".saving-"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -38,17 +40,28 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
         return {}
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} holds a {type(content).__name__}; expected a JSON object")
     return content
 
 
+def _refuse_if_a_save_was_killed(folder: Path) -> None:
+    """For a folder that lacks a file."""
+    for moved in folder.glob(f"{STAGING_PREFIX}*/old/*"):
+        raise ValueError(
+            f"{folder} is incomplete, since a save was killed while it moved files, or still runs. "
+            f"The files that it replaces are in {moved.parent}; restore them, or save again"
+        )
+
+
 def locate(path_or_hub_id: str | os.PathLike[str]) -> Path:
     """The folder or file itself, or else a download of the hub's."""
     name = os.fspath(path_or_hub_id)
     if (path := Path(name).expanduser()).exists():
+        if not (folder_of(path) / CONFIG).exists():  # which a save moves out first, and in last
+            _refuse_if_a_save_was_killed(folder_of(path))
         return path
     if not isinstance(path_or_hub_id, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise FileNotFoundError(f"{name} does not exist")
@@ -102,21 +115,31 @@ def _current_weight_map(folder: Path) -> dict[str, str]:
     return weight_map
 
 
+def _shard_names(folder: Path, weight_map: dict[str, str]) -> Iterable[str]:
+    if weight_map:
+        return sorted(set(weight_map.values()))
+    if (folder / SINGLE_FILE).exists():
+        return [SINGLE_FILE]
+    shard = next(filter(None, map(SHARD.match, os.listdir(folder))), None)
+    count = shard[1] if shard else "0"
+    # One at a time, since a name may claim any count.
+    return (f"model-{i + 1:05}-of-{count}.safetensors" for i in range(int(count)))
+
+
 def _shards(folder: Path, weight_map: dict[str, str]) -> list[Path]:
-    names = sorted(set(weight_map.values()))
-    if not names and (folder / SINGLE_FILE).exists():
-        names = [SINGLE_FILE]
-    if not names and (shard := next(filter(None, map(SHARD.match, os.listdir(folder))), None)):
-        names = [f"model-{i + 1:05}-of-{shard[1]}.safetensors" for i in range(int(shard[1]))]
-    if not names:
+    shards = []
+    for name in _shard_names(folder, weight_map):
+        if not (folder / name).is_file():
+            _refuse_if_a_save_was_killed(folder)
+            raise ValueError(f"{folder / name}, a shard of the checkpoint, is missing")
+        shards.append(folder / name)
+    if not shards:
+        _refuse_if_a_save_was_killed(folder)
         raise ValueError(
             f"{folder} has neither {SINGLE_FILE} nor {INDEX}. Only safetensors files are read: "
             "pickles (.bin, .pt) can run code"
         )
-    for name in names:
-        if not (folder / name).is_file():
-            raise ValueError(f"{folder / name}, a shard of the checkpoint, is missing")
-    return [folder / name for name in names]
+    return shards
 
 
 class TensorFiles:
@@ -124,8 +147,8 @@ class TensorFiles:
 
     def __init__(self, path: Path) -> None:
         self.path, self.folder = path, folder_of(path)
-        self.metadata: dict[str, str] = {}
-        self.paths: dict[str, Path] = {}
+        self.metadata: dict[Path, dict[str, str]] = {}
+        self.paths: dict[str, Path] = {}  # in the order of their bytes
         self._readers: dict[Path, Any] = {}
         weight_map = _current_weight_map(path) if path.is_dir() else {}
         with ExitStack() as opened:
@@ -143,7 +166,7 @@ class TensorFiles:
         except safetensors.SafetensorError as error:
             raise ValueError(f"{file} is truncated, or not a safetensors file: {error}") from None
         self._readers[file] = opened.enter_context(reader)
-        self.metadata |= reader.metadata() or {}
+        self.metadata[file] = reader.metadata() or {}
         for name in reader.offset_keys():
             if weight_map.get(name, file.name) != file.name:
                 continue  # a stale copy

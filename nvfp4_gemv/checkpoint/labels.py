@@ -6,6 +6,7 @@ A label that only names a number format refuses nothing, since the tensors show 
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def _object(parent: dict[str, Any], key: str, file: Path) -> dict[str, Any]:
 def quantization_settings(files: TensorFiles, config: dict[str, Any]) -> dict[str, Any]:
     """What the configuration files say of the quantisation, once it is known to be supported."""
     folder = files.folder
-    if "_quantization_metadata" in files.metadata:
+    if any("_quantization_metadata" in own for own in files.metadata.values()):
         raise ValueError(f"{folder} is in {_COMFY}, which is not supported")
     settings: dict[str, Any] = {}
     for file, content, key in (
@@ -67,18 +68,25 @@ def quantization_settings(files: TensorFiles, config: dict[str, Any]) -> dict[st
 
 
 def describes_nvfp4(label: dict[str, Any]) -> bool:
-    """Whether a `quantization_config` is of NVFP4 layers, beside at most FP8 ones."""
-    if "compressed" not in str(label.get("quant_method")):
-        is_known = "quant_algo" in label or _KNOWN_PRODUCERS.fullmatch(
-            str(label.get("quant_method"))
-        )
+    """Whether a `quantization_config` says that some layers are stored as NVFP4."""
+    method = str(label.get("quant_method"))
+    if "compressed" not in method:
+        is_known = "quant_algo" in label or _KNOWN_PRODUCERS.fullmatch(method)
         return bool(is_known) and "nvfp4" in str(label).lower()
     groups = _object(label, "config_groups", Path(CONFIG)).values()
-    weights = [x["weights"] for x in groups if isinstance(x, dict) and x.get("weights")]
-    kinds = {(x.get("type"), x.get("num_bits"), x.get("group_size")) for x in weights}
-    is_packed = label.get("format") in ("nvfp4-pack-quantized", "mixed-precision")
-    return (
-        is_packed and kinds - {("float", 8, None)} == {("float", 4, 16)} and not _unsupported(label)
+    weights = [_object(x, "weights", Path(CONFIG)) for x in groups if isinstance(x, dict)]
+    kinds = [(x.get("type"), x.get("num_bits"), x.get("group_size")) for x in weights]
+    return label.get("format") == "nvfp4-pack-quantized" or (
+        label.get("format") == "mixed-precision" and ("float", 4, 16) in kinds
+    )
+
+
+def has_nvfp4_tensors(names: Collection[str]) -> bool:
+    """Only NVFP4 has a global scale beside its packed codes."""
+    return any(
+        name.endswith("weight_scale_2")
+        or (name.endswith("_packed") and f"{name.removesuffix('packed')}global_scale" in names)
+        for name in names
     )
 
 

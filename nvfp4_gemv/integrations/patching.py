@@ -17,12 +17,13 @@ def wrap(framework: str, *wrappers: tuple[Any, str, Callable[..., Any]]) -> None
         if not hasattr(owner, name):
             raise ImportError(f"nvfp4_gemv needs {owner.__name__}.{name}, which {framework} lacks")
     for owner, name, wrapper in wrappers:
-        current = getattr(owner, name)
+        stored = inspect.getattr_static(owner, name)
+        is_decorated = isinstance(stored, staticmethod | classmethod)
+        current = stored.__func__ if is_decorated else stored
         # Another library's wrapper may have copied the attributes of ours.
         ours, original = getattr(current, "nvfp4_wrapping", (None, None))
         call = _around(original if ours is current else current, wrapper)
-        is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
-        setattr(owner, name, staticmethod(call) if is_static else call)
+        setattr(owner, name, type(stored)(call) if is_decorated else call)
 
 
 def _around(original: Any, wrapper: Callable[..., Any]) -> Any:

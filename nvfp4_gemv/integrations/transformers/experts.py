@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...core.problems import MAX_EXPERTS
 from ...core.tensor import NVFP4Tensor
 from ...nn import PackedModule
 from ...ops.grouped_linear import grouped_linear
@@ -33,6 +34,12 @@ def expert_parts(module: Any) -> dict[str, torch.Tensor]:
     return {"gate_proj": gate, "up_proj": up, "down_proj": weights["down_proj"]}
 
 
+def require_packable_experts(name: str, module: Any) -> None:
+    """For use before any layer is read or changed. Other modules than experts pass."""
+    if (parts := expert_parts(module)) and (count := len(parts["down_proj"])) > MAX_EXPERTS:
+        raise ValueError(f"{name} has {count:,} experts; NVFP4 layers take at most {MAX_EXPERTS:,}")
+
+
 def _moe_activation(original: Any, has_gate: bool) -> str | None:
     """`moe`'s name for what the experts do between their layers, if it has one."""
     function = getattr(original, "act_fn", None)
@@ -57,6 +64,7 @@ class NVFP4Experts(torch.nn.Module):
     ) -> None:
         """`weight_of(expert, part)` is asked for one weight at a time. `original` loses its own."""
         super().__init__()
+        require_packable_experts(type(original).__name__, original)
         parts = expert_parts(original)
         self.num_experts = len(parts["down_proj"])
         self.has_gate = "gate_proj" in parts

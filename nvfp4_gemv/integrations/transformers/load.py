@@ -23,7 +23,7 @@ from ...core.weight_readers import is_written
 from ...nn import NVFP4Linear, PackedModule, decode_weights_that_are_read
 from . import parallel
 from .adapters import enable_lora
-from .experts import NVFP4Experts, expert_parts
+from .experts import NVFP4Experts, expert_parts, require_packable_experts
 from .fusion import fuse
 from .names import Names, lookalikes
 from .save import guard_save_pretrained
@@ -90,10 +90,11 @@ def fill_model(
     progress: bool = False,
     convert: Callable[[Any, list[str]], object] = lambda model, names: None,
     activations: Activations = None,
+    dequantize: bool = False,
 ) -> None:
     """`model` has its parameters on the meta device. `device_of` takes a tensor's name."""
     sharding = parallel.Sharding(model, torch.distributed.get_rank() if ranks > 1 else 0, ranks)
-    loader = Loader(checkpoint, model, sharding, device_of, dtype)
+    loader = Loader(checkpoint, model, sharding, device_of, dtype, dequantize)
     layers = blocks(model)
     modules: dict[str, list[str]] = {layer: [] for layer in ("", *layers)}
     for name, _ in model.named_modules():
@@ -130,9 +131,10 @@ class Loader:
         sharding: parallel.Sharding,
         device_of: Callable[[str], torch.device],
         dtype: torch.dtype,
+        dequantize: bool,
     ) -> None:
         self.checkpoint, self.model, self.cuts = checkpoint, model, sharding.cuts
-        self.device_of, self.dtype = device_of, dtype
+        self.device_of, self.dtype, self.dequantize = device_of, dtype, dequantize
         self.names = Names(model)
         self.stored, self.strays = self.names.match(checkpoint.names)
         checkpoint.require_supported(lambda name: not self.names.may_be_left_over(name))
@@ -140,6 +142,9 @@ class Loader:
             raise checkpoint.files.error(
                 name, "needs rearranging for this architecture, which is not supported"
             )
+        for path, module in model.named_modules():
+            if self._stays_packed(f"{path}.0.down_proj.weight"):
+                require_packable_experts(path, module)
         self.read: set[str] = set()
         self.in_float32 = list(model._get_dtype_plan(dtype))
         self.filled: set[str] = set()
@@ -159,19 +164,27 @@ class Loader:
             problem += f". The checkpoint has {' and '.join(others)}, with no clear place"
         return self.checkpoint.files.error(stored, problem)
 
-    def _read(self, name: str, shape: torch.Size, cut: parallel.Cut | None) -> Weight:
+    def _read(
+        self,
+        name: str,
+        shape: torch.Size,
+        cut: parallel.Cut | None,
+        dtype: torch.dtype | None = None,
+    ) -> Weight:
         if name not in self.stored:
             raise self._missing(name)
         stored = self.stored[name]
         self.read.add(stored)
-        weight = self.checkpoint.read(stored, self.dtype)
+        weight = self.checkpoint.read(stored, dtype or self.dtype)
         if weight.shape != shape:
             problem = f"has shape {list(weight.shape)}; {CONFIG} implies {list(shape)}"
             raise self.checkpoint.files.error(stored, problem)
         return weight if cut is None else cut.of(weight)
 
-    def _is_nvfp4(self, name: str) -> bool:
-        return name in self.stored and bool(self.checkpoint.names[self.stored[name]].global_scale)
+    def _stays_packed(self, name: str) -> bool:
+        if self.dequantize or name not in self.stored:
+            return False
+        return bool(self.checkpoint.names[self.stored[name]].global_scale)
 
     def _input_scale(self, name: str) -> torch.Tensor | None:
         return self.checkpoint.input_scale(self.stored[name])
@@ -179,7 +192,7 @@ class Loader:
     def _dense(self, name: str, like: torch.Tensor, cut: parallel.Cut | None) -> torch.Tensor:
         wide = like.is_floating_point() and any(re.search(x, name) for x in self.in_float32)
         dtype = torch.float32 if wide else like.dtype
-        weight = self._read(name, like.shape, cut).to(self.device_of(name))
+        weight = self._read(name, like.shape, cut, dtype).to(self.device_of(name))
         return weight.dequantize(dtype) if isinstance(weight, NVFP4Tensor) else weight.to(dtype)
 
     def fill(self, path: str) -> None:
@@ -194,7 +207,7 @@ class Loader:
             self._fill_experts(path, module)
         elif (
             is_plain_linear(module)
-            and self._is_nvfp4(f"{prefix}weight")
+            and self._stays_packed(f"{prefix}weight")
             and not is_written(self.model, path)
         ):
             weight: Any = self._read(f"{prefix}weight", module.weight.shape, cut)
@@ -226,7 +239,7 @@ class Loader:
             name, like, cut = place(expert, part)
             return self._read(name, like.shape, cut)
 
-        if all(self._is_nvfp4(place(expert, part)[0]) for expert in experts for part in parts):
+        if all(self._stays_packed(place(expert, part)[0]) for expert in experts for part in parts):
             replacement = NVFP4Experts(module, packed, self.device_of(f"{path}.down_proj"))
             replacement.set_input_scales(lambda *which: self._input_scale(place(*which)[0]))
             self.model.set_submodule(path, replacement)

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from ...checkpoint.files import CONFIG, GENERATION_CONFIG, read_json
+from .limits import require_plausible_counts
 from .skeleton import build
 
 Settings = dict[str, Any]
@@ -39,6 +40,8 @@ def _naming_the_cause(make: Callable[[Settings], Any], settings: Settings, file:
     try:
         return make(settings)
     except Exception as error:  # its validators have no base class in common
+        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+            raise MemoryError(f"there is no memory left to build what {file} describes") from error
         suspects: dict[str, Any] = {}
         for key, value, rest in _each_left_out(settings):
             if not any(inner.startswith(f"{key}.") for inner in suspects):
@@ -80,6 +83,7 @@ def empty_model(settings: Settings, source: str, dtype: torch.dtype) -> Any:
             f"{transformers.__version__} lacks; a checkpoint's own code is never run"
         )
     plain = {key: value for key, value in settings.items() if key != "quantization_config"}
+    require_plausible_counts(plain, f"{CONFIG} of {source}")
     model = _naming_the_cause(lambda x: _checked_model(x, dtype), plain, f"{CONFIG} of {source}")
     model.name_or_path = model.config.name_or_path = source
     return model

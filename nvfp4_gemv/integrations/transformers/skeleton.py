@@ -3,27 +3,13 @@
 from __future__ import annotations
 
 import copy
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeGuard
 
 import torch
 import transformers
+from transformers.initialization import meta_device_safe_creation_ops
 
-
-@contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    """Unlike `torch.device("meta")`, this lets modules compute buffers that no checkpoint holds."""
-    thread = threading.get_ident()
-
-    def to_meta(module: torch.nn.Module, name: str, parameter: Any) -> Any:
-        if threading.get_ident() != thread or parameter.is_meta:
-            return parameter
-        return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        yield
+_MOST_COMPUTED_VALUES = 1 << 28  # a causal mask for 16,384 tokens
 
 
 def _model_class(config: Any) -> Any:
@@ -40,17 +26,29 @@ def build(settings: dict[str, Any], dtype: torch.dtype) -> Any:
     """`settings` is the content of config.json. Only transformers' own classes are used."""
     config_class = transformers.CONFIG_MAPPING[settings["model_type"]]
     config = config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(settings)))
-    with _parameters_on_meta():
+    with torch.device("meta"), meta_device_safe_creation_ops():
         # A configuration could name a kernel on the hub for these, which is code too.
         model = _model_class(config)._from_config(
             config, dtype=dtype, attn_implementation=None, experts_implementation=None
         )
-    # Some tables, such as GPT-J's rotary one, were just computed in `dtype` and not in float32.
-    for module in model.modules():
-        if module._non_persistent_buffers_set:
-            module._is_hf_initialized = False
-    model.initialize_weights()
+    compute_buffers(model)
     return model
+
+
+def compute_buffers(model: Any) -> None:
+    """Those that no checkpoint holds, for a model that was built on the meta device."""
+    for path, module in model.named_modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.is_meta and name in module._non_persistent_buffers_set:
+                if buffer.numel() > _MOST_COMPUTED_VALUES:
+                    raise ValueError(
+                        f"the configuration gives {path}.{name} the shape {list(buffer.shape)}; "
+                        f"expected at most {_MOST_COMPUTED_VALUES:,} values"
+                    )
+                module._buffers[name] = torch.empty_like(buffer, device="cpu")
+        # Initialising a parameter may take memory, even though the parameter has none.
+        module._is_hf_initialized = not any(x._non_persistent_buffers_set for x in module.modules())
+    model.initialize_weights()
 
 
 def is_plain_linear(module: object) -> TypeGuard[torch.nn.Linear]:
