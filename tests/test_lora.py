@@ -13,10 +13,12 @@ from model_support import (
     FIXTURES,
     TOKENS,
     distance,
+    edit_json,
     logits_of,
     tiny_model,
     word_tokenizer,
 )
+from safetensors.torch import load_file, save_file
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.checkpoint.files import locate
@@ -133,6 +135,93 @@ def test_transformers_own_adapter_methods_and_trainer(tmp_path, restored_transfo
     assert torch.equal(logits_of(other), logits_of(model))
     with pytest.raises(ValueError, match="model has an adapter"):
         nv.save_model(model, tmp_path / "out")
+
+
+LOADERS = {
+    "from_pretrained": peft.PeftModel.from_pretrained,
+    "peft, beside another": lambda x, path: adapted(x, ["o_proj"]).load_adapter(path, "new"),
+    "transformers, beside another": lambda x, path: (
+        x.add_adapter(peft.LoraConfig(target_modules=["o_proj"])),
+        x.load_adapter(str(path), "new"),
+    ),
+    "transformers' load_adapter": lambda model, path: model.load_adapter(str(path)),
+}
+
+
+def saved_adapter(folder, model, targets=("q_proj", "up_proj"), **settings):
+    """Its layers begin as random, so any that a refusal leaves behind changes the logits."""
+    model = adapted(model, targets, init_lora_weights=False, **settings)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return model
+
+
+def packed_llama(layers):
+    return nv.quantize_model(tiny_model(num_hidden_layers=layers), search=False)
+
+
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize(
+    ("layers", "cause"),
+    [(3, r"no layer for 4 of the adapter's .*layers\.2"), (1, r"adapter lacks 4 .*layers\.1")],
+)
+def test_an_adapter_that_fits_in_part_is_refused(tmp_path, loader, layers, cause):
+    saved_adapter(tmp_path, packed_llama(layers))
+    model = packed_llama(2)
+    before = logits_of(model)
+    with pytest.raises(ValueError, match=cause):
+        LOADERS[loader](model, tmp_path)
+    assert distance(logits_of(model), before) < 0.01  # an adapter's layers undo some fusion
+    if "beside" not in loader:
+        assert str(model) == str(packed_llama(2))
+        nv.save_model(model, tmp_path / "model")
+
+
+def test_other_ways_to_load_an_adapter_that_does_not_fit(tmp_path, restored_transformers):
+    nv.register_transformers()
+    saved_adapter(tmp_path, nv.load_model(DENSE), modules_to_save=["norm"])
+    file = tmp_path / "adapter_model.safetensors"
+    tensors = load_file(file)
+    save_file({name.replace(".model.", ".other."): x.clone() for name, x in tensors.items()}, file)
+    with pytest.raises(ValueError, match=r"no layer for .* of the adapter's tensors"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"adapter lacks .*norm"):
+        peft.PeftModel.from_pretrained(nv.load_model(DENSE), tmp_path)
+    with pytest.raises(ValueError, match=r"no layer for .* of the adapter's tensors"):
+        peft.set_peft_model_state_dict(adapted(nv.load_model(DENSE)), load_file(file))
+    edit_json(tmp_path / "adapter_config.json", lambda x: x.update(target_modules=["c_attn"]))
+    with pytest.raises(ValueError, match="the adapter targets no layer"):
+        peft.PeftModel.from_pretrained(nv.load_model(DENSE), tmp_path)
+
+
+def test_a_16_bit_model_keeps_pefts_own_ways(tmp_path):
+    saved_adapter(tmp_path, packed_llama(3))
+    with pytest.warns(UserWarning, match="unexpected adapter keys"):
+        peft.PeftModel.from_pretrained(tiny_model(), tmp_path)
+    assert len(tiny_model().load_adapter(str(tmp_path)).unexpected_keys) == 4
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "down_proj"], "all-linear"], ids=str)
+def test_an_adapter_between_the_text_and_the_multimodal_class(
+    tmp_path, targets, restored_transformers
+):
+    text = tiny_model("qwen3_5_text", **FAMILIES["qwen3_5_text"]).config.to_dict()
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    whole = transformers.Qwen3_5ForConditionalGeneration(config)
+    nv.save_model(nv.quantize_model(whole, search=False), tmp_path / "base")
+    nv.register_transformers()
+    classes = (transformers.AutoModelForCausalLM.from_pretrained, nv.load_model)
+    for trained_on, put_on in (classes, classes[::-1]):
+        expected = logits_of(saved_adapter(tmp_path, trained_on(tmp_path / "base"), targets))
+        for loader in ("from_pretrained", "transformers' load_adapter"):
+            model = put_on(tmp_path / "base")
+            try:
+                LOADERS[loader](model, tmp_path)
+            except ValueError as error:
+                assert "the class that the adapter was trained on" in str(error)
+            else:
+                assert distance(logits_of(model), expected) < 0.03
 
 
 def test_merging_is_refused_before_any_layer_changes(tmp_path):

@@ -10,9 +10,12 @@ import torch
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer, check_target_module_exists
 from peft.utils import transformers_weight_conversion
+from peft.utils.error import NoMatchingPeftModuleError
+from transformers.integrations import PeftAdapterMixin
 
 from ...nn import NVFP4Linear
 from ..patching import wrap
+from . import adapter_loading
 from .experts import NVFP4Experts, expert_parts
 from .fusion import Joined
 from .names import NUMBERED_PARTS
@@ -113,6 +116,9 @@ def _inject(
     tuner._check_target_module_exists = lambda own, key: key not in joined and is_target(own, key)
     try:
         original(tuner, model, adapter_name, *rest, **options)
+    except NoMatchingPeftModuleError as error:
+        problem = f"the adapter targets no layer of the model. {error}"
+        raise NoMatchingPeftModuleError(f"{problem} {adapter_loading.OTHER_CLASS}") from None
     finally:
         del tuner._check_target_module_exists
     guard_save_pretrained(model)
@@ -138,4 +144,7 @@ def register() -> None:
         (lora.LoraModel, "inject_adapter", _inject),
         (transformers_weight_conversion, "convert_peft_config_for_transformers", _convert_targets),
         (BaseTuner, "_check_merge_allowed", _check_merging),
+        (lora.LoraModel, "_remap_adapter_state_dict_for_load", adapter_loading.remap_keys),
+        (peft.PeftModel, "load_adapter", adapter_loading.load_into_peft_model),
+        (PeftAdapterMixin, "load_adapter", adapter_loading.load_into_transformers_model),
     )
