@@ -93,9 +93,9 @@ struct Epilogue {
 
   NVFP4_ANYWHERE bool clamps() const { return clamp < INFINITY; }
 
-  // If not, one scale and one bias make all of a weight row's outputs, before any gating.
-  NVFP4_ANYWHERE bool has_more_than_row_terms() const {
-    return token_scales.data || beta != 0 || clamps() || activation == Activation::kSquaredRelu;
+  // Whether anything comes between the bias and the gating or the store.
+  NVFP4_ANYWHERE bool has_late_terms() const {
+    return beta != 0 || clamps() || activation == Activation::kSquaredRelu;
   }
 };
 

@@ -1,10 +1,15 @@
 import os
+import sys
 
 import pytest
 import torch
 from support import backend_params, use_backend
 
 from nvfp4_gemv import _native
+
+# vLLM and peft need Python 3.11, so their tests must skip under an older one.
+LIMITS_SKIPS = bool(os.environ.get("CI")) and sys.version_info >= (3, 11)
+SKIPS_IN_CI = ("cannot be downloaded", "this kernel takes every K")
 
 
 def pytest_runtest_setup(item):
@@ -13,9 +18,28 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("timed") and _native.EMULATED:
         pytest.skip("nothing is timed in emulation")
     if item.get_closest_marker("sm100_build") and "100f" not in _native.ARCHITECTURES:
-        if os.environ.get("CI"):
-            pytest.fail("CI must build sm_100f")
         pytest.skip("built without sm_100f")
+
+
+def fail_unexpected_skip(report):
+    """Or a missing package or build would quietly take its tests out of CI."""
+    if LIMITS_SKIPS and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if not reason.endswith(SKIPS_IN_CI):
+            report.outcome, report.longrepr = "failed", f"CI does not allow this. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_unexpected_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    # Which of these apply depends on the GPU, if there is one.
+    return report if item.get_closest_marker("gpu") else fail_unexpected_skip(report)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -20,6 +20,7 @@ TIMED_ARCH = "90a"
 # Memory and the SMs work side by side, but not perfectly. Their times add as this power's root.
 OVERLAP = 4
 WEIGHT_BYTES = 9 / 16  # for each value
+CACHED_BYTES = 20e6
 
 Terms = dict[str, float]
 
@@ -58,8 +59,14 @@ def microseconds(steps: Iterable[Step], target: Target) -> float:
 
 
 def layer_bytes(tokens: float, n: int, k: int, weights: float = 1) -> float:
-    """Of so many weights [n, k], and of all their 16-bit tokens and outputs."""
-    return WEIGHT_BYTES * weights * n * k + 2 * tokens * (n + k)
+    """Of so many weights [n, k], and of their 16-bit tokens and outputs, past what L2 keeps."""
+    return WEIGHT_BYTES * weights * n * k + max(0, 2 * tokens * (n + k) - CACHED_BYTES)
+
+
+def start_terms(ctas: float, target: Target) -> Terms:
+    """The next launch starts early only on the SMs that this one leaves free."""
+    share = min(1, ctas / target.sm_count)
+    return {"launch": 1, "share_of_sms": share, "over_half_the_sms": share > 1 / 2}
 
 
 def pass_over(model: str, memory_bytes: float) -> Step:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from nvfp4_gemv.backends import cost
 from nvfp4_gemv.backends.expert_load import routings
-from nvfp4_gemv.dispatch.choice import estimates
+from nvfp4_gemv.backends.target import Target
+from nvfp4_gemv.dispatch.choice import Choice, estimates
 
-from .timings import Timings
+from .timings import Timed, Timings
 
 # Being the layers that most people run, these count as so many random ones.
 PUBLISHED_WEIGHT = 4
@@ -22,6 +23,17 @@ REGRET_WEIGHT = 1.0
 ITERATIONS = 600
 
 
+def _contests(files: Iterable[Timings]) -> Iterator[tuple[Timed, Target, list[Choice]]]:
+    """Each problem's candidates. `portable`'s also compete alone, as they do on Ampere."""
+    for _, target, problems in files:
+        for timed in (x for x in problems if x.sample != "held out"):
+            choices = [x for x in estimates(timed.problem, target) if str(x) in timed.times]
+            portable = [x for x in choices if x.kernel.is_reference]
+            yield timed, target, choices
+            if 1 < len(portable) < len(choices):
+                yield timed, target, portable
+
+
 class Table:
     """Every timed candidate's terms, as matrices that turn coefficients into estimates."""
 
@@ -29,22 +41,18 @@ class Table:
         self.names: dict[tuple[str, str], int] = {}
         entries: list[tuple[int, int, float]] = []  # part of a step, coefficient, count
         step_cases, case_choices, choice_problems, times, weights = [], [], [], [], []
-        for _, target, problems in files:
-            for problem, sample, timed in (x for x in problems if x.sample != "held out"):
-                choices = [x for x in estimates(problem, target) if str(x) in timed]
-                for choice in choices:
-                    for case, time in zip(routings(problem), timed[str(choice)], strict=True):
-                        for step in choice.kernel.steps(case, choice.config, target):
-                            memory = {"memory": step.memory_bytes / target.memory_rate}
-                            for part, terms in enumerate((memory, step.streaming, step.serial)):
-                                row = 3 * len(step_cases) + part
-                                entries += self._entries(row, step.model, terms)
-                            step_cases.append(len(times))
-                        case_choices.append(len(choice_problems))
-                        times.append(time)
-                    choice_problems.append(len(weights))
-                if choices:
-                    weights.append(PUBLISHED_WEIGHT if sample == "published" else 1.0)
+        for (problem, sample, timed), target, choices in _contests(files):
+            for choice in choices:
+                for case, time in zip(routings(problem), timed[str(choice)], strict=True):
+                    for step in choice.kernel.steps(case, choice.config, target):
+                        memory = {"memory": step.memory_bytes / target.memory_rate}
+                        for part, terms in enumerate((memory, step.streaming, step.serial)):
+                            entries += self._entries(3 * len(step_cases) + part, step.model, terms)
+                        step_cases.append(len(times))
+                    case_choices.append(len(choice_problems))
+                    times.append(time)
+                choice_problems.append(len(weights))
+            weights.append(PUBLISHED_WEIGHT if sample == "published" else 1.0)
         rows, columns, counts = map(torch.tensor, zip(*entries, strict=True))
         self.rows, self.columns, self.counts = rows, columns, counts.float()
         self.step_cases, self.case_choices, self.choice_problems = map(

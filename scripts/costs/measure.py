@@ -22,8 +22,9 @@ from .timings import Timed
 HELD_OUT = 300
 GRAPH_MICROSECONDS = 250
 MOST_LAUNCHES = 20
-CONTENDER = 1.4  # times the best, after the first replay; only these are replayed again
-REPLAYS = 3
+# After each replay, only candidates within so many times the best, plus so many microseconds, go
+# on. The first also uploads the graph, so it counts only for those that it rules out.
+CONTENDERS = ((4, 200), (1.3, 0), (1.3, 0))
 SWEPT_BYTES = 128 << 20  # twice L2
 
 
@@ -65,13 +66,15 @@ class Timer:
         for case in routings(problem):
             copies = self.operands.copies(problem, count, crowded=case is not problem)
             self.graphs = [self.capture(choice, copies) for choice in expected]
-            laps = self.replay(self.graphs)
-            close = [i for i, lap in enumerate(laps) if lap <= CONTENDER * min(laps) + 20]
-            again = [self.replay([self.graphs[i] for i in close]) for _ in range(REPLAYS)]
-            for index, own in zip(close, zip(*again, strict=True), strict=True):
-                laps[index] = statistics.median(own)
-            for own_times, lap in zip(times.values(), laps, strict=True):
-                own_times.append(float(f"{lap / count:.4g}"))
+            laps = [[lap] for lap in self.replay(self.graphs)]
+            for factor, slack in CONTENDERS:
+                limit = factor * min(own[-1] for own in laps) + slack
+                going_on = [i for i, own in enumerate(laps) if own[-1] <= limit]
+                again = self.replay([self.graphs[i] for i in going_on])
+                for index, lap in zip(going_on, again, strict=True):
+                    laps[index].append(lap)
+            for own_times, own in zip(times.values(), laps, strict=True):
+                own_times.append(float(f"{statistics.median(own[1:] or own) / count:.4g}"))
         return times
 
 

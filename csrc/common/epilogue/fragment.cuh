@@ -5,72 +5,25 @@
 // over the registers, which a launch that lacks the term skips.
 #pragma once
 
-#include "common/epilogue/values.cuh"
+#include "common/epilogue/terms.cuh"
 #include "common/error.h"
-#include "common/math.h"
 
 namespace nvfp4 {
 
-// The terms that one row of the weight has.
-struct RowTerms {
-  float scale;
-  float bias;
-
-  // As loaded. Nothing waits for the loads until `finish`.
-  struct Raw {
-    float scale;
-    uint32_t bias;
-  };
-
-  __device__ static void prefetch(const LinearParams& p, int64_t batch, int64_t row) {
-    if (row >= p.n) return;
-    if (p.row_scales.data) prefetch_to_l2(row_value_at(p.row_scales, batch, row));
-    if (p.bias.data) prefetch_to_l2(row_value_at(p.bias, batch, row));
-  }
-
-  // Rows past the end read nothing.
-  __device__ static Raw load(const LinearParams& p, int64_t batch, int64_t row) {
-    Raw raw{};
-    if (row < p.n) {
-      raw.scale = read_scale(p.row_scales, batch, row);
-      if (p.bias.data) raw.bias = load_bits(row_value_at(p.bias, batch, row), p.bias.type);
-    }
-    return raw;
-  }
-
-  // `rescale` undoes the dequantiser's power of two.
-  __device__ static RowTerms finish(const Epilogue& p, const Raw& raw, float rescale) {
-    return {rescale * p.alpha * raw.scale, float_of(raw.bias, p.bias.type)};
-  }
-
-  __device__ float apply(float sum) const { return fmaf(sum, scale, bias); }
-};
-
-// The same for two neighbouring rows.
-struct RawRowPair {
-  RowTerms::Raw rows[2];
-
-  __device__ static RawRowPair load(const LinearParams& p, int batch, int row) {
-    return {{RowTerms::load(p, batch, row), RowTerms::load(p, batch, row + 1)}};
-  }
-
-  __device__ RowTerms finish(const Epilogue& p, int r, float rescale) const {
-    return RowTerms::finish(p, rows[r], rescale);
-  }
-};
-
 // A Layout says how a fragment lies. It has kRows rows, kRowStep apart. Its token i is token(i)
 // after its first, and the sum of that token and row r is at index(i, r). Where a gate and its
-// value are in two lanes, those are kGateLanes apart.
+// value are in two lanes, those are kGateLanes apart. kSharers lanes, spaced evenly over the
+// warp, have the same tokens.
 //
 // This one is the accumulators of mma.sync and wgmma, with a lane's rows chosen to be neighbours.
 struct MmaLayout {
-  static constexpr int kRows = 2, kRowStep = 1, kGateLanes = 0;
+  static constexpr int kRows = 2, kRowStep = 1, kGateLanes = 0, kSharers = 8;
   static constexpr int token(int i) { return i / 2 * 8 + i % 2; }
   static constexpr int index(int i, int r) { return i / 2 * 4 + i % 2 + 2 * r; }
 };
 
 struct OneTokenLayout : MmaLayout {
+  static constexpr int kSharers = 1;
   static constexpr int index(int, int r) { return r; }
 };
 
@@ -92,7 +45,7 @@ enum class Terms { kAll, kOfExperts, kOfGroups };
 
 inline void check_terms(const Epilogue& e, Terms terms) {
   require(terms != Terms::kOfExperts || e.beta == 0, "experts have no beta");
-  require(terms != Terms::kOfGroups || !(e.gated || e.has_more_than_row_terms()),
+  require(terms != Terms::kOfGroups || !(e.gated || e.token_scales.data || e.has_late_terms()),
           "groups have only row scales and a bias");
 }
 
@@ -106,25 +59,33 @@ struct Corner {
   int token_begin = 0;
 };
 
-// With kGateLanes, whole warps have to store together.
+// Whole warps store together, unless each lane has its own tokens and gates.
 template <class Layout, int kCount, Terms kTerms = Terms::kAll>
 class Fragment {
   static constexpr int kRows = Layout::kRows, kTokens = kCount / kRows;
   static constexpr bool kHasMore = kTerms != Terms::kOfGroups;
 
  public:
+  using Scales = TokenScales<Layout, kTokens>;
+
   // Nothing reads `sums` before `store`, so this may go ahead of a wait for them.
-  __device__ Fragment(const Epilogue& epilogue, const Corner& at, float (&sums)[kCount])
+  __device__ Fragment(const Epilogue& epilogue, const Corner& at, float (&sums)[kCount],
+                      const Scales& scales)
       : e_(epilogue),
         at_(at),
         sums_(sums),
+        scales_(scales),
         first_(address_of(e_.out, at.batch, at.token, at.row >> (kHasMore && e_.gated))) {}
+
+  __device__ Fragment(const Epilogue& epilogue, const Corner& at, float (&sums)[kCount])
+      : Fragment(epilogue, at, sums, {epilogue.token_scales, at.batch, at.token, at.token_end}) {}
 
   __device__ void store(RowTerms first, RowTerms second = {}, Pairs pairs = Pairs::kNone) {
     rows_[0] = first;
     rows_[1] = second;
+    if (kHasMore && e_.token_scales.data) scale_tokens();
     if (Layout::kGateLanes == 0 && at_.rows <= 0) return;
-    if (kHasMore && e_.has_more_than_row_terms()) apply_all_terms();
+    if (kHasMore && e_.has_late_terms()) apply_late_terms();
     if (kHasMore && e_.gated) return store_gated();
     if constexpr (Layout::kGateLanes == 0) {
       if (pairs == Pairs::kOfRows && e_.out.type == FloatType::kFloat16)
@@ -138,16 +99,10 @@ class Fragment {
   }
 
  private:
-  __device__ void apply_all_terms() {
-    if (e_.token_scales.data) scale_tokens();
+  __device__ void apply_late_terms() {
     for_each([&](int i, int r) { sum(i, r) = value(i, r); });
     rows_[0] = rows_[1] = {1, 0};
-    if (kTerms != Terms::kOfExperts && e_.beta != 0) {
-      for_each([&](int i, int r) {
-        const uint32_t old = is_stored(i, r) ? load_bytes<2>(output(i, r)) : 0;
-        sum(i, r) = fmaf(e_.beta, float_of(old, e_.out.type), sum(i, r));
-      });
-    }
+    if (kTerms != Terms::kOfExperts && e_.beta != 0) add_old_outputs();
     if (e_.activation == Activation::kSquaredRelu) {
       for_each([&](int i, int r) {
         const float positive = max_keeping_nan(sum(i, r), 0);
@@ -163,14 +118,32 @@ class Fragment {
   }
 
   __device__ void scale_tokens() {
-    const auto* first =
-        static_cast<const float*>(row_value_at(e_.token_scales, at_.batch, at_.token));
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      const float* own = first + Layout::token(i) * e_.token_scales.row_stride;
-      const float scale = __uint_as_float(has_token(Layout::token(i)) ? load_bytes<4>(own) : 0);
+      const float scale = scales_[i];
 #pragma unroll
       for (int r = 0; r < kRows; ++r) sum(i, r) *= scale;
+    }
+  }
+
+  // Many loads come before any use, so that they overlap.
+  __device__ void add_old_outputs() {
+    constexpr int kAtOnce = kCount % 32 == 0 ? 32 : kCount % 16 == 0 ? 16 : kCount;
+    const uint16_t* token = first_;
+#pragma unroll
+    for (int first = 0; first < kCount; first += kAtOnce) {
+      uint32_t old[kAtOnce];
+#pragma unroll
+      for (int at = 0; at < kAtOnce; ++at) {
+        const int i = (first + at) / kRows, r = at % kRows;
+        old[at] = load_if<2>(token + row_offset(r), is_stored(i, r));
+        if (r == kRows - 1) token = next_token(token, i);
+      }
+#pragma unroll
+      for (int at = 0; at < kAtOnce; ++at) {
+        float& own = sum((first + at) / kRows, at % kRows);
+        own = fmaf(e_.beta, float_of(old[at], e_.out.type), own);
+      }
     }
   }
 
@@ -220,7 +193,7 @@ class Fragment {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       if (!has_row(r)) return;
-      uint16_t* first = output(0, r);
+      uint16_t* first = first_ + row_offset(r);
 #pragma unroll
       for (int i = 0; i < kTokens; i += 2) {
         const uint32_t pair = round_pair(e_.out.type, value(i, r), value(i + 1, r));
@@ -230,15 +203,22 @@ class Fragment {
     }
   }
 
+  // With an odd N, every other token still has aligned pairs.
   __device__ void store_singly() const {
     const OutputMatrix out = e_.out;
+    const bool may_pair =
+        kRows == 2 && Layout::kRowStep == 1 && out.column_stride == 1 && has_row(1);
+    uint16_t* token = first_;
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
       const uint32_t pair = round_pair(out.type, value(i, 0), value(i, kRows - 1));
-      uint16_t* own = first_ + Layout::token(i) * out.row_stride;
+      const bool pairs = kTokens > 4 && may_pair && aligned_to(4, token);
+      if (pairs && is_stored(i, 0)) *reinterpret_cast<uint32_t*>(token) = pair;
 #pragma unroll
       for (int r = 0; r < kRows; ++r)
-        if (is_stored(i, r)) own[r * Layout::kRowStep * out.column_stride] = pair >> 16 * r;
+        if (!pairs && is_stored(i, r))
+          token[r * Layout::kRowStep * out.column_stride] = pair >> 16 * r;
+      token += (Layout::token(i + 1) - Layout::token(i)) * out.row_stride;
     }
   }
 
@@ -246,6 +226,13 @@ class Fragment {
   __device__ __forceinline__ static void for_each(Body body) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) body(i / kRows, i % kRows);
+  }
+
+  // This hides how the address was made, or every token's offset would be kept in registers.
+  __device__ const uint16_t* next_token(const uint16_t* token, int i) const {
+    token += (Layout::token(i + 1) - Layout::token(i)) * e_.out.row_stride;
+    asm("" : "+l"(token));
+    return token;
   }
 
   __device__ float& sum(int i, int r) const { return sums_[Layout::index(i, r)]; }
@@ -262,14 +249,12 @@ class Fragment {
   // And not a gate.
   __device__ bool is_value(int r) const { return Layout::kGateLanes == 0 ? r : at_.row % 2 != 0; }
 
-  __device__ uint16_t* output(int i, int r) const {
-    return first_ + r * Layout::kRowStep * e_.out.column_stride +
-           Layout::token(i) * e_.out.row_stride;
-  }
+  __device__ int64_t row_offset(int r) const { return r * Layout::kRowStep * e_.out.column_stride; }
 
   const Epilogue& e_;
   const Corner at_;
   float (&sums_)[kCount];
+  const Scales scales_;
   uint16_t* const first_;
   RowTerms rows_[2];
 };

@@ -147,6 +147,23 @@ __device__ inline uint32_t load_bytes(const void* address) {
   return value;
 }
 
+// Or else 0. With a branch in place of the predicate, each load would wait for the one before.
+template <int kBytes>
+__device__ inline uint32_t load_if(const void* address, bool wanted) {
+  uint32_t value = 0;
+#define NVFP4_LOAD(type)                                                               \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global." type " %0, [%1];}" \
+               : "+r"(value)                                                           \
+               : "l"(address), "r"(int(wanted)))
+  if constexpr (kBytes == 2) {
+    NVFP4_LOAD("u16");
+  } else {
+    NVFP4_LOAD("u32");
+  }
+#undef NVFP4_LOAD
+  return value;
+}
+
 // From L2, for what may have been read before the wait for earlier kernels: L1 could hold that.
 template <int kBytes>
 __device__ inline uint32_t load_afresh(const void* address) {

@@ -10,7 +10,7 @@
 namespace nvfp4::sm100 {
 
 struct LaneLayout {
-  static constexpr int kRows = 1, kRowStep = 1, kGateLanes = 1;
+  static constexpr int kRows = 1, kRowStep = 1, kGateLanes = 1, kSharers = 32;
   static constexpr int token(int i) { return i; }
   static constexpr int index(int i, int) { return i; }
 };

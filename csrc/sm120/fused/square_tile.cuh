@@ -13,6 +13,7 @@ using TileShape = cute::Shape<cute::_128, cute::_128, cute::_128>;
 
 // A pair of rows, for the four tokens that a thread has.
 struct PairLayout : MmaLayout {
+  static constexpr int kSharers = 1;
   static constexpr int token(int i) { return i / 2 * 64 + i % 2 * 8; }
   static constexpr int index(int i, int r) { return 2 * i + r; }
 };
@@ -40,6 +41,7 @@ class PairEpilogue : public block_scaled::EpilogueBase<Products> {
       return cute::get<1>(place) * 128 + int(cute::get<1>(where(0, 0, pair)));
     };
 
+    const TokenScales<PairLayout, 4> scales(p.token_scales, batch, token, int(p.tokens) - token);
     RowTerms terms[kPairs][2];
     float own[kPairs][8];
 #pragma unroll
@@ -61,7 +63,7 @@ class PairEpilogue : public block_scaled::EpilogueBase<Products> {
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
       const Corner corner{batch, token, row_of(pair), n - row_of(pair), tokens - token};
-      Fragment<PairLayout, 8>(epilogue, corner, own[pair])
+      Fragment<PairLayout, 8>(epilogue, corner, own[pair], scales)
           .store(terms[pair][0], terms[pair][1], pairs);
     }
     __syncwarp();

@@ -11,6 +11,10 @@ namespace {
 constexpr int kRows = 128;
 constexpr int kOctets = 4;
 
+struct RowLanesLayout : MmaLayout {
+  static constexpr int kSharers = 32;
+};
+
 __global__ void __launch_bounds__(2 * kRows)
     finish_sums_kernel(const __grid_constant__ LinearParams p, Pairs pairs, const float* all,
                        int pitch) {
@@ -31,7 +35,7 @@ __global__ void __launch_bounds__(2 * kRows)
   for (int i = 0; i < 4 * kOctets; ++i)
     sums[MmaLayout::index(i / 2, i % 2)] = __uint_as_float(twos[i / 2][i % 2]);
   const Corner corner{0, token, row, int(p.n) - row, int(p.tokens) - token};
-  Fragment<MmaLayout, 4 * kOctets>(p, corner, sums)
+  Fragment<RowLanesLayout, 4 * kOctets>(p, corner, sums)
       .store(terms.finish(p, 0, 1), terms.finish(p, 1, 1), pairs);
 }
 

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kCtasPerSm)
     return Tile{&problem, piece.expert, int(number) * Shape::kRows, piece.token,
                 min(piece.token_end - piece.token, Shape::kTokens)};
   };
-  multiply_tiles<kType, Shape, true>(tiles, shares, workspace, shared);
+  multiply_tiles<kType, Shape, Terms::kOfExperts>(tiles, shares, workspace, shared);
 }
 
 template <FloatType kType, class Shape>

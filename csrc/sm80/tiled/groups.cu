@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kCtasPerSm)
     const DenseTiles<Shape>& group = list.find(number);
     return group.order(group.problem, number);
   };
-  multiply_tiles<FloatType::kBFloat16, Shape, false>(tiles, shares, workspace, shared);
+  multiply_tiles<FloatType::kBFloat16, Shape, Terms::kOfGroups>(tiles, shares, workspace, shared);
 }
 
 template <class Shape>
@@ -25,6 +25,7 @@ void launch_as(const std::vector<LinearParams>& groups, const Call& call) {
   bool has_one_k = true;
   for (const LinearParams& p : groups) {
     require(p.x.type == FloatType::kBFloat16, "grouped products take x in bfloat16");
+    check_terms(p, Terms::kOfGroups);
     const DenseTiles<Shape> group{make_problem<Shape>(p), TileOrder<Shape>(p)};
     list.add(group, group.order.count());
     has_one_k &= group.problem.stages == list.groups[0].problem.stages;

@@ -88,7 +88,7 @@ class StageReader {
 };
 
 // `stage` is the segment's last, which is not yet released.
-template <FloatType kType, class Shape, class Pipe>
+template <FloatType kType, class Shape, Terms kTerms, class Pipe>
 __device__ void finish_segment(const Segment& segment, TileSums<Shape>& sums, Pipe& pipe,
                                uint8_t* stage, const Shares& shares, uint8_t* workspace) {
   const LinearParams& p = segment.problem->params;
@@ -114,7 +114,7 @@ __device__ void finish_segment(const Segment& segment, TileSums<Shape>& sums, Pi
     const Corner corner{segment.batch, segment.token + token, own_row, int(p.n) - own_row,
                         segment.tokens - token};
     constexpr float kRescale = DequantizerFor<kType, Shape>::kRescale;
-    Fragment<MmaLayout, 4 * Shape::kOctets>(p, corner, sums.values[0])
+    Fragment<MmaLayout, 4 * Shape::kOctets, kTerms>(p, corner, sums.values[0])
         .store(terms[0].finish(p, 0, kRescale), terms[0].finish(p, 1, kRescale),
                segment.problem->pairs);
 #pragma unroll
@@ -125,8 +125,8 @@ __device__ void finish_segment(const Segment& segment, TileSums<Shape>& sums, Pi
   }
 }
 
-// The whole kernel. If kUneven, many tiles have few of the tokens that they could.
-template <FloatType kType, class Shape, bool kUneven, class Tiles>
+// The whole kernel. Many of experts' tiles have few of the tokens that they could.
+template <FloatType kType, class Shape, Terms kTerms, class Tiles>
 __device__ void multiply_tiles(const Tiles& tiles, const Shares& shares, uint8_t* workspace,
                                uint8_t* shared) {
   Walk<Tiles> walk(tiles, shares);
@@ -143,14 +143,14 @@ __device__ void multiply_tiles(const Tiles& tiles, const Shares& shares, uint8_t
 #pragma unroll 1
     for (int left = segment.end - segment.begin;; pipe.release()) {
       stage = pipe.take();
-      if (kUneven && Shape::kOctets > 2 && segment.tokens <= 16) {
+      if (kTerms == Terms::kOfExperts && Shape::kOctets > 2 && segment.tokens <= 16) {
         reader.template multiply<std::min(Shape::kOctets, 2)>(stage, sums);
       } else {
         reader.template multiply<Shape::kOctets>(stage, sums);
       }
       if (--left == 0) break;
     }
-    finish_segment<kType>(segment, sums, pipe, stage, shares, workspace);
+    finish_segment<kType, Shape, kTerms>(segment, sums, pipe, stage, shares, workspace);
   }
 }
 

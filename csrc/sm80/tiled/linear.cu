@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kCtasPerSm)
   extern __shared__ __align__(128) uint8_t shared[];
   let_next_kernel_start();
   const auto tiles = [&](int number) { return dense.order(dense.problem, number); };
-  multiply_tiles<kType, Shape, false>(tiles, shares, workspace, shared);
+  multiply_tiles<kType, Shape, Terms::kAll>(tiles, shares, workspace, shared);
 }
 
 template <FloatType kType, class Shape>

@@ -33,12 +33,6 @@ class Fp8Reader {
       factors_[r] = __float2half2_rn(__uint_as_float(load_bytes<4>(factor)));
       scale_offsets_[r] = kept(scales_in_stage<false>(tile, r) + 2 * own_piece());
     }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int token = tile.token + i / 2 * 64 + int(threadIdx.x % 32) * 2 + i % 2;
-      token_scales_[i / 2][i % 2] = __uint_as_float(
-          load_bytes<4>(tile.problem->fp8_token_scales + min(token, tile.token_end - 1)));
-    }
   }
 
   __device__ Piece read(const WeightStage& stage, int step) const {
@@ -65,25 +59,12 @@ class Fp8Reader {
     }
   }
 
-  template <int kCount>
-  __device__ void finish(float (&sums)[kCount]) const {
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      const int octet = i / 2;
-      const float scale =
-          __shfl_sync(kWholeWarp, token_scales_[octet / 8][i % 2], octet % 8 * 4 + threadIdx.x % 4);
-      sums[4 * octet + i % 2] *= scale;
-      sums[4 * octet + i % 2 + 2] *= scale;
-    }
-  }
-
  private:
   // For the first step. The second's is two on. Eight lanes then meet in no bank.
   __device__ static int own_piece() { return threadIdx.x % 2 + threadIdx.x % 4 / 2 * 4; }
 
   int scale_offsets_[2];  // of the lane's first two in a stage
   __half2 factors_[2];
-  float token_scales_[4][2];  // a warp holds each of the tile's once
 };
 
 }  // namespace nvfp4::sm90a

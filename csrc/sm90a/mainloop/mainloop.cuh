@@ -4,7 +4,7 @@
 // g + 8, so that its two outputs for a token are neighbours in memory. A step is four wgmmas.
 //
 // A Reader (readers.cuh, fp8_reader.cuh) decides which codes of a step a lane takes. It has kType
-// and kRescale. Between a tile's start(tile) and finish(sums), read(stage, step) loads a Piece, and
+// and kRescale. After a tile's start(tile), read(stage, step) loads a Piece, and
 // dequantize(piece, fragments) turns that into the step's A. A Piece's loaded() depends on all its
 // codes.
 #pragma once
@@ -103,7 +103,6 @@ class Mainloop {
     wgmma_wait<0>();
     pin(sums);
     tokens_.empty_barrier(slot).arrive_if(is_first_lane_);
-    reader.finish(sums);
   }
 
  private:

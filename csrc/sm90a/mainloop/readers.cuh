@@ -81,9 +81,6 @@ class OrderedReader {
     }
   }
 
-  template <int kCount>
-  __device__ void finish(float (&)[kCount]) const {}
-
  private:
   StepScales<kAligned> scales_;
   int offsets_[8];  // of the pieces of the lane's first row, in a stage
@@ -140,9 +137,6 @@ class ShuffledReader {
       }
     }
   }
-
-  template <int kCount>
-  __device__ void finish(float (&)[kCount]) const {}
 
  private:
   StepScales<kAligned> scales_;

@@ -63,7 +63,7 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Queues& 
     walk.take_while([&](const Tile& tile) __attribute__((always_inline)) {
       next_size = tile.problem->tile_tokens;
       if (kTokens == kOwnTile && next_size != kSize) return false;
-      const TileOutput output(tile);
+      const TileOutput<kSize / 2, Schedule::kTerms> output(tile);
       float sums[kSize / 2];
       mainloop.multiply<kSize>(tile, reader, sums);
       const Share share(tile, kSize, !kHasStreamK<Schedule>);
@@ -74,7 +74,7 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Queues& 
       } else if (split_count() > 1) {
         exchange_sums(tile, share, sums, queues.barriers.inbox, queues.received);
       }
-      output.template store<Schedule::kTerms>(share, sums, Reader::kRescale);
+      output.store(share, sums, Reader::kRescale);
       return true;
     });
   };

@@ -58,28 +58,38 @@ __device__ void exchange_sums(const Tile& tile, const Share& share, float (&sums
   }
 }
 
+// Made at a tile's start, so that its terms are there by the end.
+template <int kCount, Terms kTerms>
 class TileOutput {
+  using Sums = Fragment<MmaLayout, kCount, kTerms>;
+
  public:
   __device__ explicit TileOutput(const Tile& tile)
       : tile_(tile),
         row_(tile.row + lane_row()),
-        terms_(RawRowPair::load(tile.problem->params, tile.batch, row_)) {}
+        terms_(RawRowPair::load(tile.problem->params, tile.batch, row_)),
+        scales_(kTerms == Terms::kOfGroups ? RowValues{} : tile.problem->params.token_scales,
+                tile.batch, token(), tile.token_end - token()) {}
 
-  template <Terms kTerms, int kCount>
   __device__ void store(const Share& share, float (&sums)[kCount], float rescale) const {
     const LinearParams& p = tile_.problem->params;
-    const int token = tile_.token + threadIdx.x % 4 * 2;
-    const Corner corner{
-        tile_.batch,    token, row_, int(p.n) - row_, min(8 * share.end, tile_.token_end - token),
-        8 * share.begin};
-    Fragment<MmaLayout, kCount, kTerms>(p, corner, sums)
+    const Corner corner{tile_.batch,
+                        token(),
+                        row_,
+                        int(p.n) - row_,
+                        min(8 * share.end, tile_.token_end - token()),
+                        8 * share.begin};
+    Sums(p, corner, sums, scales_)
         .store(terms_.finish(p, 0, rescale), terms_.finish(p, 1, rescale), tile_.problem->pairs);
   }
 
  private:
+  __device__ int token() const { return tile_.token + threadIdx.x % 4 * 2; }
+
   const Tile& tile_;
   const int row_;
   const RawRowPair terms_;
+  const typename Sums::Scales scales_;
 };
 
 }  // namespace nvfp4::sm90a

@@ -89,7 +89,6 @@ struct Problem {
   int loaded_tokens;  // of a tile. Its other rows are stale, and their sums are dropped.
   Divisor splits;
   Eviction eviction;
-  const float* fp8_token_scales;
   const float* fp8_row_factors;
 
   __host__ __device__ int code_bytes() const {

@@ -11,9 +11,10 @@ namespace {
 Problem fp8_problem(LinearParams p, const Fp8Operands& operands, const WgmmaConfig& config,
                     bool has_experts) {
   p.x = {operands.tokens, FloatType::kFloat8, operands.pitch, 0};
+  require(!p.token_scales.data, "FP8 tokens have scales of their own");
+  p.token_scales = {operands.token_scales, FloatType::kFloat32, 1};
   p.row_scales = {operands.row_scales, FloatType::kFloat32, 1, p.n};
   Problem problem = make_problem(p, config, has_experts, true);
-  problem.fp8_token_scales = operands.token_scales;
   problem.fp8_row_factors = operands.row_factors;
   return problem;
 }

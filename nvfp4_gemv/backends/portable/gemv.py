@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...core.formats import ceil_div
 from ...core.problems import Gemv
-from ..cost import WEIGHT_BYTES, Step
+from ..cost import WEIGHT_BYTES, Step, start_terms
 from ..native import GemvKernel
 from ..target import Target
 from .base import Portable
@@ -73,21 +73,24 @@ class PortableGemv(Portable, GemvKernel[GemvConfig]):
     def steps(self, problem: Gemv, config: GemvConfig, target: Target) -> list[Step]:
         threads, lanes, rows, tiles, staged = config
         ctas = ceil_div(ceil_div(problem.m, threads // lanes * rows), tiles) * problem.batches
-        sm_ctas, turns = ceil_div(ctas, target.sm_count), ceil_div(problem.k, 32 * lanes)
+        chunk = 16 if problem.k % 32 else 32
+        sm_ctas, turns = ceil_div(ctas, target.sm_count), ceil_div(problem.k, chunk * lanes)
         waves = ceil_div(sm_ctas * threads, 1024)
         warp_tiles = sm_ctas * tiles * threads / 32
         streaming = {
             "row_chunk": warp_tiles * turns * rows,
             "vector_chunk": sm_ctas * problem.k / 1024 if staged else warp_tiles * turns,
+            "row_chunk_of_part_of_a_line": warp_tiles * turns * rows * (chunk * lanes < 256),
+            "row_chunk_with_blocked_scales": warp_tiles * turns * rows * problem.blocked,
             "row_end": warp_tiles * rows,
             "turn": waves * tiles * turns,
             "row_of_turn": waves * tiles * turns * rows,
         }
         serial = {
-            "launch": 1.0,
+            **start_terms(ctas, target),
             "wave": waves,
             "turn_of_last_wave": tiles * turns,
             "sum_across_warps": waves * tiles * (lanes > 32),
         }
         size = WEIGHT_BYTES * problem.batches * problem.m * problem.k
-        return [Step(f"portable.gemv{'.staged' * staged}", size, streaming, serial)]
+        return [Step(f"portable.gemv{'.staged' * staged}.{chunk}", size, streaming, serial)]

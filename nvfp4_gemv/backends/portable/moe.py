@@ -86,7 +86,7 @@ class PortableMoe(Portable):
             "second_chunk": second_ctas * _chunks(joined_k),
             "cta": first_ctas + second_ctas,
         }
-        again = WEIGHT_BYTES * values * (first.tokens - busy) / target.memory_rate
+        again = WEIGHT_BYTES * values * max(0, first.tokens - busy) / target.memory_rate
         serial = {"launch": 1.0, "microsecond_of_reading_again": again}
         model = f"portable.moe.{config.widest_ctas}"
         return [Step(model, WEIGHT_BYTES * values * busy, streaming, serial)]

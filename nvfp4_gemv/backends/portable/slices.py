@@ -50,9 +50,10 @@ def step(model: str, problem: Linear, config: SlicesConfig, target: Target) -> S
     serial = {
         "slice": row_slices,
         "product": row_slices * ceil_div(tokens, config.slice_tokens),
+        "thousand_k_of_product": row_slices * k / 1000,
         "billion_products": 1e-9 * tokens * n * k / target.sm_count,
     }
-    return Step(model, 2.5 * n * k + 10 * tokens * n, {}, serial)
+    return Step(model, 2.5 * n * k + 10 * tokens * n + 2 * tokens * k, {}, serial)
 
 
 def takes(layer: Layer) -> bool:

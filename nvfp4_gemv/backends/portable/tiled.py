@@ -10,7 +10,7 @@ from ...core.formats import ceil_div
 from ...core.operands import Layer, Product
 from ...core.problems import Experts, GroupedGemm, Linear
 from .. import expert_load
-from ..cost import Step, layer_bytes, microseconds
+from ..cost import Step, layer_bytes, microseconds, start_terms
 from ..dequantizing import dequantize_groups, dequantizing_step
 from ..native import ExpertsKernel, launch_groups, launch_layer
 from ..target import Target, target_of
@@ -103,12 +103,13 @@ def _step(
         "stage_of_mean_sm": count * depth / target.sm_count,
         "stage_full_of_tokens": stages * filled,
         "stage_in_step_with_others": stages * is_even,
+        "stage_full_of_rows": stages * min(1, layer.n / tile.rows),
         "stage_with_odd_scales": stages * (layer.k % 64 > 0),
         "stage_with_odd_codes": stages * (layer.k % 32 > 0),
         "stage_with_blocked_scales": stages * layer.blocked,
     }
     serial = {
-        "launch": 1,
+        **start_terms(config.ctas if config.stream_k else count, target),
         "first_stage": min(1, layer.k / tile.stage_k) * min(1, count / target.sm_count),
         "tile_end": tiles,
         "tile_end_full_of_tokens": tiles * filled,

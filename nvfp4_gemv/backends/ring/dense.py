@@ -99,9 +99,10 @@ class RingLinear(Ring, LinearKernel[TokenRingConfig]):
     def configs(self, problem: Linear, target: Target) -> list[TokenRingConfig]:
         adders = 4 * ceil_div(problem.tokens, 8)  # the warps that add up the tokens' sums
         configs = [_with_queues(x, problem, target) for x in _rings(problem, target, 4, adders)]
-        if problem.tokens > 1:
-            configs.append(configs[0]._replace(share_tokens=True))
-        elif is_roomy(target):
+        # Pairs are clusters, so they need a GPU on which it is known how many fit.
+        if problem.tokens > 1 and target.cluster_capacity:
+            configs[0] = configs[0]._replace(share_tokens=True)
+        if problem.tokens == 1 and is_roomy(target):
             halved = halved_ring(problem.k, target, stages=3)
             configs.append(
                 TokenRingConfig(*halved._replace(warps=min(max(halved.warps, adders), 8)))
@@ -113,5 +114,4 @@ class RingLinear(Ring, LinearKernel[TokenRingConfig]):
         step = _step(f"ring.{tile}", problem, RingConfig(*config[:4]), target)
         unshared = step.streaming["token_of_full_slab"] * (not config.share_tokens)
         step.streaming["unshared_token_of_full_slab"] = unshared
-        step.serial["shared_tokens"] = config.share_tokens
         return [step]

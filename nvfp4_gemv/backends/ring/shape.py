@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...core.formats import ceil_div
 from ...core.problems import Linear
-from ..cost import Step
+from ..cost import Step, start_terms
 from ..kernel import Kernel
 from ..target import Target
 
@@ -88,7 +88,7 @@ def ring_step(
         "stage_of_halved_ring": stages * is_halved,
     }
     serial = {
-        "launch": 1,
+        **start_terms(ctas, target),
         "first_slab": width,
         "token_of_first_slab": width * layer.tokens,
         "first_stages": min(stages, ring.stages) * width * min(1, ctas / target.sm_count),
@@ -97,5 +97,6 @@ def ring_step(
         "halved_ring": is_halved,
         "split_k": ring.splits > 1,
         "sender": ring.splits - 1,
+        "large_cluster": ring.splits > 2,
     }
     return Step(model, size, streaming, serial)

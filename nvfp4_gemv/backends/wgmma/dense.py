@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...core.formats import ceil_div
 from ...core.operands import Layer, Product
 from ...core.problems import Fp8Linear, Gemm, Linear
-from ..cost import WEIGHT_BYTES, Step, layer_bytes
+from ..cost import CACHED_BYTES, WEIGHT_BYTES, Step, layer_bytes, start_terms
 from ..dequantizing import DequantizingGemm, dequantize_groups
 from ..native import LinearKernel, launch_layer
 from ..target import Target
@@ -74,19 +74,22 @@ def _step(family: str, problem: Linear, config: WgmmaConfig, target: Target) -> 
     else:
         tiles, senders = ceil_div(count, target.clusters_of(splits)), splits - 1
         stages = int(tiles) * ceil_div(depth, splits)
+    ctas = count * (depth if stream_k else splits)
     filled = problem.tokens / (tile * ceil_div(problem.tokens, tile))
     streaming = stage_terms(problem, stages, share * depth, filled)
     streaming["stage_in_natural_order"] = 0 if order else stages
     streaming["stage_alone_on_its_sm"] = stages * (ctas_per_sm == 1)
     tokens = problem.batches * problem.tokens
+    streaming["stage_with_uncached_tokens"] = stages * (2 * tokens * problem.k > CACHED_BYTES)
     serial = {
-        "launch": 1,
-        "first_stages": min(stages, 3) * min(1, share * (depth if stream_k else splits)),
+        **start_terms(ctas, target),
+        "first_stages": min(stages, 3) * min(1, ctas / target.sm_count),
         "tile_end": tiles,
         "tile_end_full_of_tokens": tiles * filled / splits,
         "split_k": splits > 1,
+        "clusters_just_fit": splits > 2 and 2 * count > target.clusters_of(splits),
         "sender": senders,
-        "sender_of_mean_sm": senders * min(1, share * (depth if stream_k else splits)),
+        "sender_of_mean_sm": senders * min(1, ctas / target.sm_count),
         "shuffled_copy": order == SHUFFLED_BY_COPY,
         "megabyte_of_tokens": 2e-6 * tokens * problem.k,
         "megabyte_copied": 2e-6 * tokens * problem.k * (order == SHUFFLED_BY_COPY),

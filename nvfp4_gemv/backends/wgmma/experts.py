@@ -8,7 +8,7 @@ from ...core.formats import ceil_div
 from ...core.operands import Layer
 from ...core.problems import Experts, Fp8Experts
 from .. import expert_load
-from ..cost import Step
+from ..cost import Step, start_terms
 from ..native import ExpertsKernel, RoutedKernel, launch_layer
 from ..target import Target
 from .dense import fp8_operands_step
@@ -36,15 +36,15 @@ def _step(model: str, problem: Experts, tile: int, target: Target) -> Step:
     streaming = stage_terms(problem, tiles * depth, count * depth / target.sm_count, filled)
     streaming["stage_of_first_tile"] = depth
     streaming["tile"] = tiles
-    serial = {"launch": 1, "tile_end": tiles, "tile_end_full_of_tokens": tiles * filled}
+    serial = start_terms(count, target)
+    serial |= {"tile_end": tiles, "tile_end_full_of_tokens": tiles * filled}
     return Step(model, expert_load.expert_bytes(problem), streaming, serial)
 
 
-def _wide_step(model: str, problem: Experts, config: WgmmaConfig, target: Target) -> Step:
+def _wide_step(model: str, problem: Experts, target: Target) -> Step:
     """The device picks the tile. It is likely to hold an expert, unless that leaves SMs idle."""
     largest = tile_for(math.ceil(expert_load.usual_tokens(problem)), WIDE_TILES[-1])
     tile = next(x for x in WIDE_TILES if x == largest or _tile_count(problem, x) <= target.sm_count)
-    tile = config.tile_tokens or tile
     step = _step(model, problem, tile, target)
     step.streaming["token_of_stage"] = step.streaming["stage"] * tile
     step.serial["token_of_tile_end"] = step.serial["tile_end"] * tile
@@ -53,10 +53,10 @@ def _wide_step(model: str, problem: Experts, config: WgmmaConfig, target: Target
 
 class WideExperts(Wide, ExpertsKernel[WgmmaConfig]):
     def configs(self, problem: Experts, target: Target) -> list[WgmmaConfig]:
-        return [WgmmaConfig(tile) for tile in (0, 32, 64, 128, 256)]
+        return [WgmmaConfig(0)]
 
     def steps(self, problem: Experts, config: WgmmaConfig, target: Target) -> list[Step]:
-        return [_wide_step("wgmma.experts", problem, config, target)]
+        return [_wide_step("wgmma.experts", problem, target)]
 
 
 class Fp8WideExperts(WideExperts):
@@ -65,7 +65,7 @@ class Fp8WideExperts(WideExperts):
     def steps(self, problem: Experts, config: WgmmaConfig, target: Target) -> list[Step]:
         values = problem.experts * problem.n * problem.k
         rounding = fp8_operands_step(problem.tokens, problem.k, values)
-        return [rounding, _wide_step("wgmma.fp8.experts", problem, config, target)]
+        return [rounding, _wide_step("wgmma.fp8.experts", problem, target)]
 
     def launch(self, operands: Layer, config: WgmmaConfig) -> None:
         launch_layer("wgmma_fp8", operands, config)

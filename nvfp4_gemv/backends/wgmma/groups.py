@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...core.formats import ceil_div
 from ...core.operands import Product
 from ...core.problems import GroupedGemm
-from ..cost import Step, layer_bytes
+from ..cost import CACHED_BYTES, Step, layer_bytes
 from ..dequantizing import dequantize_groups, dequantizing_step
 from ..native import launch_groups
 from ..target import Target
@@ -52,10 +52,12 @@ class WideGroups(Wide):
             tiles, stages, dealt = tiles + own, stages + own * depth, dealt + count
             token_stages += own * depth * tile
             mean_token_stages += count * depth * tile / sms
+        token_bytes = sum(2 * x.batches * x.tokens * x.k for x in layers)
         senders = config.stream_k * min(sms / dealt, max(depth for _, depth, _ in sizes))
         streaming = {
             "stage": stages,
             "stage_in_natural_order": stages * (config.token_order == NATURAL),
+            "stage_with_uncached_tokens": stages * (token_bytes > CACHED_BYTES),
             "token_of_stage": token_stages,
             "token_of_stage_of_mean_sm": mean_token_stages,
         }
