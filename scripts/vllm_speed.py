@@ -19,6 +19,7 @@ from vllm_timed_engine import BATCHES, PREFILL, serve
 
 from nvfp4_gemv.bench.decode import LLAMA_8B
 from nvfp4_gemv.checkpoint.writing import quantization_config
+from nvfp4_gemv.cli.outputs import require_writable
 
 _QWEN3_30B: dict[str, Any] = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -56,7 +57,6 @@ class Contender:
 
     def __init__(self, shape: str, mode: str, root: Path) -> None:
         self.shape, self.mode, self.folder = shape, mode, root / f"{shape}-{mode}"
-        self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / "config.json").write_text(json.dumps(_EVERY_SHAPE | SHAPES[shape]))
         names = ("NVFP4_GEMV_VLLM", "NVFP4_GEMV_ACTIVATIONS")
         variables = dict(zip(names, MODES[mode], strict=True))
@@ -141,10 +141,19 @@ def main() -> int:
     parser.add_argument("--start-seconds", type=float, default=1800, help="for engines to start")
     parser.add_argument("--profile", action="store_true", help="also record each kernel's time")
     parser.add_argument("--out", type=Path, help="the folder for logs and results")
+    parser.add_argument("--force", action="store_true", help="replace those of an earlier run")
     options = parser.parse_args()
     options.out = options.out or Path(tempfile.mkdtemp(prefix="vllm-speed-"))
     print(f"Logs and results are in {options.out}", flush=True)
     modes = [mode for mode in MODES if mode != "fp8" or not options.no_fp8]
+    runs = [options.out / f"{shape}-{mode}" for shape in options.shapes for mode in modes]
+    outputs = [options.out / name for name in ("results.json", "table.md")]
+    try:
+        for file in (*outputs, *(run / x for run in runs for x in ("config.json", "log.txt"))):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            require_writable(file, options.force)
+    except OSError as error:
+        parser.error(str(error))
     contenders = [Contender(shape, mode, options.out) for shape in options.shapes for mode in modes]
     try:
         measure(contenders, options)

@@ -77,6 +77,19 @@ def edit_json(file, edit):
     file.write_text(json.dumps(content))
 
 
+def label_of(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+def in_modelopts_form(tensors):
+    """Those of NVFP4 layers in compressed-tensors' form are converted."""
+    converted = {}
+    for name, tensor in tensors.items():
+        own = name.replace("weight_global_scale", "weight_scale_2").replace("_global_", "_")
+        converted[own.removesuffix("_packed")] = tensor if own == name else 1 / tensor[0]
+    return converted
+
+
 def split_in_two(folder):
     """Alternate tensors, so that every layer straddles the shards."""
     tensors = load_file(folder / "model.safetensors")

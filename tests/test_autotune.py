@@ -179,6 +179,18 @@ def test_saving_loses_nothing(toy, tmp_path):
     assert len(list(tmp_path.iterdir())) == 3
 
 
+def test_saving_keeps_an_older_backup_and_the_mode(toy, tmp_path):
+    path, backup = tmp_path / "tuning.json", tmp_path / "tuning.json.bak"
+    backup.write_text("first")
+    path.write_text("second")
+    path.chmod(0o640)
+    with pytest.warns(UserWarning, match="Ignoring"):
+        tune(cache=path)
+    tune(cache=path)
+    assert [x.read_text() for x in sorted(tmp_path.glob("*.json.*"))] == ["first", "second"]
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
 def test_a_path_that_cannot_work_is_named(toy, monkeypatch, tmp_path):
     for path in (tmp_path, tmp_path / "no folder" / "tuning.json"):
         with pytest.raises(ValueError, match=f"cache is {path}; expected a file"):

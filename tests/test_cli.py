@@ -59,6 +59,24 @@ def test_bad_arguments(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("option", ["--json", "--chart"])
+def test_bench_checks_its_files_first(tmp_path, capsys, monkeypatch, option):
+    monkeypatch.setattr("nvfp4_gemv.cli.bench.require_real_timings", lambda name: sys.exit("work"))
+    file = tmp_path / "results"
+    file.write_text("mine")
+    for arguments, message in [
+        ([file], f"would destroy {file}"),
+        ([tmp_path / "absent/results"], "No such file"),
+        ([tmp_path, "--force"], "Is a directory"),
+    ]:
+        assert main(["bench", option, *map(str, arguments)]) == 2
+        assert message in capsys.readouterr().err
+    for arguments in ([file, "--force"], [tmp_path / "new"]):
+        with pytest.raises(SystemExit, match="work"):
+            main(["bench", option, *map(str, arguments)])
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
 @pytest.mark.gpu
 @pytest.mark.timed
 def test_bench_json(capsys):

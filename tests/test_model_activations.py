@@ -1,7 +1,6 @@
 """Whole models with quantised activations, and their input scales."""
 
 import dataclasses
-import json
 
 import pytest
 import torch
@@ -14,6 +13,8 @@ from model_support import (
     copy_of,
     distance,
     edit_tensors,
+    in_modelopts_form,
+    label_of,
     logits_of,
     saved_and_opened,
     tiny_model,
@@ -27,16 +28,11 @@ from nvfp4_gemv.integrations.transformers import experts as experts_module
 from nvfp4_gemv.integrations.transformers.decode import Decoder
 from nvfp4_gemv.integrations.transformers.lean_step import lean_step
 
-pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
 DENSE, MIXTURE = "llama-ct-nvfp4", "qwen3moe-modelopt"
 
 
 def load(checkpoint, activations="nvfp4", device="cpu"):
     return nv.load_model(FIXTURES / checkpoint, device=device, activations=activations)
-
-
-def label_of(folder):
-    return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
 @pytest.mark.parametrize("checkpoint", [DENSE, MIXTURE, "qwen3moe-ct-nvfp4a16"])
@@ -118,9 +114,9 @@ def test_fused_parts_take_the_largest_scale_and_experts_their_own(tmp_path):
     assert experts.down_proj.input_scale.tolist() == [down, down, down, 2, 2, down]
 
     nv.save_model(model, tmp_path / "out")
-    groups = label_of(tmp_path / "out")["config_groups"].values()
-    without = [group["targets"] for group in groups if group["input_activations"] is None]
-    assert (len(groups), without) == (2, [[f"{layer}.self_attn.o_proj"]])
+    layers = label_of(tmp_path / "out")["quantized_layers"]
+    without = {name: x["quant_algo"] for name, x in layers.items() if x["quant_algo"] != "NVFP4"}
+    assert without == {f"{layer}.self_attn.o_proj": "W4A16_NVFP4"}
     again = nv.load_model(tmp_path / "out", device="cpu")
     assert again.model.layers[0].mlp.experts.down_proj.input_scale[3] == 2
 
@@ -129,16 +125,15 @@ def test_fused_parts_take_the_largest_scale_and_experts_their_own(tmp_path):
 @pytest.mark.parametrize("checkpoint", CALIBRATED)
 def test_input_scales_are_saved_again(tmp_path, checkpoint, activations):
     nv.save_model(load(checkpoint, activations), tmp_path)
-    ours, theirs = (load_file(x / "model.safetensors") for x in (tmp_path, FIXTURES / checkpoint))
-    expected = {name: x for name, x in theirs.items() if name.endswith("input_global_scale")}
-    for name in (name for name in theirs if name.endswith("input_scale")):
-        expected[name.replace("input_scale", "input_global_scale")] = 1 / theirs[name][None]
-    saved = {name: x for name, x in ours.items() if name.endswith("input_global_scale")}
-    assert expected
-    torch.testing.assert_close(saved, expected, rtol=2e-7, atol=0)
-    for name in (name.replace("input_global", "weight") for name in saved):
-        assert torch.equal(ours[name].float(), theirs[name].float())
-    (group,) = label_of(tmp_path)["config_groups"].values()
+    files = (load_file(x / "model.safetensors") for x in (tmp_path, FIXTURES / checkpoint))
+    ours, theirs = ({k: x.float() for k, x in in_modelopts_form(own).items()} for own in files)
+    assert any(name.endswith(".input_scale") for name in theirs)
+    torch.testing.assert_close(ours, theirs, rtol=2e-7, atol=0)
+    label = label_of(tmp_path)
+    if checkpoint == MIXTURE:
+        assert label["quant_algo"] == "NVFP4"
+        return
+    (group,) = (x for x in label["config_groups"].values() if x["weights"]["num_bits"] == 4)
     inputs = label_of(FIXTURES / DENSE)["config_groups"]["group_0"]["input_activations"]
     assert group["input_activations"] | {"observer": "static_minmax"} == inputs
 

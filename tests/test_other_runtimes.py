@@ -1,8 +1,7 @@
-"""What vLLM needs of a checkpoint that we write."""
+"""What vLLM and transformers need of a checkpoint that we write."""
 
 import json
 import re
-import shutil
 
 import pytest
 import torch
@@ -11,16 +10,19 @@ from model_support import (
     FAMILIES,
     GEMMA4,
     command,
-    edit_json,
+    copy_of,
     edit_tensors,
+    in_modelopts_form,
+    label_of,
+    logits_of,
     saved_model,
     tiny_model,
 )
 from safetensors.torch import load_file, save_file
 
 import nvfp4_gemv as nv
+from nvfp4_gemv.checkpoint import modelopt, writing
 
-pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
 QKV, GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 # The `packed_modules_mapping` of each family in vLLM.
 FUSED = {
@@ -29,10 +31,6 @@ FUSED = {
     "qwen3_5_text": [QKV, GATE_UP, ("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")],
     "lfm2": [QKV, ("w1", "w3")],
 }
-
-
-def label_of(folder):
-    return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
 def is_among(name, patterns):
@@ -50,9 +48,9 @@ def test_each_fused_layer_has_one_global_scale(tmp_path, kind, options):
 
     edit_tensors(source, add_outliers, {"format": "pt"})
     assert command("quantize", source, tmp_path / "out", *options) == 0
-    tensors = load_file(tmp_path / "out/model.safetensors")
+    tensors = in_modelopts_form(load_file(tmp_path / "out/model.safetensors"))
     for group in FUSED[kind]:
-        names = [x for x in tensors if x.endswith(f".{group[0]}.weight_global_scale")]
+        names = [x for x in tensors if x.endswith(f".{group[0]}.weight_scale_2")]
         assert names
         for name in names:
             assert len({float(tensors[name.replace(group[0], part)]) for part in group}) == 1
@@ -76,7 +74,7 @@ def test_a_packed_head_is_a_target(tmp_path, tied):
     targets = label_of(out)["config_groups"]["group_0"]["targets"]
     assert "lm_head" in targets and is_among("language_model.lm_head", targets)
     assert "lm_head" not in label_of(out)["ignore"]
-    assert command("quantize", source, out) == 0
+    assert command("quantize", source, out, "--force") == 0
     assert label_of(out)["config_groups"]["group_0"]["targets"] == ["Linear"]
     assert "lm_head" in label_of(out)["ignore"]
 
@@ -88,15 +86,57 @@ def test_half_of_a_fused_layer_gets_a_warning(tmp_path, kind, group):
     with pytest.warns(UserWarning, match=message) as caught:
         assert command("quantize", source, tmp_path / "out", "--skip", group[-1]) == 0
     assert sum("vLLM" in str(x.message) for x in caught) == 1
-    assert command("quantize", source, tmp_path / "out", "--skip", *group) == 0
+    assert command("quantize", source, tmp_path / "whole", "--skip", *group) == 0
 
 
-def test_parts_that_were_quantised_apart_get_a_warning(tmp_path):
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_parts_that_were_quantised_apart_are_refused(tmp_path, reloaded):
     model = tiny_model()
     model.model.layers[1].mlp.up_proj.weight.data *= 3
-    nv.quantize_model(nv.quantize_model(model, skip=["lm_head", "layers.1.mlp.up_proj"]))
-    with pytest.warns(UserWarning, match=r"up_proj, as in model\.layers\.1\.mlp, .* which differ"):
-        nv.save_model(model, tmp_path)
+    nv.quantize_model(model, skip=["lm_head", "layers.1.mlp.up_proj"])
+    if reloaded:
+        with pytest.warns(UserWarning, match="only up_proj unquantised"):
+            nv.save_model(model, tmp_path / "half")
+        model = nv.load_model(tmp_path / "half")
+    with pytest.raises(ValueError, match=r"up_proj, as in model\.layers\.1\.mlp, .* which differ"):
+        nv.save_model(nv.quantize_model(model), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_parts_that_came_with_scales_of_their_own_keep_them(tmp_path):
+    folder, name = copy_of("llama-modelopt", tmp_path), "model.layers.1.mlp.up_proj.weight"
+    edit_tensors(folder, lambda tensors: tensors[f"{name}_scale_2"].mul_(2))
+    nv.save_model(nv.load_model(folder), tmp_path / "out")
+    before, after = (nv.load_weights(x)[name].dequantize() for x in (folder, tmp_path / "out"))
+    torch.testing.assert_close(after, before, rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize("only_experts", [False, True])
+@pytest.mark.parametrize(("kind", "settings"), [("mixtral", {}), ("gemma4_text", GEMMA4)])
+def test_transformers_refuses_a_mixture(tmp_path, kind, settings, only_experts):
+    model = tiny_model(kind, **settings)
+    linears = [name for name, x in model.named_modules() if isinstance(x, torch.nn.Linear)]
+    nv.save_model(nv.quantize_model(model, skip=linears if only_experts else ()), tmp_path)
+    with pytest.raises((RuntimeError, ValueError), match=r"mismatched_sizes|no `quant_method`"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(logits_of(nv.load_model(tmp_path, device="cpu")), logits_of(model))
+
+
+def test_transformers_refuses_a_mixture_whose_experts_stay_in_16_bits(tmp_path):
+    model = tiny_model("llama4_text", num_local_experts=2, intermediate_size_mlp=64, head_dim=16)
+    with pytest.warns(UserWarning, match="Experts stays unquantised"):
+        nv.save_model(nv.quantize_model(model), tmp_path)
+    assert "model.layers.0.feed_forward.experts" in label_of(tmp_path)["ignore"]
+    with pytest.raises(RuntimeError, match="mismatched_sizes"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_no_excluded_name_is_part_of_a_packed_one():
+    """vLLM would take the packed layer for one in 16 bits."""
+    layers = {writing.Scheme(): ["mlp.gate_proj", "mlp.experts.0.up_proj"]}
+    label, _ = modelopt.labels(["mlp.gate", "lm_head"], layers, {}, must_refuse=False)
+    assert (label["quant_algo"], label["ignore"]) == ("MIXED_PRECISION", ["lm_head"])
+    assert label["quantized_layers"].keys() == {"mlp.gate_proj", "mlp.experts"}
 
 
 def test_an_indexer_stays_in_16_bits(tmp_path):
@@ -111,58 +151,12 @@ def test_an_indexer_stays_in_16_bits(tmp_path):
         assert name.removesuffix(".weight") in label_of(tmp_path / "out")["ignore"]
 
 
-def with_draft_layer(folder, kind, prefix):
-    saved_model(folder, kind, **FAMILIES[kind])
-    extra = {
-        f"{prefix}.fc.weight": torch.randn(64, 128).bfloat16(),
-        f"{prefix}.norm.weight": torch.randn(64),
-        f"{prefix}.mlp.experts.down_proj": torch.randn(2, 64, 32).bfloat16(),
-    }
-    edit_tensors(folder, lambda tensors: tensors.update(extra), {"format": "pt"})
-    edit_json(folder / "config.json", lambda config: config.update(num_nextn_predict_layers=1))
-    return extra
-
-
-def by_command(source, out):
-    assert command("quantize", source, out) == 0
-
-
-def by_load_model(source, out):
-    nv.save_model(nv.quantize_model(nv.load_model(source)), out)
-
-
-def by_from_pretrained(source, out):
-    nv.save_model(nv.quantize_model(transformers.AutoModelForCausalLM.from_pretrained(source)), out)
-
-
-@pytest.mark.parametrize("convert", [by_command, by_load_model, by_from_pretrained])
-@pytest.mark.parametrize(
-    ("kind", "prefix"), [("qwen3_5_text", "mtp"), ("deepseek_v3", "model.layers.2")]
-)
-def test_a_draft_layer_is_copied_through(tmp_path, convert, kind, prefix):
-    extra, out = with_draft_layer(tmp_path / "source", kind, prefix), tmp_path / "out"
-    convert(tmp_path / "source", out)
-    nv.save_model(nv.load_model(out), out)
-    saved = nv.load_weights(out)
-    torch.testing.assert_close({name: saved[name] for name in extra}, extra, rtol=0, atol=0)
-    for module in ("fc", "mlp.experts.0.down_proj"):
-        assert is_among(f"{prefix}.{module}", label_of(out)["ignore"])
-
-
-def test_a_draft_layer_that_is_gone_gets_a_warning(tmp_path):
-    with_draft_layer(tmp_path / "source", "qwen3_5_text", "mtp")
-    model = nv.quantize_model(nv.load_model(tmp_path / "source"))
-    shutil.rmtree(tmp_path / "source")
-    with pytest.warns(UserWarning, match=r"cannot copy mtp\..* and 2 more from .*source"):
-        nv.save_model(model, tmp_path / "out")
-
-
 def test_one_file_of_an_index_stands_for_them_all(tmp_path):
     source = saved_model(tmp_path / "source")
     save_file({"mtp.fc.weight": torch.ones(4, 16)}, source / "mtp.safetensors")
     files = {x: file.name for file in source.glob("*.safetensors") for x in load_file(file)}
     (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    by_command(source / "model.safetensors", tmp_path / "out")
+    assert command("quantize", source / "model.safetensors", tmp_path / "out") == 0
     assert "mtp.fc.weight" in nv.load_weights(tmp_path / "out")
     assert (tmp_path / "out/tokenizer.json").exists()
 
@@ -173,6 +167,8 @@ def test_unused_keys_are_packed_like_their_queries(tmp_path):
     query, key = (f"model.layers.1.self_attn.{part}.weight" for part in QKV[:2])
     assert key not in nv.load_weights(source)
     edit_tensors(source, lambda tensors: tensors.update({key: tensors[query][:32].clone()}))
-    by_command(source, tmp_path / "out")
-    saved = nv.load_weights(tmp_path / "out")
+    model = nv.quantize_model(nv.load_model(source))
+    for _ in range(2):
+        nv.save_model(model, source, force=True)
+    saved = nv.load_weights(source)
     assert saved[key].global_scale == saved[query].global_scale

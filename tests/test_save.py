@@ -14,7 +14,9 @@ from model_support import (
     contents,
     copy_of,
     distance,
+    in_modelopts_form,
     logits_of,
+    saved_and_opened,
     saved_model,
     tiny_model,
 )
@@ -23,9 +25,7 @@ from safetensors.torch import load_file
 import nvfp4_gemv as nv
 from nvfp4_gemv.checkpoint import writing
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:transformers' own loader", "ignore:vLLM fuses.*only v_proj"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:vLLM fuses.*only v_proj")
 FEW_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 DENSE = [
     ("llama", {"attention_bias": True, "mlp_bias": True}, ("lm_head",)),
@@ -88,6 +88,7 @@ def test_a_loaded_checkpoint_is_saved_whole(tmp_path, checkpoint, monkeypatch):
     if "a16" in checkpoint:
         ours = {name: x for shard in shards for name, x in load_file(shard).items()}
         theirs = load_file(FIXTURES / checkpoint / "model.safetensors")
+        theirs = in_modelopts_form(theirs) if "moe" in checkpoint else theirs
         assert ours.keys() == theirs.keys()
         for name, tensor in theirs.items():
             torch.testing.assert_close(ours[name].float(), tensor.float(), rtol=2e-7, atol=0)
@@ -113,17 +114,14 @@ def test_shards_split_one_storage_and_hold_linear_scales(tmp_path, monkeypatch):
 
 
 def test_names_and_scales_are_what_other_runtimes_expect(tmp_path):
-    with pytest.warns(UserWarning, match="drops the global scales of experts"):
-        nv.save_model(nv.quantize_model(tiny_model("mixtral")), tmp_path)
+    nv.save_model(nv.quantize_model(tiny_model("mixtral")), tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     assert tensors["model.layers.0.block_sparse_moe.gate.weight"].dtype == torch.bfloat16
     for module, parts in (
         ("self_attn", ("q_proj", "v_proj")),
         ("block_sparse_moe.experts.7", ("w1", "w3")),
     ):
-        assert torch.equal(
-            *(tensors[f"model.layers.0.{module}.{x}.weight_global_scale"] for x in parts)
-        )
+        assert torch.equal(*(tensors[f"model.layers.0.{module}.{x}.weight_scale_2"] for x in parts))
 
 
 def test_a_failure_at_any_step_leaves_the_old_checkpoint(tmp_path, monkeypatch):
@@ -146,9 +144,10 @@ def test_a_failure_at_any_step_leaves_the_old_checkpoint(tmp_path, monkeypatch):
     for step in itertools.count(1):  # noqa: B007
         calls.clear()
         try:
-            nv.save_model(model, folder)
+            nv.save_model(model, folder, force=True)
             break
-        except OSError:
+        except OSError as error:
+            assert "No space left" in str(error)
             assert contents(folder) == before
     assert step > 10
     assert torch.equal(logits_of(nv.load_model(folder, device="cpu")), logits_of(model))
@@ -205,6 +204,28 @@ def test_a_configuration_with_an_infinity_survives(tmp_path):
     model = nv.quantize_model(tiny_model(limit=[0.0, float("inf")]))
     nv.save_model(model, tmp_path)
     assert nv.load_model(tmp_path).config.limit == [0.0, float("inf")]
+
+
+class Diffuser(torch.nn.Sequential):
+    """Another library's model."""
+
+    def save_pretrained(self, folder):
+        torch.save(self.state_dict(), folder / "weights.bin")
+
+
+def test_save_pretrained_of_any_model_that_has_packed_layers_refuses(tmp_path):
+    whole, part = tiny_model(), tiny_model()
+    outer = Diffuser(*(Diffuser(torch.nn.Linear(16, 16)) for _ in range(3)))
+    nv.quantize_model(whole)
+    nv.quantize_model(part.model.layers[0])
+    nv.quantize_model(outer[0])
+    nv.quantize_model(torch.nn.Sequential(outer[1]))
+    for model in (whole.model, part, part.model, outer, outer[0], saved_and_opened(outer[1])):
+        with pytest.raises(ValueError, match="save_pretrained cannot write NVFP4 layers"):
+            model.save_pretrained(tmp_path)
+    assert not contents(tmp_path)
+    outer[2].save_pretrained(tmp_path)
+    assert contents(tmp_path).keys() == {"weights.bin"}
 
 
 def test_bad_models(tmp_path):

@@ -8,8 +8,6 @@ from model_support import distance, logits_of, tiny_model
 
 import nvfp4_gemv as nv
 
-pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
-
 
 def with_decoded_weights(dense, packed):
     for name, layer in packed.named_modules():

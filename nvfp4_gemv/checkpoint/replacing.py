@@ -3,15 +3,35 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-import safetensors
-
-from .files import CONFIG, INDEX, MODELOPT_CONFIG, SHARD, SINGLE_FILE, read_weight_map
+from .files import (
+    CHAT_TEMPLATES,
+    CONFIG,
+    GENERATION_CONFIG,
+    MODELOPT_CONFIG,
+    PROCESSOR_FILES,
+    TOKENIZER_CONFIGS,
+    VOCABULARIES,
+    read_weight_map,
+)
 
 FORCE_HINT = "choose another folder, or pass --force (in Python, force=True)"
+WORK_PREFIX = ".saving-"
+TOKENIZER_FILES = [*VOCABULARIES, *TOKENIZER_CONFIGS, *CHAT_TEMPLATES]
+_WEIGHTS = re.compile(
+    r"(model|(diffusion_)?pytorch_model|tf_model|flax_model|consolidated)(\.(fp16|bf16|fp32|\d+))?"
+    r"(-\d+-of-\d+)?\.(safetensors|bin|h5|msgpack|pth)(\.index(\.\w+)?\.json)?"
+)
+_SETTINGS = [CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG]
+_SETTINGS += [f"{x}_config.json" for x in ("quant", "quantize", "quantization")]
+# transformers applies an adapter that it finds beside a model.
+_ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
+# These serve a model whatever the format of its weights.
+_COMPANIONS = [*TOKENIZER_FILES, *PROCESSOR_FILES, *_ADAPTER, "recipe.yaml"]
 
 
 def real_folder(path: str | os.PathLike[str]) -> Path:
@@ -19,50 +39,55 @@ def real_folder(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.realpath(Path(path).expanduser()))
 
 
-def weight_sets(folder: Path) -> list[list[str]]:
-    """The files of weights, by the checkpoint that they make up. A folder may hold several."""
+def _present(folder: Path, names: Collection[str]) -> list[str]:
+    return [name for name in names if os.path.lexists(folder / name)]
+
+
+def weight_files(folder: Path) -> list[str]:
+    """With their indexes. A folder may hold the weights in several forms."""
     indexed: Collection[str] = ()
-    with suppress(ValueError):  # a damaged index names no file
-        indexed = set(read_weight_map(folder).values())
-    sets: dict[str, list[str]] = {}
-    for name in sorted(os.listdir(folder)):
-        if name in indexed and name.endswith(".safetensors"):
-            sets.setdefault(INDEX, []).append(name)
-        elif shard := SHARD.fullmatch(name):
-            sets.setdefault(shard[1], []).append(name)
-        elif name == SINGLE_FILE:
-            sets[name] = [name]
-    return list(sets.values())
+    with suppress(ValueError, OSError):  # a damaged index names no file
+        indexed = {x for x in read_weight_map(folder).values() if x.endswith(".safetensors")}
+    return [x for x in sorted(os.listdir(folder)) if x in indexed or _WEIGHTS.fullmatch(x)]
 
 
-def _holds_nvfp4(file: Path) -> bool:
-    try:
-        with safetensors.safe_open(file, "pt") as reader:
-            names = reader.offset_keys()
-    except (safetensors.SafetensorError, OSError):
-        return False
-    return any(name.endswith((".weight_global_scale", ".weight_scale_2")) for name in names)
+def marks_of(folder: Path) -> list[str]:
+    """Either tells this model's folder from another's, even once it is renamed."""
+    marks = []
+    for names in (weight_files(folder), _COMPANIONS):
+        stats = [(name, (folder / name).stat()) for name in names if (folder / name).is_file()]
+        marks.append(" ".join(f"{name} {x.st_size} {x.st_mtime_ns}" for name, x in stats))
+    return list(filter(None, marks))
 
 
-def foreign_files(folder: Path, also: Collection[str] = ()) -> list[str]:
-    """The weights, settings and files of `also` in `folder` that no NVFP4 checkpoint owns."""
-    sets = weight_sets(folder)
-    foreign = [names for names in sets if not any(_holds_nvfp4(folder / x) for x in names)]
-    if sets:
-        return [name for names in foreign for name in names]
-    return [x for x in (CONFIG, MODELOPT_CONFIG, INDEX, *also) if os.path.lexists(folder / x)]
+def leaving_files(folder: Path, also: Collection[str], marks: Collection[str] = ()) -> list[str]:
+    """Those of the model in `folder`, and those in `also`.
+
+    Its tokenizer and the like stay if the folder has one of the `marks` of the model being saved.
+    """
+    names = [*weight_files(folder), *_present(folder, _SETTINGS)]
+    if any(name.startswith("consolidated") for name in names):
+        names.append("params.json")  # Mistral's config.json
+    if (names or _present(folder, _ADAPTER)) and not any(x in marks for x in marks_of(folder)):
+        names += _COMPANIONS
+    return _present(folder, dict.fromkeys([*names, *also]))
 
 
-def require_replaceable(folder: Path, force: bool, also: Collection[str] = ()) -> None:
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file; expected a folder")
-    if not force and (names := foreign_files(folder, also)):
-        raise FileExistsError(
-            f"saving would destroy {folder / names[0]}, which is not part of an NVFP4 checkpoint; "
-            + FORCE_HINT
-        )
+def work_folders(folder: Path) -> list[Path]:
+    """Those of saves into `folder`. While one holds the lock, the others are dead."""
+    return [x for x in folder.glob(f"{WORK_PREFIX}*") if x.is_dir() and not x.is_symlink()]
+
+
+def require_nothing_lost(folder: Path, also: Collection[str]) -> None:
+    for old in (work / "old" for work in work_folders(folder)):
+        if old.is_dir() and os.listdir(old):
+            raise FileExistsError(
+                f"saving would destroy {old}, where a killed save left the files that it was "
+                f"replacing; move them back, {FORCE_HINT}"
+            )
+    if names := leaving_files(folder, also):
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        raise FileExistsError(f"saving would destroy {folder / names[0]}{others}; {FORCE_HINT}")
 
 
 def require_other_folder(source: Path, out: Path) -> None:

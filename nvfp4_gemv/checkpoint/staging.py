@@ -1,42 +1,98 @@
-"""Replaces a folder's checkpoint only once the new one is whole."""
+"""Replaces a folder's checkpoint only once the new one is whole, and one save at a time."""
 
 from __future__ import annotations
 
+import fcntl
+import filecmp
+import functools
+import operator
 import os
 import shutil
 import signal
+import stat
 import tempfile
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import filelock
+import torch
 
-from .files import CONFIG, GENERATION_CONFIG, INDEX, MODELOPT_CONFIG
-from .replacing import foreign_files, weight_sets
+from .files import CONFIG
+from .replacing import WORK_PREFIX, leaving_files, require_nothing_lost, weight_files, work_folders
 
-_PREFIX = ".saving-"
-_LOCK = "lock"  # held while a save runs, and released by the system if the process dies
-_STOP_SIGNALS = [x for x in signal.Signals if x.name in ("SIGTERM", "SIGHUP")]
+_LOCK = ".saving.lock"
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+
+
+def require_savable(folder: Path, force: bool, stale: Collection[str]) -> None:
+    """The checks of `staged_checkpoint`, for a caller that has long work to do first."""
+    with _locked(folder):
+        if not force:
+            require_nothing_lost(folder, stale)
 
 
 @contextmanager
-def staged_checkpoint(folder: Path, stale: Collection[str] = ()) -> Iterator[Path]:
+def staged_checkpoint(
+    folder: Path, force: bool = False, stale: Collection[str] = (), marks: Collection[str] = ()
+) -> Iterator[Path]:
     """Yields a folder to write to. It is inside `folder`, so that its files move by renaming.
 
-    The old weights and settings leave `folder`, and so do the files that `stale` names.
+    `stale` and `marks` are for `leaving_files`. Without `force`, no file may leave.
     """
+    # Every rank runs the same script, so another may have saved this very model a moment ago.
+    may_repeat = not force and _is_one_of_several_ranks()
+    with _locked(folder):
+        if not force and not may_repeat:
+            require_nothing_lost(folder, stale)
+        for dead in work_folders(folder):
+            _remove_unless_it_holds_old_files(dead)
+        work = Path(tempfile.mkdtemp(prefix=WORK_PREFIX, dir=folder))
+        new, old = work / "new", work / "old"
+        try:
+            new.mkdir()
+            old.mkdir()
+            yield new
+            if may_repeat and all(_is_same(x, folder / x.relative_to(new)) for x in _files(new)):
+                return
+            replaced = [*stale, *os.listdir(new)]
+            if not force:
+                require_nothing_lost(folder, replaced)
+            _keep_modes(folder, new)
+            _swap(folder, new, old, leaving_files(folder, replaced, marks))
+            for superseded in work_folders(folder):
+                shutil.rmtree(superseded / "old", ignore_errors=True)
+        finally:
+            for done in work_folders(folder):
+                _remove_unless_it_holds_old_files(done)
+
+
+def _is_one_of_several_ranks() -> bool:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_world_size() > 1
+    return os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    return filter(Path.is_file, folder.rglob("*"))
+
+
+def _is_same(file: Path, other: Path) -> bool:
+    return other.is_file() and filecmp.cmp(file, other, shallow=False)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Waits for any other save to end. Taking the lock shows that the folder can be written."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; expected a folder")
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     with _unwinding_when_stopped():
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            _clear_dead_saves(folder, saved=False)
-            with _work_folder(folder) as work:
-                yield work / "new"
-                _swap(folder, work / "new", work / "old", stale)
-                shutil.rmtree(work / "old")
-            _clear_dead_saves(folder, saved=True)
+            with _lock_file(folder / _LOCK):
+                yield
+        except FileExistsError:
+            raise
         except OSError as error:
             if error.errno is None:
                 raise OSError(f"cannot save to {folder}: {error}") from error
@@ -46,6 +102,34 @@ def staged_checkpoint(folder: Path, stale: Collection[str] = ()) -> Iterator[Pat
             for path in created:
                 with suppress(OSError):  # only if it is empty
                     path.rmdir()
+
+
+@contextmanager
+def _lock_file(path: Path) -> Iterator[None]:
+    """The system releases it if the process dies. Unlike filelock's, it leaves no file behind."""
+    while True:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            file = path.open("a")
+        except FileNotFoundError:
+            if path.parent.exists():
+                raise
+            continue  # a save that failed has just removed the folder that it made
+        with file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if _is_at(path, file.fileno()):  # or else the last holder has removed it
+                try:
+                    yield
+                finally:
+                    path.unlink(missing_ok=True)
+                return
+
+
+def _is_at(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except FileNotFoundError:
+        return False
 
 
 @contextmanager
@@ -71,47 +155,32 @@ def _unwinding_when_stopped() -> Iterator[None]:
             signal.raise_signal(received[0])
 
 
-@contextmanager
-def _work_folder(folder: Path) -> Iterator[Path]:
-    work = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=folder))
-    try:
-        with filelock.FileLock(work / _LOCK):
-            (work / "new").mkdir()
-            (work / "old").mkdir()
-            yield work
-    finally:
-        _remove_unless_it_holds_old_files(work)
-
-
 def _remove_unless_it_holds_old_files(work: Path) -> None:
     """After a failed rollback, or a kill during the moves, `old` has the only copy."""
     shutil.rmtree(work / "new", ignore_errors=True)
-    for remove in ((work / _LOCK).unlink, (work / "old").rmdir, work.rmdir):
+    for remove in ((work / "lock").unlink, (work / "old").rmdir, work.rmdir):
         with suppress(OSError):
             remove()
 
 
-def _clear_dead_saves(folder: Path, saved: bool) -> None:
-    """Once a save is complete, it also supersedes an NVFP4 checkpoint that one of them held."""
-    for work in folder.glob(f"{_PREFIX}*"):
-        if work.is_symlink() or not work.is_dir():
-            continue
-        with suppress(OSError):  # among them the timeout, if that save still runs
-            filelock.FileLock(work / _LOCK, timeout=0).acquire().lock.release()
-            old = work / "old"
-            if saved and old.is_dir() and weight_sets(old) and not foreign_files(old):
-                shutil.rmtree(old)
-            _remove_unless_it_holds_old_files(work)
+def _keep_modes(folder: Path, new: Path) -> None:
+    """Shards change their names, so a new one allows only what all the old weights allowed."""
+    old_weights, new_weights = [folder / x for x in weight_files(folder)], weight_files(new)
+    for path in new.rglob("*"):
+        olds = [folder / path.relative_to(new)]
+        if path.name in new_weights and not olds[0].exists():
+            olds = old_weights
+        modes = [x.stat().st_mode for x in olds if x.exists() and x.is_dir() == path.is_dir()]
+        if modes:
+            path.chmod(stat.S_IMODE(functools.reduce(operator.and_, modes)))
 
 
-def _swap(folder: Path, new: Path, old: Path, stale: Collection[str]) -> None:
+def _swap(folder: Path, new: Path, old: Path, leaving: Collection[str]) -> None:
     # The configuration leaves first and arrives last, so that no mixture of the two ever loads.
     arriving = sorted(os.listdir(new), key=lambda name: name == CONFIG)
-    for file in filter(Path.is_file, new.rglob("*")):
+    for file in _files(new):
         with file.open("rb") as written:
             os.fsync(written.fileno())
-    replaced = {*arriving, *stale, INDEX, MODELOPT_CONFIG, GENERATION_CONFIG}
-    leaving = replaced.union(*weight_sets(folder)).intersection(os.listdir(folder))
     moves = [(folder / x, old / x) for x in sorted(leaving, key=lambda name: name != CONFIG)]
     moves += [(new / name, folder / name) for name in arriving]
     started = []

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import torch
@@ -17,71 +17,115 @@ from tqdm.auto import tqdm
 
 from ..core.formats import BLOCK, as_bytes
 from ..core.tensor import NVFP4Tensor
-from .dialects import Weight
 from .files import CONFIG, INDEX
+from .fp8 import FP8Weight, block_of
+
+Label = dict[str, Any]
 
 SHARD_BYTES = 5_000_000_000
+NVFP4 = "tensor_group"
+FP8_ARGUMENTS: Label = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
+FP8_ARGUMENTS |= {"strategy": "tensor"}
 _FORMAT = "nvfp4-pack-quantized"
 
 
-def stored_tensors(
-    name: str, weight: Weight, input_scale: torch.Tensor | None = None
-) -> dict[str, torch.Tensor]:
-    """What a file holds for the weight `name`, such as "lm_head.weight"."""
-    if not isinstance(weight, NVFP4Tensor):
-        return {name: weight.detach()}
+class Scheme(NamedTuple):
+    """A layer's format. The strategies are compressed-tensors', and all but NVFP4's are FP8."""
+
+    strategy: str = NVFP4
+    has_input_scale: bool = False
+
+
+def nvfp4_parts(
+    name: str, weight: NVFP4Tensor, input_scale: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The codes, the block scales and the one global scale, once they are known to be storable."""
     scales = weight.scale_or_one().unique()
     if len(scales) != 1 or not 0 < scales.reciprocal() < torch.inf:
         raise ValueError(
             f"{name} has the global scales {scales[:4].tolist()}; the format holds one positive, "
             "finite scale for each layer"
         )
-    tensors = {
-        f"{name}_packed": as_bytes(weight.data),
-        f"{name}_scale": weight.to_layout("linear").scales.view(torch.float8_e4m3fn),
-        f"{name}_global_scale": scales.reciprocal(),
-    }
-    if input_scale is not None:
-        if not 0 < input_scale.reciprocal() < torch.inf:
-            problem = f"has the input scale {float(input_scale)}"
-            raise ValueError(f"{name} {problem}; expected a positive, finite number")
-        tensors[f"{name.removesuffix('weight')}input_global_scale"] = input_scale.reciprocal()[None]
-    return tensors
+    if input_scale is not None and not 0 < input_scale.reciprocal() < torch.inf:
+        problem = f"has the input scale {float(input_scale)}"
+        raise ValueError(f"{name} {problem}; expected a positive, finite number")
+    blocks = weight.to_layout("linear").scales.view(torch.float8_e4m3fn)
+    return as_bytes(weight.data), blocks, scales[0]
+
+
+def stored_tensors(
+    name: str, weight: NVFP4Tensor | FP8Weight, input_scale: torch.Tensor | None = None
+) -> dict[str, torch.Tensor]:
+    """What a file holds for the weight `name`, such as "lm_head.weight"."""
+    if isinstance(weight, FP8Weight):
+        scales = weight.scales.flatten() if weight.strategy == "tensor" else weight.scales
+        parts = {"weight": weight.codes, "weight_scale": scales}
+        if input_scale is not None:
+            parts["input_scale"] = input_scale.reshape(1)
+    else:
+        codes, scales, scale = nvfp4_parts(name, weight, input_scale)
+        parts = {"weight_packed": codes, "weight_scale": scales}
+        parts["weight_global_scale"] = scale.reciprocal()[None]
+        if input_scale is not None:
+            parts["input_global_scale"] = input_scale.reciprocal()[None]
+    return {name.removesuffix("weight") + last: x for last, x in parts.items()}
+
+
+def _source_groups(source: Label) -> list[Label]:
+    groups = (source.get("config_groups") or {}).values() if is_compressed(source) else ()
+    return [group for group in groups if isinstance(group, dict)]
+
+
+def is_compressed(label: Label) -> bool:
+    return "compressed" in str(label.get("quant_method"))
+
+
+def _group(scheme: Scheme, source: Label) -> Label:
+    if scheme.strategy == NVFP4:
+        weights = FP8_ARGUMENTS | {"num_bits": 4, "strategy": NVFP4, "group_size": BLOCK}
+        weights |= {"scale_dtype": str(torch.float8_e4m3fn)}
+        inputs = weights | {"dynamic": "local"} if scheme.has_input_scale else None
+        return {"format": _FORMAT, "weights": weights, "input_activations": inputs}
+    weights, dynamic = FP8_ARGUMENTS | {"strategy": scheme.strategy}, {"dynamic": True}
+    inputs = FP8_ARGUMENTS | dynamic | {"strategy": "token"}
+    if scheme.strategy == "block":
+        weights["block_structure"] = block = block_of(source)
+        inputs |= {"strategy": "group", "group_size": block[1]}
+    for group in _source_groups(source):  # no tensor shows whether dynamic inputs are rounded
+        own = group.get("input_activations")
+        is_like = (group.get("weights") or {}).get("strategy") == scheme.strategy
+        inputs = own if is_like and (not own or own.get("dynamic")) else inputs
+    inputs = FP8_ARGUMENTS if scheme.has_input_scale else inputs
+    return {"format": "float-quantized", "weights": weights, "input_activations": inputs}
 
 
 def quantization_config(
     ignored: list[str],
     head: str | None = None,
-    calibrated: Sequence[str] = (),
-    uncalibrated: Sequence[str] = (),
-) -> dict[str, Any]:
-    """config.json's label. `ignored` names the layers in 16 bits, and `head` a packed head.
+    layers: Mapping[Scheme, list[str]] | None = None,
+    source: Label | None = None,
+) -> Label:
+    """config.json's label. `ignored` names the layers in 16 bits, and `head` a quantised head.
 
-    The last two name the packed layers that have an input scale, and those that have none.
+    `layers` names the others, and `source` is the label of the checkpoint that they came from.
     """
+    layers, source = layers or {Scheme(): []}, source or {}
     # vLLM's head is not a Linear, and in a multimodal model it has a prefix of vLLM's own.
     heads = [head, rf"re:.*\.{re.escape(head.rpartition('.')[2])}$"] if head else []
-    weights = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False}
-    weights |= {"strategy": "tensor_group", "group_size": BLOCK}
-    weights |= {"scale_dtype": str(torch.float8_e4m3fn)}
-    inputs = weights | {"dynamic": "local"}
-    kinds = [(["Linear", *heads], inputs if calibrated else None)]
-    if calibrated and uncalibrated:  # runtimes disagree on whether a name or a class comes first
-        kinds = [
-            ([*names, *(heads[1:] if head in names else ())], own)
-            for names, own in ((calibrated, inputs), (uncalibrated, None))
-        ]
-    groups = [
-        {"format": _FORMAT, "targets": targets, "weights": weights, "input_activations": own}
-        for targets, own in kinds
-    ]
+    groups = []
+    for scheme, names in layers.items():
+        # Runtimes disagree on whether a name or a class comes first.
+        targets = [*names, *(heads[1:] if head in names else ())]
+        targets = targets if len(layers) > 1 else ["Linear", *heads]
+        groups.append({"targets": targets} | _group(scheme, source))
+    groups += [x for x in _source_groups(source) if not x.get("weights")]  # attention's own
     return {
         "quant_method": "compressed-tensors",
-        "format": _FORMAT,
+        "format": _FORMAT if all(x.strategy == NVFP4 for x in layers) else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": ignored,
-    }
+    } | {key: x for key, x in source.items() if key == "kv_cache_scheme" and x}
 
 
 def write_shards(tensors: dict[str, torch.Tensor], folder: Path, progress: bool = False) -> None:

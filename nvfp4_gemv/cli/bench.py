@@ -26,6 +26,7 @@ from ..bench import (
 from ..bench.suite import Row, Suite, format_table
 from ..dispatch import kernels
 from .info import describe_build, describe_device
+from .outputs import require_writable
 
 SUITES = {
     name: suite
@@ -44,6 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="also write the results to FILE; with none, print them in place of the tables",
     )
     parser.add_argument("--chart", metavar="FILE", help="draw the linear suite as an SVG")
+    parser.add_argument("--force", action="store_true", help="replace those files if they exist")
 
 
 def _run_suite(name: str, suite: Suite) -> list[Row]:
@@ -56,18 +58,26 @@ def _run_suite(name: str, suite: Suite) -> list[Row]:
     return rows
 
 
+def _write(name: str, text: str, force: bool) -> None:
+    require_writable(Path(name), force)  # another run may have made it since
+    Path(name).write_text(text)
+
+
 def run(args: argparse.Namespace) -> int:
     for name in args.suites:
         if name not in SUITES:
             raise ValueError(f"the suite is {name!r}; expected one of {', '.join(SUITES)}")
     if args.chart and args.suites and "linear" not in args.suites:
         raise ValueError("--chart draws the linear suite; add it to the suites")
+    outputs = [Path(x) for x in (args.chart, None if args.json == "-" else args.json) if x]
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise ValueError(f"--json and --chart both name {args.chart}")
+    for path in outputs:
+        require_writable(path, args.force)
     require_real_timings("bench")
     if not torch.cuda.is_available():
         raise ValueError("bench needs a GPU, and torch sees none; `demo` times the CPU path")
     kernels("gemv", "cuda")  # says so if this build cannot run here
-    for path in {args.json, args.chart} - {None, "-"}:
-        Path(path).touch()  # so that a bad path fails before the work, not after
 
     tables = args.json != "-"
     report: dict[str, Any] = {
@@ -86,9 +96,9 @@ def run(args: argparse.Namespace) -> int:
             print("", SUITES[name].title, *parts, sep="\n\n", flush=True)
     if args.chart:
         summary = report["suites"]["linear"]["summary"]
-        Path(args.chart).write_text(chart.linear_chart(summary, torch.cuda.get_device_name()))
+        _write(args.chart, chart.linear_chart(summary, torch.cuda.get_device_name()), args.force)
     if args.json == "-":
         print(json.dumps(report, indent=1))
     elif args.json:
-        Path(args.json).write_text(json.dumps(report, indent=1) + "\n")
+        _write(args.json, json.dumps(report, indent=1) + "\n", args.force)
     return 0

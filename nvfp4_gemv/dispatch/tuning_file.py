@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
+import secrets
+import stat
 import warnings
 from pathlib import Path
 
@@ -47,17 +50,23 @@ def load(path: Path) -> Winners:
 def save(path: Path, winners: Winners) -> None:
     """Adds to what the file holds now, which another process may have written."""
     path = path.resolve()
+    mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
     try:
         versions = _read(path) if path.exists() else {}
     except ValueError:
         # It may be another file, named by mistake.
         versions = {}
-        path.replace(path.with_name(f"{path.name}.bak"))
+        numbers = (f".{number}" if number else "" for number in itertools.count())
+        backups = (path.with_name(f"{path.name}.bak{number}") for number in numbers)
+        path.rename(next(x for x in backups if not os.path.lexists(x)))
     for gpu, own in winners.items():
         versions.setdefault(_THIS_VERSION, {}).setdefault(gpu, {}).update(own)
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(8)}")
+    draft.touch(0o666 if mode is None else 0o600, exist_ok=False)
     try:
         draft.write_text(json.dumps(versions, indent=1, sort_keys=True) + "\n")
+        if mode is not None:
+            draft.chmod(mode)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -83,10 +83,10 @@ def save_model(
     progress: bool = False,
     force: bool = False,
 ) -> None:
-    """Writes a folder in compressed-tensors' format: NVFP4 with input scales, else NVFP4A16.
+    """Writes a folder in compressed-tensors' format, or a mixture of experts in ModelOpt's.
 
-    An NVFP4 checkpoint that is there already is replaced, once the new one is complete. Any other
-    model is replaced only with `force`. Files that belong to no model stay.
+    No file is replaced or removed without `force`. With it, the model that is there goes, once the
+    new one is complete. Files that belong to no model stay.
     """
     require_models_extra()
     from .save import save

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 
 from ...checkpoint.dialects import Weight
 from ...core.tensor import NVFP4Tensor
 from .fusion import GATE_UP, QKV
+from .names import EXPERT_WEIGHT
 from .skeleton import is_plain_linear
 
 # These read their module's result, however wide it is.
@@ -16,7 +18,7 @@ _OUTPUT_LAYERS = {
     *("o_proj", "out_proj", "output_proj", "c_proj", "down_proj", "proj"),
     *("o", "wo", "dense", "fc2", "linear2"),
 }
-# From the `packed_modules_mapping`s of vLLM's models. Only warnings depend on this list.
+# From the `packed_modules_mapping`s of vLLM's models.
 _VLLM_GROUPS = (
     QKV,
     GATE_UP,
@@ -53,20 +55,30 @@ def fused_with(name: str) -> list[str]:
     return [f"{path}{dot}{part}.weight" for part in parts]
 
 
-def fusing_problems(weights: Mapping[str, Weight]) -> Iterator[str]:
-    """One message for each kind of group whose parts do not fit together."""
+def check_groups(weights: Mapping[str, Weight], inherited: Collection[str]) -> None:
+    """Refuses a group that vLLM would misread, unless it came so: `inherited` from a checkpoint.
+
+    One that vLLM itself refuses gets a warning, once for each kind.
+    """
     reported = set()
     for name, weight in weights.items():
         if not isinstance(weight, NVFP4Tensor):
             continue
-        group = {x.split(".")[-2]: weights[x] for x in fused_with(name) if x in weights}
+        group = {x: weights[x] for x in fused_with(name) if x in weights}
         packed = {part: x for part, x in group.items() if isinstance(x, NVFP4Tensor)}
-        if dense := [part for part in group if part not in packed]:
-            problem = f"cannot load them with only {', '.join(dense)} unquantised; skip all or none"
-        elif len({float(x.scale_or_one().flatten()[0]) for x in packed.values()}) > 1:
-            problem = "keeps only one of their global scales, which differ"
-        else:
-            continue
-        if (kind := (*group, problem)) not in reported:
+        fuses = f"vLLM fuses {_last_words(group)}, as in {name.rsplit('.', 2)[0]}, and"
+        is_ours = not EXPERT_WEIGHT.fullmatch(name) and any(x not in inherited for x in packed)
+        if is_ours and len({float(x.scale_or_one().flatten()[0]) for x in packed.values()}) > 1:
+            raise ValueError(
+                f"{fuses} would keep only one of their global scales, which differ; quantise them "
+                "in one call of quantize_model"
+            )
+        dense = _last_words(part for part in group if part not in packed)
+        if dense and (kind := (_last_words(group), dense)) not in reported:
             reported.add(kind)
-            yield f"vLLM fuses {', '.join(group)}, as in {name.rsplit('.', 2)[0]}, and {problem}"
+            problem = f"cannot load them with only {dense} unquantised; skip all or none"
+            warnings.warn(f"{fuses} {problem}", stacklevel=5)
+
+
+def _last_words(names: Iterable[str]) -> str:
+    return ", ".join(name.split(".")[-2] for name in names)

@@ -6,6 +6,7 @@ import fnmatch
 import functools
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,8 +24,9 @@ from .fused_groups import sharing_an_input
 from .fusion import GATE_UP, fuse
 from .load import load
 from .names import Names
-from .save import guard_save_pretrained, has_packed_layers
+from .save import guard_save_pretrained, has_packed_layers, savable_owners
 from .skeleton import is_plain_linear, untie_head
+from .spare import source_of
 
 # They run once a prompt, and other runtimes expect them in 16 bits.
 _OTHER_MODALITIES = (
@@ -163,6 +165,10 @@ def quantize_in_place(model: torch.nn.Module, skip: Iterable[str], search: bool)
     names = [name for name, _ in model.named_modules() if name not in skipped]
     wide = any(x.dtype == torch.float32 for module in model.modules() for x in _weights(module))
     narrow = next((x.dtype for x in model.parameters() if x.dtype in HALF_DTYPES), None)
+    owners = savable_owners(model)
+    for whole in (x for x in owners if isinstance(x, transformers.PreTrainedModel)):
+        with suppress(ValueError):  # saving tries again, and refuses
+            vars(whole)["nvfp4_source"] = source_of(whole)
     if not quantize_layers(model, names, search):
         raise _nothing_to_do(model)
     if wide and not narrow:
@@ -174,5 +180,6 @@ def quantize_in_place(model: torch.nn.Module, skip: Iterable[str], search: bool)
                 parameter.data = parameter.data.bfloat16()
     fuse(model)
     decode_weights_that_are_read(model, narrow or torch.bfloat16)
-    guard_save_pretrained(model)
+    for whole in (model, *owners):
+        guard_save_pretrained(whole)
     enable_lora()

@@ -1,49 +1,143 @@
-"""Tensors that transformers does not load and other runtimes do, such as a draft layer's.
+"""What a model's checkpoint has and the model does not, and saving must keep.
 
-They stay in the source checkpoint until the model is saved.
+The model holds the small parts, such as the KV cache's scales. Weights that transformers does not
+load, such as a draft layer's, stay in the checkpoint, and the model holds their digests.
 """
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import huggingface_hub
 import torch
 
 from ...checkpoint.dialects import Checkpoint, Weight
 from ...checkpoint.files import CONFIG
+from ...checkpoint.labels import quantization_settings
+from ...checkpoint.replacing import marks_of
+from ...core.formats import as_bytes
 from ...core.tensor import NVFP4Tensor
 from ...ops.quantize import quantize
 from .fused_groups import fused_with
-from .names import Names
+from .names import EXPERT_WEIGHT, Names
+
+WAY_OUT = "To save only what the model itself holds, set model.nvfp4_source = {}"
+_KEPT_SETTINGS = ("quant_method", "config_groups", "weight_block_size", "kv_cache")
+
+
+class Source(TypedDict, total=False):
+    """`model.nvfp4_source`. Plain types, since a pickled model holds them."""
+
+    path: str
+    label: dict[str, Any]
+    marks: list[str]  # of the folders that hold this model
+    spare: dict[str, list[str]]  # the digests that each may have
+    extras: dict[str, torch.Tensor]  # the tensors that are no part of a layer's weight or input
+    fp8: dict[str, tuple[torch.Tensor, torch.Tensor | None]]  # each weight's and input's scales
+    packed: list[str]  # the linear layers that came in NVFP4
+
+
+def _digest(weight: Weight) -> str:
+    """The same in either format, so that saving in place does not change it."""
+    is_packed = isinstance(weight, NVFP4Tensor)
+    digest = hashlib.sha256(f"{list(weight.shape)} {is_packed}".encode())
+    if isinstance(weight, NVFP4Tensor):
+        parts = [weight.data, weight.scales, weight.scale_or_one().reciprocal()]
+    else:
+        parts = [weight]
+    for part in parts:
+        digest.update(as_bytes(part.reshape(-1)).numpy().data)
+    return digest.hexdigest()
+
+
+def _describe(checkpoint: Checkpoint, names: Names, unused: Iterable[str]) -> Source:
+    files, spare = checkpoint.files, {name: list[str]() for name in filter(names.is_spare, unused)}
+    for name in spare.keys() & checkpoint.names.keys():
+        with suppress(ValueError):  # the model runs without it, and saving names the cause
+            spare[name].append(_digest(checkpoint.read(name, torch.bfloat16)))
+    fp8, packed, taken = {}, [], set(checkpoint.refused)
+    for name, stored in checkpoint.names.items():
+        inputs = name.removesuffix("weight") + "input_scale"
+        taken.update(filter(None, stored))
+        if stored.scales:
+            taken.update((inputs, inputs.replace("input_scale", "input_global_scale")))
+        if stored.scales and not stored.global_scale:
+            fp8[name] = files.read(stored.scales), files.read(inputs) if inputs in files else None
+        elif stored.global_scale and not EXPERT_WEIGHT.fullmatch(name):
+            packed.append(name)
+    settings = quantization_settings(files, checkpoint.config)
+    return Source(
+        path=str(files.path.absolute()),
+        label={key: x for key, x in settings.items() if key.startswith(_KEPT_SETTINGS)},
+        marks=marks_of(files.folder),
+        spare=spare,
+        extras={name: files.read(name) for name in files.paths if name not in taken},
+        fp8=fp8,
+        packed=packed,
+    )
 
 
 def remember_source(model: Any, checkpoint: Checkpoint, names: Names, read: set[str]) -> None:
     """`read` has the stored names of the weights that the model took."""
     unused = [name for name in (*checkpoint.names, *checkpoint.refused) if name not in read]
-    # Plain types, since a pickled model holds them.
-    model.nvfp4_spare = (
-        str(checkpoint.files.path.absolute()),
-        list(filter(names.is_spare, unused)),
+    model.nvfp4_source = _describe(checkpoint, names, unused)
+
+
+def _folder_named_by(model: Any) -> Path:
+    if Path(model.name_or_path).exists():
+        return Path(model.name_or_path)
+    revision = getattr(model.config, "_commit_hash", None)
+    config = huggingface_hub.try_to_load_from_cache(model.name_or_path, CONFIG, revision=revision)
+    if not isinstance(config, str):
+        raise FileNotFoundError("it is no longer there")
+    return Path(config).parent
+
+
+def _require_same_model(model: Any, names: Names, checkpoint: Checkpoint) -> None:
+    """Training moves a weight far less than the distance to another model's."""
+    parameters = dict(model.named_parameters())
+    for name in checkpoint.names:
+        own = parameters.get(names.in_model(name))
+        if own is not None and own.dim() == 2 and not own.is_meta:
+            stored = checkpoint.read(name)
+            if isinstance(stored, torch.Tensor) and stored.shape[1:] == own.shape[1:]:
+                rows = min(len(own), len(stored), 1024)  # tokens may have been added
+                ours, theirs = (x.detach()[:rows].cpu().float() for x in (own, stored))
+                if (ours - theirs).norm() <= ours.norm() / 2:
+                    return
+            break
+    raise ValueError("it now holds another model")
+
+
+def source_of(model: Any) -> Source:
+    """transformers' own loader notes nothing, and older pickles only a path and some names."""
+    if (source := getattr(model, "nvfp4_source", None)) is not None:
+        return source  # type: ignore[no-any-return]
+    path, spare = getattr(model, "nvfp4_spare", ("", []))
+    if not path and not model.name_or_path:
+        return Source(packed=[])
+    names = Names(model)
+    try:
+        with Checkpoint(Path(path) if path else _folder_named_by(model)) as checkpoint:
+            _require_same_model(model, names, checkpoint)
+            stored = [*checkpoint.names, *checkpoint.refused]
+            return _describe(checkpoint, names, spare if path else stored)
+    except (OSError, ValueError) as error:
+        depth = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
+        if spare or (not path and names.is_spare(f"model.layers.{depth}.mlp")):
+            what = spare[0] if spare else "the layers for multi-token prediction"
+            raise _cannot_copy(what, path or model.name_or_path, error) from error
+    return Source() if path else Source(packed=[])
+
+
+def _cannot_copy(name: str, path: str, cause: object) -> ValueError:
+    return ValueError(
+        f"cannot copy {name}, which transformers does not load, from {path}: {cause}. {WAY_OUT}"
     )
-
-
-def _find_in_source(model: Any, names: Names) -> tuple[str, list[str]]:
-    """For a model of transformers' own loader, whose source may be anything or nothing."""
-    with suppress(OSError, ValueError):
-        source = model.name_or_path
-        if not source or not Path(source).is_dir():
-            revision = getattr(model.config, "_commit_hash", None)
-            config = huggingface_hub.try_to_load_from_cache(source, CONFIG, revision=revision)
-            source = Path(config).parent if isinstance(config, str) else None
-        if source:
-            with Checkpoint(Path(source)) as checkpoint:
-                return str(source), list(filter(names.is_spare, checkpoint.names))
-    return "", []
 
 
 def _like_its_group(name: str, weight: Weight, stored: Mapping[str, Weight]) -> Weight:
@@ -55,30 +149,28 @@ def _like_its_group(name: str, weight: Weight, stored: Mapping[str, Weight]) -> 
 
 
 def spare_weights(
-    model: Any, names: Names, stored: Mapping[str, Weight]
+    source: Source, names: Names, stored: Mapping[str, Weight]
 ) -> tuple[dict[str, Weight], dict[str, torch.Tensor | None]]:
-    """Those that `stored` lacks, and their input scales.
-
-    Any that cannot be read are left out, with a warning.
-    """
-    source, spare = getattr(model, "nvfp4_spare", None) or _find_in_source(model, names)
-    placed = set(map(names.in_model, stored)) if spare else set()
-    spare = [name for name in spare if names.in_model(name) not in placed]
+    """Those that `stored` lacks, and their input scales."""
+    digests = source.get("spare", {})
+    placed = set(map(names.in_model, stored)) if digests else set()
+    spare = [name for name in digests if names.in_model(name) not in placed]
     weights: dict[str, Weight] = {}
     input_scales: dict[str, torch.Tensor | None] = {}
     if not spare:
         return weights, input_scales
-    cause: object = "it is no longer there"
+    name = spare[0]
     try:
-        with Checkpoint(Path(source)) as checkpoint:
+        with Checkpoint(Path(source["path"])) as checkpoint:
+            checkpoint.require_supported(digests.__contains__)
             for name in spare:
-                if name in checkpoint.names:
-                    weights[name] = _like_its_group(name, checkpoint.read(name), stored)
-                    input_scales[name] = checkpoint.input_scale(name)
-            cause = next((checkpoint.refused[x] for x in spare if x in checkpoint.refused), cause)
+                weight = checkpoint.read(name, torch.bfloat16) if name in checkpoint.names else None
+                if weight is None or _digest(weight) not in digests[name]:
+                    raise ValueError("that checkpoint has changed since the model was loaded")
+                weights[name] = _like_its_group(name, weight, stored)
+                input_scales[name] = checkpoint.input_scale(name)
+                if weights[name] is not weight:  # which a save in place leaves there
+                    digests[name].append(_digest(weights[name]))
     except (OSError, ValueError) as error:
-        cause = error
-    if lost := [name for name in spare if name not in weights]:
-        others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
-        warnings.warn(f"cannot copy {lost[0]}{others} from {source}: {cause}", stacklevel=5)
+        raise _cannot_copy(name, source["path"], error) from error
     return weights, input_scales
