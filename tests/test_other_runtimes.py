@@ -131,6 +131,18 @@ def test_transformers_refuses_a_mixture_whose_experts_stay_in_16_bits(tmp_path):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
+def test_a_part_of_the_configuration_has_the_new_dtype_and_no_old_label(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    vision = transformers.CLIPVisionConfig(**sizes, num_attention_heads=2)
+    text = tiny_model(dtype=torch.float32, quantization_config={"quant_method": "fp8"}).config
+    model = transformers.LlavaForConditionalGeneration(
+        transformers.LlavaConfig(vision_config=vision, text_config=text)
+    )
+    nv.save_model(nv.quantize_model(model), tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    assert (saved["dtype"], saved.get("quantization_config")) == ("bfloat16", None)
+
+
 def test_no_excluded_name_is_part_of_a_packed_one():
     """vLLM would take the packed layer for one in 16 bits."""
     layers = {writing.Scheme(): ["mlp.gate_proj", "mlp.experts.0.up_proj"]}

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from model_support import (
     FIXTURES,
     command,
@@ -235,10 +236,17 @@ def test_a_tokenizer_stays_only_with_its_own_model(tmp_path):
     assert not TOKENIZER & contents(folder).keys()
 
 
+def test_a_model_from_pickled_weights_keeps_its_tokenizer(tmp_path):
+    saved_model(tmp_path).joinpath("model.safetensors").unlink()
+    torch.save(tiny_model().state_dict(), tmp_path / "pytorch_model.bin")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    nv.save_model(nv.quantize_model(model), tmp_path, force=True)
+    assert (TOKENIZER | {"pytorch_model.bin"}) & contents(tmp_path).keys() == TOKENIZER
+
+
 _STOPPED_SAVE = """
 import pathlib, signal, sys
-
-TOKENIZER = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+from nvfp4_gemv.checkpoint.staging import staged_checkpoint
 with staged_checkpoint(pathlib.Path(sys.argv[1]), force=True) as folder:
     (folder / "model.safetensors").write_text("half")
     signal.raise_signal(int(sys.argv[2]))

@@ -167,9 +167,9 @@ def with_draft_layer(folder, kind="deepseek_v3", prefix="model.layers.2"):
         f"{prefix}.fc.weight": torch.randn(64, 128).bfloat16(),
         f"{prefix}.norm.weight": torch.randn(64),
         f"{prefix}.mlp.experts.down_proj": torch.randn(2, 64, 32).bfloat16(),
-        "model.layers.1.self_attn.k_scale": torch.tensor(0.02),
     }
-    return add(folder, extra)
+    output = next(name for name in tensors_of(folder) if name.endswith(".o_proj.weight"))
+    return add(folder, extra | {output.replace("o_proj.weight", "k_scale"): torch.tensor(0.02)})
 
 
 @pytest.mark.parametrize("load", [None, nv.load_model, from_pretrained])

@@ -144,10 +144,6 @@ def _escapes_transformers(model: Any) -> bool:
 
 def gather(model: Any, source: Source) -> Contents:
     layers, label = _Layers(model, source), source.get("label", {})
-    packed = source.get("packed")
-    check_groups(
-        layers.weights, layers.weights if packed is None else {*map(layers.renamed, packed)}
-    )
     extras = layers.extras()
     # In compressed-tensors' format, transformers drops experts' global scales, or their weights.
     is_mixture = any(name.endswith("experts") for name, _ in model.named_modules())
@@ -165,6 +161,8 @@ def gather(model: Any, source: Source) -> Contents:
         tensors |= stored_tensors(name, weight, scale := layers.input_scales[name])
         strategy = weight.strategy if isinstance(weight, FP8Weight) else NVFP4
         schemes.setdefault(Scheme(strategy, scale is not None), []).extend(ignored.pop(name))
+    inherited = {*map(layers.renamed, source.get("packed", ()))}
+    check_groups(layers.weights, inherited if "packed" in source else layers.weights)
     names = [alias for aliases in ignored.values() for alias in aliases]
     # Stacked experts, which vLLM asks about one by one.
     stacks = (name for name, x in tensors.items() if x.dim() == 3 and ".experts." in name)

@@ -26,7 +26,7 @@ from .load import load
 from .names import Names
 from .save import guard_save_pretrained, has_packed_layers, savable_owners
 from .skeleton import is_plain_linear, untie_head
-from .spare import source_of
+from .spare import find_source
 
 # They run once a prompt, and other runtimes expect them in 16 bits.
 _OTHER_MODALITIES = (
@@ -168,7 +168,7 @@ def quantize_in_place(model: torch.nn.Module, skip: Iterable[str], search: bool)
     owners = savable_owners(model)
     for whole in (x for x in owners if isinstance(x, transformers.PreTrainedModel)):
         with suppress(ValueError):  # saving tries again, and refuses
-            vars(whole)["nvfp4_source"] = source_of(whole)
+            find_source(whole)
     if not quantize_layers(model, names, search):
         raise _nothing_to_do(model)
     if wide and not narrow:

@@ -21,7 +21,7 @@ from ...checkpoint.writing import Label, write_shards
 from ...nn import PackedModule
 from .adapters import is_adapted
 from .contents import gather
-from .spare import source_of
+from .spare import find_source
 from .tokenizer import save_tokenizer
 
 # What a save with a `processor_folder` writes or removes, beside the model.
@@ -105,10 +105,10 @@ def save(
     if not has_packed_layers(model):
         raise ValueError("model has no NVFP4 layer; call quantize_model first")
     stale = COPIED_FILES if processor_folder else () if tokenizer is None else TOKENIZER_FILES
-    source = source_of(model)
-    marks = source.setdefault("marks", [])
+    find_source(model)
+    marks = vars(model).setdefault("nvfp4_marks", [])  # of the folders that hold this model
     with staged_checkpoint(real_folder(path), force, stale, marks) as folder:
-        tensors, label, modelopt_file = gather(model, source)
+        tensors, label, modelopt_file = gather(model, model.nvfp4_source)
         _save_settings(model, label, folder)
         if modelopt_file:
             (folder / MODELOPT_CONFIG).write_text(json.dumps(modelopt_file, indent=2) + "\n")
@@ -119,4 +119,3 @@ def save(
                 shutil.copyfile(file, folder / file.name)
         write_shards(tensors, folder, progress)
         marks += marks_of(folder)
-    model.nvfp4_source = source

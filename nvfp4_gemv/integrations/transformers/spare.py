@@ -16,7 +16,7 @@ import huggingface_hub
 import torch
 
 from ...checkpoint.dialects import Checkpoint, Weight
-from ...checkpoint.files import CONFIG
+from ...checkpoint.files import CONFIG, folder_of
 from ...checkpoint.labels import quantization_settings
 from ...checkpoint.replacing import marks_of
 from ...core.formats import as_bytes
@@ -34,7 +34,6 @@ class Source(TypedDict, total=False):
 
     path: str
     label: dict[str, Any]
-    marks: list[str]  # of the folders that hold this model
     spare: dict[str, list[str]]  # the digests that each may have
     extras: dict[str, torch.Tensor]  # the tensors that are no part of a layer's weight or input
     fp8: dict[str, tuple[torch.Tensor, torch.Tensor | None]]  # each weight's and input's scales
@@ -73,7 +72,6 @@ def _describe(checkpoint: Checkpoint, names: Names, unused: Iterable[str]) -> So
     return Source(
         path=str(files.path.absolute()),
         label={key: x for key, x in settings.items() if key.startswith(_KEPT_SETTINGS)},
-        marks=marks_of(files.folder),
         spare=spare,
         extras={name: files.read(name) for name in files.paths if name not in taken},
         fp8=fp8,
@@ -85,6 +83,7 @@ def remember_source(model: Any, checkpoint: Checkpoint, names: Names, read: set[
     """`read` has the stored names of the weights that the model took."""
     unused = [name for name in (*checkpoint.names, *checkpoint.refused) if name not in read]
     model.nvfp4_source = _describe(checkpoint, names, unused)
+    model.nvfp4_marks = marks_of(checkpoint.files.folder)
 
 
 def _folder_named_by(model: Any) -> Path:
@@ -97,7 +96,7 @@ def _folder_named_by(model: Any) -> Path:
     return Path(config).parent
 
 
-def _require_same_model(model: Any, names: Names, checkpoint: Checkpoint) -> None:
+def _holds(checkpoint: Checkpoint, model: Any, names: Names) -> bool:
     """Training moves a weight far less than the distance to another model's."""
     parameters = dict(model.named_parameters())
     for name in checkpoint.names:
@@ -107,31 +106,34 @@ def _require_same_model(model: Any, names: Names, checkpoint: Checkpoint) -> Non
             if isinstance(stored, torch.Tensor) and stored.shape[1:] == own.shape[1:]:
                 rows = min(len(own), len(stored), 1024)  # tokens may have been added
                 ours, theirs = (x.detach()[:rows].cpu().float() for x in (own, stored))
-                if (ours - theirs).norm() <= ours.norm() / 2:
-                    return
+                return bool((ours - theirs).norm() <= ours.norm() / 2)
             break
-    raise ValueError("it now holds another model")
+    return False
 
 
-def source_of(model: Any) -> Source:
+def find_source(model: Any) -> None:
     """transformers' own loader notes nothing, and older pickles only a path and some names."""
-    if (source := getattr(model, "nvfp4_source", None)) is not None:
-        return source  # type: ignore[no-any-return]
+    if hasattr(model, "nvfp4_source"):
+        return
     path, spare = getattr(model, "nvfp4_spare", ("", []))
-    if not path and not model.name_or_path:
-        return Source(packed=[])
-    names = Names(model)
-    try:
-        with Checkpoint(Path(path) if path else _folder_named_by(model)) as checkpoint:
-            _require_same_model(model, names, checkpoint)
-            stored = [*checkpoint.names, *checkpoint.refused]
-            return _describe(checkpoint, names, spare if path else stored)
-    except (OSError, ValueError) as error:
-        depth = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
-        if spare or (not path and names.is_spare(f"model.layers.{depth}.mlp")):
-            what = spare[0] if spare else "the layers for multi-token prediction"
-            raise _cannot_copy(what, path or model.name_or_path, error) from error
-    return Source() if path else Source(packed=[])
+    if path or model.name_or_path:
+        names = Names(model)
+        try:
+            found = Path(path) if path else _folder_named_by(model)
+            model.nvfp4_marks = marks_of(folder_of(found))  # its weights may be pickles
+            with Checkpoint(found) as checkpoint:
+                if not _holds(checkpoint, model, names):
+                    model.nvfp4_marks = []
+                    raise ValueError("it now holds another model")
+                unused = spare if path else [*checkpoint.names, *checkpoint.refused]
+                model.nvfp4_source = _describe(checkpoint, names, unused)
+                return
+        except (OSError, ValueError) as error:
+            depth = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
+            if spare or (not path and names.is_spare(f"model.layers.{depth}.mlp")):
+                what = spare[0] if spare else "the layers for multi-token prediction"
+                raise _cannot_copy(what, path or model.name_or_path, error) from error
+    model.nvfp4_source = Source() if path else Source(packed=[])
 
 
 def _cannot_copy(name: str, path: str, cause: object) -> ValueError:
