@@ -168,8 +168,8 @@ def with_draft_layer(folder, kind="deepseek_v3", prefix="model.layers.2"):
         f"{prefix}.norm.weight": torch.randn(64),
         f"{prefix}.mlp.experts.down_proj": torch.randn(2, 64, 32).bfloat16(),
     }
-    output = next(name for name in tensors_of(folder) if name.endswith(".o_proj.weight"))
-    return add(folder, extra | {output.replace("o_proj.weight", "k_scale"): torch.tensor(0.02)})
+    add(folder, extra | {"model.layers.1.self_attn.k_scale": torch.tensor(0.02)})
+    return extra
 
 
 @pytest.mark.parametrize("load", [None, nv.load_model, from_pretrained])
@@ -190,7 +190,8 @@ def test_a_draft_layer_is_copied_through(tmp_path, load, kind, prefix, experts):
     else:
         assert command("quantize", source, out) == 0
     nv.save_model(nv.load_model(out), out, force=True)
-    assert_holds(out, extra)
+    output = next(name for name in tensors_of(out) if ".1.self_attn.o_proj." in name)
+    assert_holds(out, extra | {output.partition("o_proj")[0] + "k_scale": torch.tensor(0.02)})
     assert {f"{prefix}.fc", experts} <= {*label_of(out)["ignore"]}
 
 

@@ -158,7 +158,7 @@ def _unwinding_when_stopped() -> Iterator[None]:
 def _remove_unless_it_holds_old_files(work: Path) -> None:
     """After a failed rollback, or a kill during the moves, `old` has the only copy."""
     shutil.rmtree(work / "new", ignore_errors=True)
-    # Up to version 0.5.5, a killed save left its lock in there.
+    # A killed save of an older version has left its lock in there.
     for remove in ((work / "lock").unlink, (work / "old").rmdir, work.rmdir):
         with suppress(OSError):
             remove()
