@@ -148,6 +148,30 @@ def test_a_draft_layer_in_fp8(tmp_path, name, shape, algorithm, strategy):
         assert group["weights"]["strategy"] == strategy
 
 
+@pytest.mark.parametrize("shape", [(), (1, 1), None], ids=["static", "dynamic", "rows"])
+def test_fp8_experts_are_kept_where_vllm_reads_them_and_decoded_elsewhere(tmp_path, shape):
+    folder, out = copy_of("qwen3moe-modelopt", tmp_path), tmp_path / "out"
+    weights = {k: x for k, x in nv.load_weights(folder).items() if "1.mlp.experts" in k}
+
+    def to_fp8(tensors):
+        for name, weight in weights.items():
+            scales = torch.full((weight.shape[0], 1) if shape is None else shape, 0.001)
+            codes = (weight.dequantize() / scales).clamp(-448, 448).to(FP8)
+            tensors |= {name: codes, f"{name}_scale": scales}
+            del tensors[f"{name}_scale_2"]
+            if shape != ():
+                del tensors[name.replace(".weight", ".input_scale")]
+
+    edit_tensors(folder, to_fp8)
+    model = nv.load_model(folder, device="cpu")
+    nv.save_model(model, out)
+    assert torch.equal(logits_of(nv.load_model(out, device="cpu")), logits_of(model))
+    if shape == ():
+        assert_holds(out, tensors_of(folder))
+    else:
+        assert "model.layers.1.mlp.experts" in label_of(out)["ignore"]
+
+
 def test_a_packed_draft_layer_changes_format_in_place(tmp_path):
     folder = copy_of("llama-modelopt", tmp_path)
     layer = {k: x for k, x in tensors_of(folder).items() if "layers.0.mlp" in k}
