@@ -59,9 +59,9 @@ def describe_gpu(index: int) -> Gpu:
     if EMULATED:
         return Gpu(*_module.describe_device(index))
     gpu: Any = torch.cuda.get_device_properties(index)  # its stub lacks some fields
-    rate = (
-        2e-3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8
-    )  # two transfers a cycle, from kHz
+    transfers = 2e-3 * gpu.memory_clock_rate  # two a cycle, from kHz
+    # A GPU that shares the host's memory may report no clock. This is a DGX Spark's rate.
+    rate = transfers * gpu.memory_bus_width / 8 or 273e3
     return Gpu(
         gpu.major, gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, rate
     )

@@ -27,7 +27,6 @@ import nvfp4_gemv as nv
 from nvfp4_gemv.checkpoint.labels import describes_nvfp4
 from nvfp4_gemv.integrations.patching import wrap
 
-pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
 # Two names for the CPU are two devices to accelerate, which then hooks each module.
 TWO_PLACES = {"model": torch.device("cpu"), "lm_head": "cpu"}
 MIXTURES = ["qwen3moe-modelopt", "qwen3moe-ct-nvfp4a16"]

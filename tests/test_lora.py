@@ -24,7 +24,6 @@ import nvfp4_gemv as nv
 from nvfp4_gemv.checkpoint.files import locate
 
 peft = pytest.importorskip("peft")
-pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
 DENSE, MIXED, MIXTURE = (
     FIXTURES / name for name in ("llama-modelopt", "llama-ct-mixed", "qwen3moe-modelopt")
 )

@@ -99,7 +99,7 @@ def test_an_unknown_format_on_a_layer_that_is_never_loaded(tmp_path, tensors):
     label(folder, quant_algo="MIXED_PRECISION", quantized_layers={"mtp.fc": {"quant_algo": "NEW"}})
     model = nv.load_model(folder)
     assert distance_from_expected(model, folder.name) < 0.03
-    with pytest.warns(UserWarning, match=r"cannot copy mtp\.fc\..* not supported"):
+    with pytest.raises(ValueError, match=r"cannot copy mtp\.fc\..* not supported"):
         nv.save_model(model, tmp_path / "out")
     with pytest.raises(ValueError, match=r"^mtp\.fc\..* not supported"):
         nv.load_weights(folder)
@@ -128,7 +128,6 @@ def rename(folder, old, new):
     edit_tensors(folder, edit)
 
 
-@pytest.mark.filterwarnings("ignore:transformers' own loader")
 @pytest.mark.parametrize(
     ("kind", "settings", "old", "new"),
     [

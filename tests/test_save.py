@@ -99,7 +99,9 @@ def test_shards_split_one_storage_and_hold_linear_scales(tmp_path, monkeypatch):
     stack = nv.quantize(torch.randn(4, 128, 128), 0.25)
     tensors = {}
     for index, parts in enumerate(zip(stack.data, stack.scales, strict=True)):
-        weight = nv.NVFP4Tensor(*parts, stack.global_scale).to_layout("blocked")
+        weight = nv.NVFP4Tensor(*parts, stack.global_scale, scale_layout="linear").to_layout(
+            "blocked"
+        )
         tensors |= writing.stored_tensors(f"{index}.weight", weight)
     config = {"quantization_config": writing.quantization_config([])}
     (tmp_path / "config.json").write_text(json.dumps(config))

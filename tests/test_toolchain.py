@@ -1,5 +1,8 @@
 """The build's choice of architectures."""
 
+import os
+import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -63,7 +66,21 @@ END
 
 
 def test_header_edits_reach_the_files_that_include_them():
-    headers = toolchain.included_headers([toolchain.ROOT / "csrc/sm90/gemv_ring.cu"])
+    headers = toolchain.included_headers([toolchain.ROOT / "csrc/sm90/ring/gemv.cu"])
     names = {header.name for header in headers}
-    assert {"ring.cuh", "ptx.cuh", "params.h"} <= names
+    assert {"ring.cuh", "sm80.cuh", "params.h"} <= names
     assert "kernel_types.cuh" not in names
+
+
+def test_a_header_edit_rebuilds_only_the_sources_that_include_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(toolchain, "OBJECTS", tmp_path / "objects")
+    monkeypatch.setattr(toolchain, "ROOT", tmp_path)
+    shutil.copytree(Path(__file__).parents[1] / "csrc", tmp_path / "csrc")
+    sources = sorted((tmp_path / "csrc/sm90a").rglob("*.cu"))
+    assert all(toolchain.is_stale(source, "sm90a") for source in sources)
+    for built in (toolchain.object_of(source, "sm90a") for source in sources):
+        built.parent.mkdir(parents=True, exist_ok=True)
+        built.touch()
+    later = time.time() + 60
+    os.utime(tmp_path / "csrc/sm90a/narrow/kernel.cuh", (later, later))
+    assert {x.parent.name for x in sources if toolchain.is_stale(x, "sm90a")} == {"narrow"}

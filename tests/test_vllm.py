@@ -23,7 +23,6 @@ from vllm_rig.processes import Jobs, require_vllm
 
 import nvfp4_gemv as nv
 
-pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
 # Relative L2 errors of the logits. The first is the fixtures' own, for a model in bfloat16.
 EXACT = 0.03
 # Rounding an input to e4m3 adds about 0.03 to a product.

@@ -9,7 +9,6 @@ from vllm_rig.processes import Jobs, require_vllm
 
 from nvfp4_gemv.integrations.vllm import register
 
-pytestmark = pytest.mark.filterwarnings("ignore:transformers' own loader")
 FUSED = {
     "llama": {"qkv_proj": 3, "gate_up_proj": 2},
     "deepseek_v3": {"fused_qkv_a_proj": 2, "gate_up_proj": 2, "routed_experts.w13": 2},
@@ -48,7 +47,7 @@ def test_vllm_finds_one_global_scale_in_each_fused_layer_and_a_packed_head(jobs,
     scales = jobs.result(kind)["scales"]
     for layer, parts in FUSED[kind].items():
         assert {x.shape[-1] for name, x in scales.items() if layer in name} == {parts}
-    assert sum(name.endswith("lm_head.weight_global_scale") for name in scales) == 1
+    assert sum("lm_head." in name for name in scales) == 1
     for name, loaded in scales.items():
         assert (loaded > 0).all(), name
         assert "w2_" in name or (loaded == loaded[..., :1]).all(), name

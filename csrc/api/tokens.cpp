@@ -63,11 +63,17 @@ void pack(Tensor x, Tensor scales, bool fit, MaybeTensor offsets, Tensor codes, 
               room_of<uint8_t>(blocked, bands * ceil_div(tokens.k, 64) * 512, x), scope.stream());
 }
 
-void sort(Tensor x, Tensor ids, Tensor offsets, Tensor places, Tensor rows) {
+void sort(Tensor x, Tensor ids, Tensor offsets, Tensor places, Tensor rows, MaybeTensor scales,
+          MaybeTensor sorted_scales) {
   const Tokens tokens = tokens_of(x);
+  SortedScales along{};
+  if (scales) {
+    along = {room_of<float>(*scales, 4 * tokens.count, x),
+             room_of<float>(sorted_scales.value(), 4 * ids.numel(), x)};
+  }
   const LaunchScope scope(x);
   sort_tokens(tokens, routing(ids, offsets, places, x), offsets.numel(),
-              room_of(rows, 2 * ids.numel() * tokens.k, x), scope.stream());
+              room_of(rows, 2 * ids.numel() * tokens.k, x), along, scope.stream());
 }
 
 void add_up(Tensor rows, Tensor places, Tensor weights, Tensor out) {
@@ -93,7 +99,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
       "Tensor(b!) blocked) -> ()");
   m.def(
       "sort_tokens(Tensor x, Tensor ids, Tensor(a!) offsets, Tensor(b!) places, "
-      "Tensor(c!) rows) -> ()");
+      "Tensor(c!) rows, Tensor? scales, Tensor(d!)? sorted_scales) -> ()");
   m.def("weighted_sums(Tensor rows, Tensor places, Tensor weights, Tensor(a!) out) -> ()");
 }
 

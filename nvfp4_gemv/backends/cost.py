@@ -38,7 +38,7 @@ class Step(NamedTuple):
 def coefficients(arch: str | None) -> dict[str, Terms]:
     """What was fitted on this architecture comes first, and then what was reasoned for it."""
     stored, merged = json.loads(COEFFICIENTS.read_bytes()), dict[str, Terms]()
-    for name in (TIMED_ARCH, arch):
+    for name in (TIMED_ARCH, arch) if arch else ():
         for source in ("reasoned", "fitted"):
             for model, terms in stored.get(name, {}).get(source, {}).items():
                 merged[model] = merged.get(model, {}) | terms
@@ -46,7 +46,7 @@ def coefficients(arch: str | None) -> dict[str, Terms]:
 
 
 def microseconds(steps: Iterable[Step], target: Target) -> float:
-    """Infinite for a kernel that has no coefficients yet, so that "auto" passes it by."""
+    """Infinite where there are no coefficients: on the CPU, or for a kernel not yet timed."""
     table, total = coefficients(target.arch), 0.0
     for model, memory_bytes, streaming, serial in steps:
         if (each := table.get(model)) is None:

@@ -52,7 +52,7 @@ def _refuse_if_a_save_was_killed(folder: Path) -> None:
     for moved in folder.glob(f"{STAGING_PREFIX}*/old/*"):
         raise ValueError(
             f"{folder} is incomplete, since a save was killed while it moved files, or still runs. "
-            f"The files that it replaces are in {moved.parent}; restore them, or save again"
+            f"The files that it replaces are in {moved.parent}; restore them, or save with force"
         )
 
 

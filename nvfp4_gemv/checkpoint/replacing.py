@@ -14,13 +14,13 @@ from .files import (
     GENERATION_CONFIG,
     MODELOPT_CONFIG,
     PROCESSOR_FILES,
+    STAGING_PREFIX,
     TOKENIZER_CONFIGS,
     VOCABULARIES,
     read_weight_map,
 )
 
 FORCE_HINT = "choose another folder, or pass --force (in Python, force=True)"
-WORK_PREFIX = ".saving-"
 TOKENIZER_FILES = [*VOCABULARIES, *TOKENIZER_CONFIGS, *CHAT_TEMPLATES]
 _WEIGHTS = re.compile(
     r"(model|(diffusion_)?pytorch_model|tf_model|flax_model|consolidated)(\.(fp16|bf16|fp32|\d+))?"
@@ -75,7 +75,7 @@ def leaving_files(folder: Path, also: Collection[str], marks: Collection[str] = 
 
 def work_folders(folder: Path) -> list[Path]:
     """Those of saves into `folder`. While one holds the lock, the others are dead."""
-    return [x for x in folder.glob(f"{WORK_PREFIX}*") if x.is_dir() and not x.is_symlink()]
+    return [x for x in folder.glob(f"{STAGING_PREFIX}*") if x.is_dir() and not x.is_symlink()]
 
 
 def require_nothing_lost(folder: Path, also: Collection[str]) -> None:

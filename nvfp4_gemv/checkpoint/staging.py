@@ -18,8 +18,8 @@ from pathlib import Path
 
 import torch
 
-from .files import CONFIG
-from .replacing import WORK_PREFIX, leaving_files, require_nothing_lost, weight_files, work_folders
+from .files import CONFIG, STAGING_PREFIX
+from .replacing import leaving_files, require_nothing_lost, weight_files, work_folders
 
 _LOCK = ".saving.lock"
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -47,7 +47,7 @@ def staged_checkpoint(
             require_nothing_lost(folder, stale)
         for dead in work_folders(folder):
             _remove_unless_it_holds_old_files(dead)
-        work = Path(tempfile.mkdtemp(prefix=WORK_PREFIX, dir=folder))
+        work = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=folder))
         new, old = work / "new", work / "old"
         try:
             new.mkdir()

@@ -9,6 +9,7 @@ import torch
 
 from ..backends.cost import microseconds
 from ..backends.portable.moe import sorting_step, summing_step
+from ..backends.rounding import Rounding
 from ..backends.target import target_of
 from ..core.activations import Activations
 from ..core.problems import ROUNDED_KINDS, Experts, Linear, Moe, Problem, RoutedExperts
@@ -69,6 +70,7 @@ class MoePlan(NamedTuple):
     first: Plan
     second: Plan | None  # None if `first` is the whole layer
     sorts: bool = False  # in a launch of its own; otherwise `first` reads the ids itself
+    after_rounding: Plan | None = None  # where `first` only rounds, and then does this
 
 
 def plan_moe(problem: Moe, device: torch.device, kernel: str, activations: Activations) -> MoePlan:
@@ -76,7 +78,8 @@ def plan_moe(problem: Moe, device: torch.device, kernel: str, activations: Activ
         plan_layer(part, device, kernel, activations) for part in (problem.first, problem.second)
     )
     if first.case.problem != problem.first:  # rounding needs sorted tokens
-        return MoePlan(first, second, sorts=True)
+        rounds = isinstance(first.choice.kernel, Rounding)
+        return MoePlan(first, second, True, plan(problem.first, device, kernel) if rounds else None)
     target = target_of(device)
     sorting = microseconds([sorting_step(problem.first)], target)
     rest = second.microseconds + microseconds([summing_step(problem.second)], target)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -60,26 +60,22 @@ def _with_no_empty_size(problem: Any) -> Any:
     return dataclasses.replace(problem, **empty) if empty else problem
 
 
-def _estimates(
-    kernels: Iterable[AnyKernel], problem: Problem, target: Target
-) -> dict[Choice, float]:
-    """Where the routing is unknown, the geometric mean over the routings."""
-    problem = _with_no_empty_size(problem)
-    cases = routings(problem)
-    return {
-        Choice(kernel, config): math.prod(
-            [microseconds(kernel.steps(case, config, target), target) for case in cases]
-        )
-        ** (1 / len(cases))
-        for kernel in kernels
-        for config in kernel.configs(problem, target)
-    }
+def candidates(problem: Problem, target: Target, name: str = "auto") -> list[Choice]:
+    """Each configuration of each kernel that takes the problem, or of one."""
+    named = (x for x in _taking(problem, target) if name in ("auto", x.name))
+    sized = _with_no_empty_size(problem)
+    return [Choice(kernel, config) for kernel in named for config in kernel.configs(sized, target)]
 
 
 def estimates(problem: Problem, target: Target, name: str = "auto") -> dict[Choice, float]:
-    """The microseconds of each configuration of each kernel that takes the problem, or of one."""
-    named = (x for x in _taking(problem, target) if name in ("auto", x.name))
-    return _estimates(named, problem, target)
+    """In microseconds. Where the routing is unknown, the geometric mean over the routings."""
+    cases = routings(_with_no_empty_size(problem))
+
+    def estimate(kernel: AnyKernel, config: Any) -> float:
+        times = [microseconds(kernel.steps(case, config, target), target) for case in cases]
+        return float(math.prod(times) ** (1 / len(times)))
+
+    return {choice: estimate(*choice) for choice in candidates(problem, target, name)}
 
 
 def require_taken(problem: Problem, target: Target, name: str) -> None:

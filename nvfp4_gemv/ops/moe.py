@@ -17,6 +17,7 @@ from ..core.formats import FLOAT_DTYPES, as_bytes
 from ..core.operands import Layer, MoeOperands, Operand, Routed
 from ..core.problems import Experts, Moe
 from ..core.tensor import NVFP4Tensor, require_nvfp4
+from ..core.token_rounding import rounded_tokens
 from .checks import Metadata, Signature, check_activations, check_experts, output_columns, signature
 from .grouped_linear import (
     batch_last,
@@ -198,11 +199,15 @@ def _run(
 
     offsets = ids.new_empty(up_info.batches, dtype=torch.int32)
     places = offsets.new_empty(ids.shape)
-    if plan.sorts:
-        rows = routing.sort_tokens(x, ids, offsets, places)
-        plan.first.launch(Layer(rows, up, first_epilogue, offsets=offsets))
+    first = Layer(x, up, first_epilogue, offsets=offsets)
+    if plan.after_rounding and up_input_scale is None:  # each token once, and not for each id
+        rounded, epilogue = rounded_tokens(first)
+        first = first._replace(x=rounded, epilogue=epilogue)
+        plan.after_rounding.launch(routing.sort_tokens(first, ids, places, scaled=True))
+    elif plan.sorts:
+        plan.first.launch(routing.sort_tokens(first, ids, places, scaled=False))
     else:
-        plan.first.launch(Routed(Layer(x, up, first_epilogue, offsets=offsets), ids, places))
+        plan.first.launch(Routed(first, ids, places))
     plan.second.launch(Layer(hidden, down, second_epilogue, offsets=offsets))
     return routing.weighted_sums(out, places, weights)
 

@@ -10,7 +10,7 @@ import torch
 from nvfp4_gemv.backends import cost
 from nvfp4_gemv.backends.expert_load import routings
 from nvfp4_gemv.backends.target import Target
-from nvfp4_gemv.dispatch.choice import Choice, estimates
+from nvfp4_gemv.dispatch.choice import Choice, candidates
 
 from .timings import Timed, Timings
 
@@ -27,7 +27,7 @@ def _contests(files: Iterable[Timings]) -> Iterator[tuple[Timed, Target, list[Ch
     """Each problem's candidates. `portable`'s also compete alone, as they do on Ampere."""
     for _, target, problems in files:
         for timed in (x for x in problems if x.sample != "held out"):
-            choices = [x for x in estimates(timed.problem, target) if str(x) in timed.times]
+            choices = [x for x in candidates(timed.problem, target) if str(x) in timed.times]
             portable = [x for x in choices if x.kernel.is_reference]
             yield timed, target, choices
             if 1 < len(portable) < len(choices):

@@ -13,7 +13,7 @@ from nvfp4_gemv._native import ops, require_real_timings
 from nvfp4_gemv.backends.expert_load import routings
 from nvfp4_gemv.backends.target import Target, target_of
 from nvfp4_gemv.core.problems import Problem
-from nvfp4_gemv.dispatch.choice import Choice, estimates
+from nvfp4_gemv.dispatch.choice import Choice, candidates
 
 from . import sampling
 from .operands import Operands
@@ -58,14 +58,14 @@ class Timer:
         return [1000 * start.elapsed_time(end) for start, end in laps]
 
     def times(self, problem: Problem) -> dict[str, list[float]]:
-        expected = estimates(problem, self.target)
-        times: dict[str, list[float]] = {str(choice): [] for choice in expected}
+        choices = candidates(problem, self.target)
+        times: dict[str, list[float]] = {str(choice): [] for choice in choices}
         values, products = sampling.work_of(problem)
         least = 3 + min(values, products) / 5e6 + products / 4e8  # microseconds, roughly
         count = min(max(round(GRAPH_MICROSECONDS / least), 2), MOST_LAUNCHES)
         for case in routings(problem):
             copies = self.operands.copies(problem, count, crowded=case is not problem)
-            self.graphs = [self.capture(choice, copies) for choice in expected]
+            self.graphs = [self.capture(choice, copies) for choice in choices]
             laps = [[lap] for lap in self.replay(self.graphs)]
             for factor, slack in CONTENDERS:
                 limit = factor * min(own[-1] for own in laps) + slack
@@ -84,7 +84,7 @@ def _samples(target: Target) -> Iterator[tuple[Problem, str]]:
 
     def fresh(problems: Iterator[Problem]) -> Iterator[Problem]:
         for problem in problems:
-            if problem not in seen and estimates(problem, target):
+            if problem not in seen and candidates(problem, target):
                 seen.add(problem)
                 yield problem
 
@@ -92,7 +92,8 @@ def _samples(target: Target) -> Iterator[tuple[Problem, str]]:
     yield from (
         (x, "held out") for x in itertools.islice(fresh(sampling.random_problems(0)), HELD_OUT)
     )
-    yield from ((x, "random") for x in fresh(sampling.random_problems(1)))
+    # Each kind of GPU gets other problems, so that together they cover more.
+    yield from ((x, "random") for x in fresh(sampling.random_problems(int(target.memory_rate))))
 
 
 def measure() -> Iterator[Timed]:

@@ -13,6 +13,8 @@ from vllm.model_executor.model_loader.utils import initialize_model
 
 from .building import configured
 
+_GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")
+
 
 def global_scales(model):
     """As vLLM's own methods load them, before they keep one for each layer."""
@@ -21,7 +23,7 @@ def global_scales(model):
             sys.modules[name] = mock.MagicMock(__spec__=ModuleSpec(name, None))
     with configured(model) as config:
         module = initialize_model(config)
-        scales = {k: v for k, v in module.named_parameters() if k.endswith("weight_global_scale")}
+        scales = {k: v for k, v in module.named_parameters() if k.endswith(_GLOBAL_SCALES)}
         for parameter in scales.values():
             parameter.data.fill_(float("nan"))
         get_model_loader(config.load_config).load_weights(module, config.model_config)

@@ -68,17 +68,15 @@ class Fragment {
  public:
   using Scales = TokenScales<Layout, kTokens>;
 
-  // Nothing reads `sums` before `store`, so this may go ahead of a wait for them.
+  // Nothing reads `sums` before `store`, so this may go ahead of a wait for them. A kernel that
+  // has the registers loads `scales` early; otherwise `store` loads them.
   __device__ Fragment(const Epilogue& epilogue, const Corner& at, float (&sums)[kCount],
-                      const Scales& scales)
+                      const Scales* scales = nullptr)
       : e_(epilogue),
         at_(at),
         sums_(sums),
         scales_(scales),
         first_(address_of(e_.out, at.batch, at.token, at.row >> (kHasMore && e_.gated))) {}
-
-  __device__ Fragment(const Epilogue& epilogue, const Corner& at, float (&sums)[kCount])
-      : Fragment(epilogue, at, sums, {epilogue.token_scales, at.batch, at.token, at.token_end}) {}
 
   __device__ void store(RowTerms first, RowTerms second = {}, Pairs pairs = Pairs::kNone) {
     rows_[0] = first;
@@ -118,9 +116,11 @@ class Fragment {
   }
 
   __device__ void scale_tokens() {
+    const Scales scales =
+        scales_ ? *scales_ : Scales(e_.token_scales, at_.batch, at_.token, at_.token_end);
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      const float scale = scales_[i];
+      const float scale = scales[i];
 #pragma unroll
       for (int r = 0; r < kRows; ++r) sum(i, r) *= scale;
     }
@@ -254,7 +254,7 @@ class Fragment {
   const Epilogue& e_;
   const Corner at_;
   float (&sums_)[kCount];
-  const Scales scales_;
+  const Scales* const scales_;
   uint16_t* const first_;
   RowTerms rows_[2];
 };

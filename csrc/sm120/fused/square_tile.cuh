@@ -63,7 +63,7 @@ class PairEpilogue : public block_scaled::EpilogueBase<Products> {
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
       const Corner corner{batch, token, row_of(pair), n - row_of(pair), tokens - token};
-      Fragment<PairLayout, 8>(epilogue, corner, own[pair], scales)
+      Fragment<PairLayout, 8>(epilogue, corner, own[pair], &scales)
           .store(terms[pair][0], terms[pair][1], pairs);
     }
     __syncwarp();

@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kThreads)
   load_block<kType>(x, block, values);
   const int64_t row = global_scales.row_stride == 0 ? 0 : block / row_blocks;
   const float global_scale = read_scale(global_scales, 0, row);
-  uint32_t scale = block_scale(values, global_scale);
+  uint32_t scale = block_scale(amax_of(values), global_scale);
   if constexpr (kSearch) scale = best_scale(values, global_scale, scale);
   codes[block] = block_codes(values, scale, global_scale);
   scales[block] = scale;

@@ -41,10 +41,14 @@ __device__ inline float scale_that_fits(float largest, float top) {
   return scale == 0 ? 1 : scale;
 }
 
-__device__ inline uint32_t block_scale(const float (&values)[kBlockSize], float global_scale) {
+__device__ inline float amax_of(const float (&values)[kBlockSize]) {
   float amax = 0;
 #pragma unroll
   for (float value : values) amax = max_keeping_nan(amax, fabsf(value));
+  return amax;
+}
+
+__device__ inline uint32_t block_scale(float amax, float global_scale) {
   const float ideal = __fdiv_rn(amax, __fmul_rn(6.0f, global_scale));
   if (amax == 0 || ideal == 0) return 0x38;  // 1
   return __nv_cvt_float_to_fp8(max_keeping_nan(ideal, 0x1p-9f), __NV_SATFINITE, __NV_E4M3) & 0x7F;

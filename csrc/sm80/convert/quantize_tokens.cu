@@ -16,7 +16,7 @@ namespace nvfp4 {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kLoads = 8;
+constexpr int kLoads = 4;
 constexpr float kLargestValue = 6 * 448;
 
 struct Block {
@@ -78,34 +78,33 @@ struct Packed {
   }
 };
 
-// Called by every thread. `pieces` counts the token's 16 bytes.
+// Over this thread's share of a token's pieces of 16 bytes.
 template <FloatType kType>
-__device__ float fit_token(const uint4* token, int pieces, int lanes) {
+__device__ float amax_of_pieces(const uint4* token, int pieces, int lanes) {
   uint32_t most = 0;
 #pragma unroll 1
   for (int at = threadIdx.x & (lanes - 1); at < pieces; at += kLoads * lanes) {
+    uint32_t words[kLoads][4];
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      uint32_t words[4] = {};
-      if (at + i * lanes < pieces) load_shared_line(words, token + at + i * lanes);
+    for (int i = 0; i < kLoads; ++i)
+      load_shared_line(words[i], token + min(at + i * lanes, pieces - 1));
 #pragma unroll
-      for (uint32_t word : words) most = larger_magnitudes(most, word, false);
-    }
+    for (int i = 0; i < 4 * kLoads; ++i) most = larger_magnitudes(most, words[i / 4][i % 4], false);
   }
-  most = max(most >> 16, most & 0xFFFF);
-  int width = lanes;
-  if (lanes > 32) {
-    __shared__ uint32_t of_warps[kThreads / 32];
-    width = lanes / 32;
-    most = __reduce_max_sync(kWholeWarp, most);
-    __syncthreads();
-    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = most;
-    __syncthreads();
-    most = of_warps[threadIdx.x / 32 ^ (threadIdx.x & (width - 1))];
-  }
-  for (int distance = 1; distance < width; distance *= 2)
-    most = max(most, __shfl_xor_sync(kWholeWarp, most, distance));
-  return scale_that_fits(float_of(most, kType), kLargestValue);
+  return float_of(max(most >> 16, most & 0xFFFF), kType);
+}
+
+// Over the threads that share a token. Called by every thread, with alternate `turn`s.
+__device__ float amax_of_lanes(float amax, int lanes, int turn) {
+  __shared__ uint32_t of_warps[2][kThreads / 32];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const unsigned sharers = lanes < 32 ? ((1u << lanes) - 1) << (lane & -lanes) : kWholeWarp;
+  const uint32_t most = __reduce_max_sync(sharers, __float_as_uint(amax));
+  if (lanes <= 32) return __uint_as_float(most);
+  if (lane == 0) of_warps[turn][warp] = most;
+  __syncthreads();
+  const int other = warp ^ (lane & (lanes / 32 - 1));
+  return __uint_as_float(__reduce_max_sync(kWholeWarp, of_warps[turn][other]));
 }
 
 template <FloatType kType, class Output>
@@ -121,7 +120,7 @@ __global__ void __launch_bounds__(kThreads)
   if (t.offsets) table.fill(t.experts, t.count, t.offsets, 1);
   output.begin(t);
 #pragma unroll 1
-  for (int first = blockIdx.x * at_once; first < t.count; first += gridDim.x * at_once) {
+  for (int first = blockIdx.x * at_once, turn = 0; first < t.count; first += gridDim.x * at_once) {
     Block block{first + int(threadIdx.x >> lane_bits)};
     const bool exists = block.token < t.count;
     const auto* token = static_cast<const uint4*>(t.x.data) + block.token * (t.x.row_stride / 8);
@@ -130,18 +129,28 @@ __global__ void __launch_bounds__(kThreads)
       block.expert = block.token < table.pieces() ? table[block.token].expert : t.experts - 1;
       block.first_token = table.begin_of(block.expert);
     }
-    const float global_scale = t.fitted_scales
-                                   ? fit_token<kType>(token, exists ? 2 * blocks : 0, lanes)
-                                   : read_scale(t.global_scales, block.expert, 0);
-    if (!exists) continue;
-    if (t.fitted_scales && first_block == 0) t.fitted_scales[block.token] = global_scale;
+    float values[kBlockSize] = {};
+    if (exists && first_block < blocks) load_block<kType>(token, first_block, values);
+    float global_scale = read_scale(t.global_scales, block.expert, 0);
+    const float other_amax = t.fitted_scales && exists && blocks > lanes
+                                 ? amax_of_pieces<kType>(token, 2 * blocks, lanes)
+                                 : 0;
+    float amax = amax_of(values);
+    if (t.fitted_scales) {
+      const float largest = amax_of_lanes(max_keeping_nan(amax, other_amax), lanes, turn ^= 1);
+      global_scale = scale_that_fits(largest, kLargestValue);
+      if (exists && first_block == 0) t.fitted_scales[block.token] = global_scale;
+    }
 #pragma unroll 1
-    for (block.index = first_block; block.index < row_blocks; block.index += gridDim.y * lanes) {
+    for (block.index = first_block; exists && block.index < row_blocks;
+         block.index += gridDim.y * lanes) {
       block.scale = 0;
       if (block.index < blocks) {
-        float values[kBlockSize];
-        load_block<kType>(token, block.index, values);
-        block.scale = block_scale(values, global_scale);
+        if (block.index > first_block) {
+          load_block<kType>(token, block.index, values);
+          amax = amax_of(values);
+        }
+        block.scale = block_scale(amax, global_scale);
         block.codes = block_codes(values, block.scale, global_scale);
       }
       output.template store<kType>(block, blocks);
@@ -165,7 +174,7 @@ void launch(const ScaledTokens& t, const Output& output, cudaStream_t stream) {
                                                ScaledTokens, Output, int, int>
                             : launch_dependent<quantize_tokens_kernel<FloatType::kBFloat16, Output>,
                                                ScaledTokens, Output, int, int>;
-  launcher({grid, kThreads, t.offsets ? int(sizeof(ExpertTable)) : 0}, stream, t, output,
+  launcher({grid, kThreads, t.offsets ? int(sizeof(ExpertTable)) : getenv("SM") && grid.x*grid.y<=2*sms ? atoi(getenv("SM")) : 0}, stream, t, output,
            row_blocks, lane_bits);
 }
 

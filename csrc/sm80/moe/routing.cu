@@ -55,7 +55,7 @@ __device__ void copy_rows(const Tokens& t, int top_k, int first, int count, cons
 
 __global__ void __launch_bounds__(kSortThreads)
     sort_tokens_kernel(const __grid_constant__ Tokens t, const Routing routing, int experts,
-                       int run, uint4* rows) {
+                       int run, uint4* rows, const SortedScales scales) {
   __shared__ ExpertTable table;
   __shared__ int taken[kMaxExperts], places[kSortThreads];
   const int pairs = t.count * routing.top_k, begin = blockIdx.x * run,
@@ -93,6 +93,8 @@ __global__ void __launch_bounds__(kSortThreads)
     }
     __syncthreads();
     if (threadIdx.x < count) routing.places[first + threadIdx.x] = places[threadIdx.x];
+    if (scales.of_tokens && places[threadIdx.x] >= 0)
+      scales.of_rows[places[threadIdx.x]] = scales.of_tokens[(first + threadIdx.x) / routing.top_k];
     copy_rows(t, routing.top_k, first, count, places, rows);
     __syncthreads();
   }
@@ -143,14 +145,14 @@ __global__ void __launch_bounds__(kSumThreads)
 }  // namespace
 
 void sort_tokens(const Tokens& tokens, const Routing& routing, int experts, void* rows,
-                 cudaStream_t stream) {
+                 const SortedScales& scales, cudaStream_t stream) {
   const int64_t pairs = tokens.count * routing.top_k;
   require(pairs > 0 && pairs <= 1 << 30 && experts >= 1 && experts <= kMaxExperts &&
               tokens.k % 8 == 0 && tokens.k <= 1 << 30,
           "expected 1 to 2^30 ids, and 1 to 1,024 experts");
   const int run = ceil_div(pairs, current_device().sm_count);
   launch_dependent<sort_tokens_kernel>({unsigned(ceil_div(pairs, run)), kSortThreads}, stream,
-                                       tokens, routing, experts, run, static_cast<uint4*>(rows));
+                                       tokens, routing, experts, run, static_cast<uint4*>(rows), scales);
 }
 
 void weighted_sums(const Tokens& rows, const int32_t* places, const DenseMatrix& weights,

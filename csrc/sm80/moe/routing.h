@@ -5,9 +5,15 @@
 
 namespace nvfp4 {
 
+// Optional: a value for each token, which goes along with it.
+struct SortedScales {
+  const float* of_tokens;
+  float* of_rows;
+};
+
 // Writes the routing's offsets and places, and copies each pair's token to its compact row.
 void sort_tokens(const Tokens& tokens, const Routing& routing, int experts, void* rows,
-                 cudaStream_t stream);
+                 const SortedScales& scales, cudaStream_t stream);
 
 // Compact out[token] = the sum of weights[token, i] * rows[places[token, i]], over places >= 0.
 void weighted_sums(const Tokens& rows, const int32_t* places, const DenseMatrix& weights,

@@ -90,8 +90,9 @@ __device__ void store_lone_token(const Source& source, const LinearParams& p, In
     const AdderRows rows(source, job);
     const RawRowPair raw = RawRowPair::load(p, job.batch, rows.first);
     float totals[2];
+    const TokenScales<OneTokenLayout, 1> scale(p.token_scales, job.batch, job.token, 1);
     Fragment<OneTokenLayout, 2> fragment(p, {job.batch, job.token, rows.first, rows.stored, 1},
-                                         totals);
+                                         totals, &scale);
     const RowTerms first = raw.finish(p, 0, rescale), second = raw.finish(p, 1, rescale);
     const float2 total = add_sums<kCluster>(source, sums, inbox, received);
     totals[0] = total.x;

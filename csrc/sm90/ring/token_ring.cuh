@@ -145,7 +145,9 @@ struct Consumer {
     const Corner corner{panel.batch, panel.token + token, row, split_rank() == 0 ? rows_left : 0,
                         panel.tokens - token};
     float sums[4];
-    Fragment<AdderLayout, 4> fragment(p, corner, sums);
+    using Sums = Fragment<AdderLayout, 4>;
+    const Sums::Scales scales(p.token_scales, corner.batch, corner.token, corner.token_end);
+    Sums fragment(p, corner, sums, &scales);
     header.sums_written.wait(parity);
     const float4* own = warp_sums + threadIdx.x;
     auto* received = reinterpret_cast<float4*>(shared + layout.received_offset()) + threadIdx.x;

@@ -59,8 +59,10 @@ __device__ void exchange_sums(const Tile& tile, const Share& share, float (&sums
 }
 
 // Made at a tile's start, so that its terms are there by the end.
-template <int kCount, Terms kTerms>
+template <int kCount, Terms kTerms, FloatType kTokenType>
 class TileOutput {
+  // 16-bit experts have no registers to spare for tokens' scales, and seldom have any.
+  static constexpr bool kLoadsScales = kTerms == Terms::kAll || kTokenType == FloatType::kFloat8;
   using Sums = Fragment<MmaLayout, kCount, kTerms>;
 
  public:
@@ -68,7 +70,7 @@ class TileOutput {
       : tile_(tile),
         row_(tile.row + lane_row()),
         terms_(RawRowPair::load(tile.problem->params, tile.batch, row_)),
-        scales_(kTerms == Terms::kOfGroups ? RowValues{} : tile.problem->params.token_scales,
+        scales_(kLoadsScales ? tile.problem->params.token_scales : RowValues{},
                 tile.batch, token(), tile.token_end - token()) {}
 
   __device__ void store(const Share& share, float (&sums)[kCount], float rescale) const {
@@ -79,7 +81,7 @@ class TileOutput {
                         int(p.n) - row_,
                         min(8 * share.end, tile_.token_end - token()),
                         8 * share.begin};
-    Sums(p, corner, sums, scales_)
+    Sums(p, corner, sums, kLoadsScales ? &scales_ : nullptr)
         .store(terms_.finish(p, 0, rescale), terms_.finish(p, 1, rescale), tile_.problem->pairs);
   }
 

@@ -98,7 +98,11 @@ def _with_one_scale(product: Product) -> Product:
     if epilogue.token_scales is not None and epilogue.row_scales is not None:
         scale = epilogue.token_scales.view(()) * epilogue.row_scales.view(())
         product = product.with_epilogue(row_scales=scale, token_scales=None)
-    if epilogue.bias is not None:
+    if (
+        epilogue.bias is not None
+        and epilogue.bias.dtype == epilogue.out.dtype
+        and not epilogue.beta
+    ):
         epilogue.out.copy_(epilogue.bias)
         product = product.with_epilogue(bias=None, beta=1.0)
     return product

@@ -77,19 +77,24 @@ def ring_step(
     # Of a full slab: what the SM's CTAs have at once.
     width = ceil_div(round(ctas), target.sm_count) * ring.warps / MAX_WARPS
     is_halved = ring.workers > target.sm_count
+    has_narrow_scales = layer.k % 256 > 0 or layer.blocked
     streaming = {
         "stage": stages,
         "full_stage": stages * width,
         "full_octet": slabs * octets * width,
         "full_slab": slabs * width,
+        "panel": rounds,
         "token_of_full_slab": slabs * width * layer.tokens,
         "stage_with_odd_scales": stages * (layer.k % 64 > 0),
-        "stage_with_narrow_scales": stages * (layer.k % 256 > 0 or layer.blocked),
+        "stage_with_narrow_scales": stages * has_narrow_scales,
+        "narrow_scales_of_halved_ring": stages * has_narrow_scales * is_halved,
+        "stage_with_blocked_scales": stages * layer.blocked,
         "stage_of_halved_ring": stages * is_halved,
     }
     serial = {
         **start_terms(ctas, target),
         "first_slab": width,
+        "first_slab_with_narrow_scales": width * has_narrow_scales,
         "token_of_first_slab": width * layer.tokens,
         "first_stages": min(stages, ring.stages) * width * min(1, ctas / target.sm_count),
         "panel_end": rounds * (not is_halved),

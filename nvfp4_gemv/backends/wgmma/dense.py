@@ -15,6 +15,7 @@ from .tiles import (
     SHUFFLED_BY_COPY,
     SHUFFLED_RUN,
     STAGE_K,
+    TILE_ROWS,
     WIDE_TILES,
     Narrow,
     WgmmaConfig,
@@ -81,11 +82,14 @@ def _step(family: str, problem: Linear, config: WgmmaConfig, target: Target) -> 
     streaming["stage_alone_on_its_sm"] = stages * (ctas_per_sm == 1)
     tokens = problem.batches * problem.tokens
     streaming["stage_with_uncached_tokens"] = stages * (2 * tokens * problem.k > CACHED_BYTES)
+    # The rows that the last tiles lack all ask L2 for the last row's scales.
+    streaming["thousand_missing_rows"] = 1e-3 * (-problem.n % TILE_ROWS) * depth * tokens / tile
     serial = {
         **start_terms(ctas, target),
         "first_stages": min(stages, 3) * min(1, ctas / target.sm_count),
         "tile_end": tiles,
         "tile_end_full_of_tokens": tiles * filled / splits,
+        "tile_end_with_missing_k": tiles * (-problem.k % STAGE_K) / STAGE_K,
         "split_k": splits > 1,
         "clusters_just_fit": splits > 2 and 2 * count > target.clusters_of(splits),
         "sender": senders,

@@ -19,7 +19,7 @@ from ...core.weight_readers import is_written
 from ...nn import NVFP4Linear, decode_weights_that_are_read
 from ...ops.quantize import quantize
 from .adapters import adapters_own_modules, enable_lora, is_adapted
-from .experts import NVFP4Experts, expert_parts
+from .experts import NVFP4Experts, expert_parts, require_packable_experts
 from .fused_groups import sharing_an_input
 from .fusion import GATE_UP, fuse
 from .load import load
@@ -98,6 +98,7 @@ def _chosen(model: Any, names: Iterable[str]) -> list[str]:
         elif not 0 < _shared_scale(weights, search=False) < torch.inf:
             raise ValueError(f"{name} has a NaN or infinite weight")
         else:
+            require_packable_experts(name, module)
             chosen.append(name)
     return chosen
 

@@ -111,7 +111,7 @@ def test_a_new_kernel_is_reached_by_check(toy, capsys):
 def test_a_new_kernels_fastest_configuration_wins(toy):
     assert served_by(toy) == []
     (tuned,) = tune()
-    assert tuned == ("linear", Linear(3, 24, 64), {"cpu": 10, "toy": 5}, "toy")
+    assert tuned[:4] == ("linear", Linear(3, 24, 64), {"cpu": 10, "toy": 5}, "toy")
     assert tuned.config == ToyConfig(5)
     assert tuned.trials["toy(microseconds=20, error_percent=0)"] == 20
     assert served_by(toy) == [ToyConfig(5)]

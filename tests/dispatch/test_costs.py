@@ -1,0 +1,59 @@
+"""The coefficients, the timings that they are fitted to, and the choices that they make."""
+
+import itertools
+import math
+from statistics import mean
+
+import pytest
+from costs import fit, report, sampling, snapshot, timings
+
+from nvfp4_gemv.backends import cost
+from nvfp4_gemv.core.problems import Gemv
+from nvfp4_gemv.dispatch.choice import candidates, estimates
+
+
+def test_the_choices_are_those_of_the_snapshot():
+    """After a change that is meant, run `PYTHONPATH=scripts python -m costs snapshot`."""
+    assert snapshot.text().splitlines() == snapshot.FILE.read_text(encoding="utf-8").splitlines()
+
+
+@pytest.mark.parametrize("gpu", snapshot.GPUS)
+def test_every_candidate_has_an_estimate(gpu):
+    target = snapshot.GPUS[gpu]
+    drawn = itertools.islice(sampling.random_problems(7), 500)
+    for problem in (*snapshot.problems_for(target), *drawn):
+        for choice, time in estimates(problem, target).items():
+            assert 1 < time < math.inf, (problem, choice)
+
+
+@pytest.mark.parametrize("path", sorted(timings.FOLDER.glob("*.json.gz")), ids=lambda x: x.name)
+def test_the_choices_are_near_the_best_of_the_kept_timings(path):
+    """Nothing is timed here. It fails if the terms change and the fit is not run again."""
+    _, target, problems = timings.read(path)
+    held_out = [x for x in problems if x.sample == "held out"]
+    assert len(held_out) == 300
+    assert not {x.problem for x in held_out} & {x.problem for x in problems if x not in held_out}
+    assert mean(report.slowdown(x, target) for x in held_out) < 1.03
+
+
+def test_the_fit_finds_the_coefficients_that_made_some_timings(tmp_path, monkeypatch):
+    target, problems = snapshot.GPUS["A100"], sampling.random_problems(3)
+    timed = [
+        timings.Timed(x, "random", {str(k): [2 * v] for k, v in estimates(x, target).items()})
+        for x in itertools.islice((x for x in problems if isinstance(x, Gemv)), 60)
+    ]
+    timings.write(timings.Timings("half as fast", target, timed), tmp_path / "slow.json.gz")
+    copy = tmp_path / "coefficients.json"
+    copy.write_bytes(cost.COEFFICIENTS.read_bytes())
+    with monkeypatch.context() as patch:
+        patch.setattr(cost, "COEFFICIENTS", copy)
+        try:
+            fit.write_coefficients([timings.read(tmp_path / "slow.json.gz")])
+            errors = [
+                abs(math.log(estimates(x.problem, target)[choice] / x.times[str(choice)][0]))
+                for x in timed
+                for choice in candidates(x.problem, target)
+            ]
+        finally:
+            cost.coefficients.cache_clear()
+    assert mean(errors) < 0.1
