@@ -64,7 +64,7 @@ def candidates(problem: Problem, target: Target, name: str = "auto") -> list[Cho
     """Each configuration of each kernel that takes the problem, or of one."""
     named = (x for x in _taking(problem, target) if name in ("auto", x.name))
     sized = _with_no_empty_size(problem)
-    return [Choice(kernel, config) for kernel in named for config in kernel.configs(sized, target)]
+    return [Choice(x, config) for x in named for config in dict.fromkeys(x.configs(sized, target))]
 
 
 def estimates(problem: Problem, target: Target, name: str = "auto") -> dict[Choice, float]:

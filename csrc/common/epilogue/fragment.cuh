@@ -59,8 +59,9 @@ struct Corner {
   int token_begin = 0;
 };
 
-// Whole warps store together, unless each lane has its own tokens and gates.
-template <class Layout, int kCount, Terms kTerms = Terms::kAll>
+// Whole warps store together, unless each lane has its own tokens and gates. kPairsOddN speeds up
+// an odd N, for a few registers.
+template <class Layout, int kCount, Terms kTerms = Terms::kAll, bool kPairsOddN = (kCount > 8)>
 class Fragment {
   static constexpr int kRows = Layout::kRows, kTokens = kCount / kRows;
   static constexpr bool kHasMore = kTerms != Terms::kOfGroups;
@@ -212,7 +213,7 @@ class Fragment {
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
       const uint32_t pair = round_pair(out.type, value(i, 0), value(i, kRows - 1));
-      const bool pairs = kTokens > 4 && may_pair && aligned_to(4, token);
+      const bool pairs = kPairsOddN && may_pair && aligned_to(4, token);
       if (pairs && is_stored(i, 0)) *reinterpret_cast<uint32_t*>(token) = pair;
 #pragma unroll
       for (int r = 0; r < kRows; ++r)

@@ -166,7 +166,8 @@ void launch(const ScaledTokens& t, const Output& output, cudaStream_t stream) {
   const int row_blocks = Output::row_blocks(t.k);
   int lane_bits = 0;
   while (1 << lane_bits < std::min(row_blocks, kThreads)) ++lane_bits;
-  const int sms = current_device().sm_count;
+  const DeviceInfo& device = current_device();
+  const int sms = device.sm_count;
   const int ctas = std::min<int64_t>(ceil_div(t.count, kThreads >> lane_bits), 16 * sms);
   const dim3 grid(ctas, std::min(ceil_div(row_blocks, kThreads), ceil_div(2 * sms, ctas)));
   const auto launcher = t.x.type == FloatType::kFloat16
@@ -174,8 +175,14 @@ void launch(const ScaledTokens& t, const Output& output, cudaStream_t stream) {
                                                ScaledTokens, Output, int, int>
                             : launch_dependent<quantize_tokens_kernel<FloatType::kBFloat16, Output>,
                                                ScaledTokens, Output, int, int>;
-  launcher({grid, kThreads, t.offsets ? int(sizeof(ExpertTable)) : getenv("SM") && grid.x*grid.y<=2*sms ? atoi(getenv("SM")) : 0}, stream, t, output,
-           row_blocks, lane_bits);
+  // CTAs that start early crowd onto the few SMs that the kernel ahead leaves free, and then are
+  // the last to finish. Shared memory that they do not use keeps them to two an SM.
+  const int all_ctas = grid.x * grid.y;
+  const bool may_crowd = launches_overlap(device) && all_ctas > 4 && all_ctas <= 2 * sms;
+  const int shared_bytes = may_crowd   ? device.shared_bytes_per_cta / 2 - 6000
+                           : t.offsets ? sizeof(ExpertTable)
+                                       : 0;
+  launcher({grid, kThreads, shared_bytes}, stream, t, output, row_blocks, lane_bits);
 }
 
 }  // namespace

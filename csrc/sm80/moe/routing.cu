@@ -152,7 +152,8 @@ void sort_tokens(const Tokens& tokens, const Routing& routing, int experts, void
           "expected 1 to 2^30 ids, and 1 to 1,024 experts");
   const int run = ceil_div(pairs, current_device().sm_count);
   launch_dependent<sort_tokens_kernel>({unsigned(ceil_div(pairs, run)), kSortThreads}, stream,
-                                       tokens, routing, experts, run, static_cast<uint4*>(rows), scales);
+                                       tokens, routing, experts, run, static_cast<uint4*>(rows),
+                                       scales);
 }
 
 void weighted_sums(const Tokens& rows, const int32_t* places, const DenseMatrix& weights,

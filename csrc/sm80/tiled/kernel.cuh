@@ -114,7 +114,8 @@ __device__ void finish_segment(const Segment& segment, TileSums<Shape>& sums, Pi
     const Corner corner{segment.batch, segment.token + token, own_row, int(p.n) - own_row,
                         segment.tokens - token};
     constexpr float kRescale = DequantizerFor<kType, Shape>::kRescale;
-    Fragment<MmaLayout, 4 * Shape::kOctets, kTerms>(p, corner, sums.values[0])
+    constexpr bool kHasRoom = Shape::kOctets > 2 && Shape::kCtasPerSm == 1;  // in its registers
+    Fragment<MmaLayout, 4 * Shape::kOctets, kTerms, kHasRoom>(p, corner, sums.values[0])
         .store(terms[0].finish(p, 0, kRescale), terms[0].finish(p, 1, kRescale),
                segment.problem->pairs);
 #pragma unroll

@@ -75,6 +75,8 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Queues& 
         exchange_sums(tile, share, sums, queues.barriers.inbox, queues.received);
       }
       output.store(share, sums, Reader::kRescale);
+      // Or the assembler doubts that the warp is whole, and the mainloop grows by a tenth.
+      if (Schedule::kTerms == Terms::kOfExperts) __syncwarp();
       return true;
     });
   };

@@ -70,8 +70,8 @@ class TileOutput {
       : tile_(tile),
         row_(tile.row + lane_row()),
         terms_(RawRowPair::load(tile.problem->params, tile.batch, row_)),
-        scales_(kLoadsScales ? tile.problem->params.token_scales : RowValues{},
-                tile.batch, token(), tile.token_end - token()) {}
+        scales_(kLoadsScales ? tile.problem->params.token_scales : RowValues{}, tile.batch, token(),
+                tile.token_end - token()) {}
 
   __device__ void store(const Share& share, float (&sums)[kCount], float rescale) const {
     const LinearParams& p = tile_.problem->params;
