@@ -1,10 +1,11 @@
 """NVFP4 matrix products for PyTorch. docs/api.md is the reference."""
 
-from . import gpumode
+from . import gpumode, stored_names
 from ._native import set_launch_overlap
 from ._version import VERSION as __version__
 from .checkpoint import load_weights
 from .core.layouts import from_blocked, to_blocked
+from .core.tensor import NVFP4Tensor
 from .dispatch import kernels
 from .dispatch.tuning import autotune
 from .integrations.transformers import load_model, quantize_model, register_transformers, save_model
@@ -15,7 +16,6 @@ from .ops.linear import linear
 from .ops.moe import moe
 from .ops.product import gemm, gemv
 from .ops.quantize import quantize
-from .tensor import NVFP4Tensor
 
 __all__ = [
     "NVFP4Linear",
@@ -40,3 +40,5 @@ __all__ = [
     "set_launch_overlap",
     "to_blocked",
 ]
+
+stored_names.register()

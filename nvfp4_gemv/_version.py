@@ -1,1 +1,1 @@
-VERSION = "0.5.6"
+VERSION = "0.6.0"

@@ -7,7 +7,8 @@ import torch
 import nvfp4_gemv as nv
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
+PAGES += sorted(ROOT.glob("docs/*.md"))
 # The other blocks of Python are signatures.
 EXAMPLES = [
     pytest.param(code, id=f"{page.stem}-{index}")

@@ -98,8 +98,7 @@ def test_sums_that_never_cancel_keep_the_bound_for_any_data(fp8_linear, k):
     weight.data.bitwise_and_(0x77)
     exact = exact_fp8_linear(x, weight).values
     worst = float(((fp8_linear(x, weight) - exact).abs() / exact).max())
-    print(f"K = {k}: {worst:.4f}")
-    assert worst <= 2.0**-8 + k * 2.0**-13
+    assert worst <= min(2.0**-8 + k * 2.0**-13, 0.5)
 
 
 def test_a_nan_stays_with_its_token(fp8_linear):

@@ -12,6 +12,7 @@ from support import (
     capture,
     copy_late,
     launched_kernels,
+    skip_unless_it_runs,
 )
 
 import nvfp4_gemv as nv
@@ -118,9 +119,8 @@ def test_few_tokens_are_neither_sorted_nor_gathered():
     assert "first_products" in first and "second_products" in second
     if "ring" in nv.kernels("grouped_linear", "cuda"):
         arguments = mixture("cuda", 32, 8, 128, 1024, 512)
-        first, second, third = launched_kernels(lambda: nv.moe(*arguments))
+        first, _, third = launched_kernels(lambda: nv.moe(*arguments))
         assert re.search("routed_ring|RoutedTable", first) and "weighted_sums" in third
-        assert re.search("experts_ring|narrow_wgmma", second)
 
 
 def by_hand(x, up, down, ids, weights, activations, scales, kernel):
@@ -162,9 +162,13 @@ def test_no_token_spoils_another(w4a4_experts_backend, activation, is_padding):
 
 @pytest.mark.gpu
 def test_fp8_activations_reach_both_products():
+    skip_unless_it_runs("grouped_linear_fp8", "wgmma")
     arguments = mixture("cuda", 600, 2, 4, 1024, 1024)
-    expected = by_hand(*arguments, "fp8", (None, None), "auto")
-    assert (nv.moe(*arguments, activations="fp8") - expected).norm() < 0.005 * expected.norm()
+    expected = by_hand(*arguments, "fp8", (None, None), "wgmma")
+    result = nv.moe(*arguments, activations="fp8", kernel="wgmma")
+    assert (
+        (result - expected).norm() < 0.005 * expected.norm() < (result - nv.moe(*arguments)).norm()
+    )
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -172,6 +172,7 @@ def test_blackwell_takes_two_launches(tokens, scale):
     x, bias = (random_values(s, torch.bfloat16, "cuda") for s in ((tokens, 2048), (256,)))
     weight, scale = random_weight((256, 2048), "cuda", per_row=True), scale and scale_on("cuda")
     weight, options = weight.to_layout("blocked"), {"activations": "nvfp4", "input_scale": scale}
+    options["kernel"] = "cutlass"
     first, second = launched_kernels(lambda: nv.linear(x, weight, bias, gated=True, **options))
     assert "tokens_kernel" in first
     assert "block_scaled" in second

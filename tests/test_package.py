@@ -20,7 +20,6 @@ PACKAGE = Path(nv.__file__).parent
 LAYERS = [
     ["cli"],
     ["bench"],
-    ["models"],
     ["integrations"],
     ["gpumode", "nn", "testing"],
     ["checkpoint", "ops"],

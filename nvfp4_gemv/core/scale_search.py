@@ -1,6 +1,6 @@
 """Chooses each block's scale by its squared error.
 
-csrc/sm80/quantize.cu does the same float32 operations in the same order, so change both or neither.
+csrc/sm80/convert/quantize.cu does the same float32 operations in the same order: change both.
 """
 
 from __future__ import annotations

@@ -18,6 +18,8 @@ from .choice import Choice, estimates, kernels, require_taken
 
 __all__ = ["MoePlan", "Plan", "kernels", "plan", "plan_layer", "plan_moe"]
 
+FP8_WORTHWHILE = 0.95  # of the exact time; accuracy is not given up for less
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
@@ -63,7 +65,8 @@ def plan_layer(
     if activations == "nvfp4":
         return plan(rounded, device, kernel)
     exact, fp8 = plan(problem, device, kernel), _short_cut(rounded, device, kernel)
-    return fp8 if fp8 and (kernel != "auto" or fp8.microseconds < exact.microseconds) else exact
+    pays = fp8 and (kernel != "auto" or fp8.microseconds < FP8_WORTHWHILE * exact.microseconds)
+    return fp8 if fp8 and pays else exact
 
 
 class MoePlan(NamedTuple):

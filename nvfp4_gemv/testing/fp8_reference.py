@@ -16,7 +16,7 @@ def _e4m3(values: torch.Tensor) -> torch.Tensor:
 
 
 def _best_top(magnitudes: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
-    """As csrc/sm80/fp8_operands.cu chooses it, from the largest magnitude that each lane holds."""
+    """As csrc/sm80/convert/fp8_operands.cu chooses it, from each lane's largest magnitude."""
     runs = torch.nn.functional.pad(magnitudes, (0, -magnitudes.shape[-1] % 256))
     peaks = runs.unflatten(-1, (-1, 4, 2, 8, 4)).amax((-5, -3, -1)).flatten(-2)
     tops = torch.arange(448, 255, -32, dtype=torch.float32, device=peaks.device)

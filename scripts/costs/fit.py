@@ -40,7 +40,8 @@ class Table:
     def __init__(self, files: Iterable[Timings]) -> None:
         self.names: dict[tuple[str, str], int] = {}
         entries: list[tuple[int, int, float]] = []  # part of a step, coefficient, count
-        step_cases, case_choices, choice_problems, times, weights = [], [], [], [], []
+        step_cases, case_choices, choice_problems = list[int](), list[int](), list[int]()
+        times, weights = list[float](), list[float]()
         for (problem, sample, timed), target, choices in _contests(files):
             for choice in choices:
                 for case, time in zip(routings(problem), timed[str(choice)], strict=True):

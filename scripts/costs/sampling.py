@@ -94,12 +94,12 @@ def _groups(rng: random.Random) -> list[Problem]:
 
 
 def _fp8_layer(rng: random.Random) -> list[Problem]:
-    x = _layer(rng, 64)
+    x = _layer(rng, 24)
     return [x, x.as_kind(Fp8Linear)]
 
 
 def _fp8_experts(rng: random.Random) -> list[Problem]:
-    x = _one_product(rng, 128, 4096)
+    x = _one_product(rng, 32, 4096)
     return [x, x.as_kind(Fp8Experts)]
 
 
@@ -111,7 +111,7 @@ _SHARES: dict[Callable[[random.Random], list[Problem]], int] = {
     _gemv: 11,
     _groups: 4,
     _fp8_layer: 5,
-    _fp8_experts: 2,
+    _fp8_experts: 4,
 }
 
 

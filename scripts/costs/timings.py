@@ -35,7 +35,7 @@ def _from_json(fields: dict[str, Any]) -> Any:
     if "kind" not in fields:
         return fields
     name = fields.pop("kind")
-    kind = Target if name == "Target" else getattr(problems, name)
+    kind: Any = Target if name == "Target" else getattr(problems, name)
     return kind(**{key: tuple(x) if isinstance(x, list) else x for key, x in fields.items()})
 
 

@@ -1,1 +1,1 @@
-"""Makes Hopper run other GPUs' kernels, for tests. docs/building.md has the use and the limits."""
+"""Makes Hopper run other GPUs' kernels, for tests. CONTRIBUTING.md has the use and the limits."""

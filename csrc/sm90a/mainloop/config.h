@@ -1,4 +1,4 @@
-// The configuration of every wgmma kernel, as in nvfp4_gemv/backends/wgmma/config.py.
+// The configuration of every wgmma kernel, as in nvfp4_gemv/backends/wgmma/tiles.py.
 #pragma once
 
 #include "common/host/registry.h"

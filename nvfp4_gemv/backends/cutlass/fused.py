@@ -33,7 +33,9 @@ def _dense_tiles(problem: Linear, target: Target) -> list[CutlassTile]:
     """The narrow tile may split K into equal parts, as long as no SM gets two."""
     if target.runs_folder("sm120"):
         return [SQUARE]
-    room = target.sm_count // NARROW.count(problem.tokens, problem.n) if problem.batches == 1 else 1
+    room = (
+        target.sm_count // NARROW.tiles_of(problem.tokens, problem.n) if problem.batches == 1 else 1
+    )
     most = min(room, MAX_SPLITS, problem.k // LEAST_SPLIT_K)
     splits = (x for x in range(2, most + 1) if problem.k % (64 * x) == 0)
     return [NARROW, *(NARROW._replace(splits=x) for x in splits), MIDDLE, WIDE]
@@ -89,7 +91,7 @@ class Fused(Kernel[Any, Any, CutlassTile]):
 
     def steps(self, problem: Problem, config: CutlassTile, target: Target) -> list[Step]:
         layers = self.layers(problem)
-        count = sum(x.batches * config.count(x.tokens, x.n) for x in layers)
+        count = sum(x.batches * config.tiles_of(x.tokens, x.n) for x in layers)
         size = sum(layer_bytes(x.batches * x.tokens, x.n, x.k, x.batches) for x in layers)
         copies = relayouts(*((x.batches * x.n, x.k) for x in layers if not x.blocked))
         return [*copies, config.step("cutlass", count, max(x.k for x in layers), size, target)]
@@ -145,7 +147,7 @@ class FusedExperts(Fused):
 
     def steps(self, problem: Problem, config: CutlassTile, target: Target) -> list[Step]:
         assert isinstance(problem, Nvfp4Experts)
-        count = expert_load.pieces(problem, config.tile_tokens) * config.count(1, problem.n)
+        count = expert_load.pieces(problem, config.tile_tokens) * config.tiles_of(1, problem.n)
         copies = [] if problem.blocked else relayouts((problem.experts * problem.n, problem.k))
         size = expert_load.expert_bytes(problem)
         return [*copies, config.step("cutlass", count, problem.k, size, target)]

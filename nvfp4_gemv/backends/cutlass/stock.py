@@ -139,7 +139,7 @@ class Stock(Kernel[Any, Any, StockConfig]):
                 copies += relayouts((x.batches * x.m, x.k), (x.batches * x.n, x.k))
             if x.n % N_MULTIPLE:
                 copies += [pass_over("copy", x.batches * x.n * size) for size in (x.k, 4 * x.m)]
-        count = sum(x.batches * tile.count(x.n, x.m) for x in products)
+        count = sum(x.batches * tile.tiles_of(x.n, x.m) for x in products)
         size = sum(x.batches * (WEIGHT_BYTES * (x.m + x.n) * x.k + 2 * x.m * x.n) for x in products)
         return [
             *copies,

@@ -17,7 +17,7 @@ class CutlassTile(NamedTuple):
     tile_tokens: int
     splits: int = 1
 
-    def count(self, tokens: int, n: int) -> int:
+    def tiles_of(self, tokens: int, n: int) -> int:
         return ceil_div(n, self.tile_rows) * ceil_div(tokens, self.tile_tokens)
 
     def step(self, family: str, count: float, k: int, size: float, target: Target) -> Step:

@@ -77,10 +77,8 @@ class PortableMoe(Portable):
         first, second = problem.first, problem.second
         values, busy = first.n * first.k + second.n * second.k, expert_load.busy_experts(first)
         joined_k = first.top_k * ceil_div(second.k, QUAD_K) * QUAD_K
-        first_ctas, second_ctas = first.tokens * first.n, problem.tokens * second.n
-        first_ctas, second_ctas = (
-            x / (CTA_ROWS * target.sm_count) for x in (first_ctas, second_ctas)
-        )
+        first_ctas = first.tokens * first.n / (CTA_ROWS * target.sm_count)
+        second_ctas = problem.tokens * second.n / (CTA_ROWS * target.sm_count)
         streaming = {
             "first_chunk": first_ctas * _chunks(first.k),
             "second_chunk": second_ctas * _chunks(joined_k),

@@ -33,7 +33,7 @@ class Tile(NamedTuple):
     stage_k: int
     ctas_per_sm: int = 1
 
-    def count(self, problem: Linear) -> int:
+    def tiles_of(self, problem: Linear) -> int:
         token_tiles = ceil_div(problem.tokens, self.tokens)
         return problem.batches * token_tiles * ceil_div(problem.n, self.rows)
 
@@ -56,7 +56,7 @@ EXPERT_TILES = [TILES[size] for size in ((8, 64), (16, 128), (64, 128))]
 
 
 def _grids(tile: Tile, problems: Sequence[Linear], target: Target) -> Iterator[TileConfig]:
-    count, most = sum(map(tile.count, problems)), tile.ctas_per_sm * target.sm_count
+    count, most = sum(map(tile.tiles_of, problems)), tile.ctas_per_sm * target.sm_count
     yield TileConfig(tile.tokens, tile.rows, most, False)
     depths = {ceil_div(problem.k, tile.stage_k) for problem in problems}
     if len(depths) > 1 or count % most == 0:
@@ -72,7 +72,7 @@ def _dense_configs(problem: Linear, target: Target) -> list[TileConfig]:
 
     def is_useful(tile: Tile) -> bool:
         is_large = 2 * tile.tokens > min(problem.tokens, 128) and tile.rows >= 64
-        is_few = tile.count(problem) <= 4 * target.sm_count
+        is_few = tile.tiles_of(problem) <= 4 * target.sm_count
         return tile.tokens < max(2 * problem.tokens, 17) and (is_large or is_few or problem.n <= 64)
 
     return [
@@ -124,7 +124,7 @@ def _dense_step(model: str, config: TileConfig, problems: Sequence[Linear], targ
     tile = TILES[config.tile_tokens, config.tile_rows]
     size = sum(layer_bytes(x.batches * x.tokens, x.n, x.k, x.batches) for x in problems)
     longest = max(problems, key=lambda problem: problem.k)
-    return _step(model, config, sum(map(tile.count, problems)), longest, size, target)
+    return _step(model, config, sum(map(tile.tiles_of, problems)), longest, size, target)
 
 
 @functools.lru_cache(maxsize=256)
