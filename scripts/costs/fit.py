@@ -20,6 +20,8 @@ OUTLIER = 0.03  # an error in a log time, past which it counts only linearly
 # Estimates this close are a toss-up, which makes the cost of a wrong choice smooth.
 TOSS_UP = 0.015
 REGRET_WEIGHT = 1.0
+# A choice this far behind, in log time, costs twice its regret, so that few are far off.
+BAD_REGRET = 0.07
 ITERATIONS = 600
 
 
@@ -105,7 +107,8 @@ class Table:
         own = self._of_choices(estimated)
         odds = ((self._least(own.detach()) - own) / TOSS_UP).exp()
         odds = odds / _sums(odds, self.choice_problems)[self.choice_problems]
-        return error + regret_weight * (weights * odds * self.regrets).sum() / self.weights.sum()
+        costs = self.regrets * (1 + self.regrets.clamp(max=0.5) / BAD_REGRET)
+        return error + regret_weight * (weights * odds * costs).sum() / self.weights.sum()
 
 
 def _sums(values: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:

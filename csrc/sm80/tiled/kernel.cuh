@@ -110,7 +110,9 @@ __device__ void finish_segment(const Segment& segment, TileSums<Shape>& sums, Pi
   // Shifting the sums down keeps this a loop, so that the epilogue's code stands once.
 #pragma unroll 1
   for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
-    const int token = sums.first_token(), own_row = row + 16 * tile;
+    // What follows from the token would be worked out early, and groups have no registers for it.
+    const int token = kTerms == Terms::kOfGroups ? kept(sums.first_token()) : sums.first_token();
+    const int own_row = row + 16 * tile;
     const Corner corner{segment.batch, segment.token + token, own_row, int(p.n) - own_row,
                         segment.tokens - token};
     constexpr float kRescale = DequantizerFor<kType, Shape>::kRescale;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -95,8 +96,9 @@ def _step(
     stages, senders = tiles * depth, 0.0
     is_even = config.stream_k and config.ctas % max(1, round(count)) == 0
     if config.stream_k:
-        stages, tiles = ceil_div(round(count * depth), config.ctas), 1 if is_even else share + 1
-        senders = min(ceil_div(config.ctas, max(1, round(count))), depth) - is_even
+        run = max(1, share * depth)
+        stages, tiles = math.ceil(run), 1 if is_even else (run - 1) / depth + 1
+        senders = min(math.ceil(depth / int(run)) - is_even, depth - 1)
     filled = min(1, layer.tokens / tile.tokens)
     streaming = {
         "stage": stages,
@@ -105,15 +107,20 @@ def _step(
         "stage_in_step_with_others": stages * is_even,
         "stage_full_of_rows": stages * min(1, layer.n / tile.rows),
         "stage_with_odd_scales": stages * (layer.k % 64 > 0),
+        "stage_with_narrow_scales": stages * (layer.k % 256 > 0),
         "stage_with_odd_codes": stages * (layer.k % 32 > 0),
         "stage_with_blocked_scales": stages * layer.blocked,
     }
     serial = {
-        **start_terms(config.ctas if config.stream_k else count, target),
+        **start_terms(min(config.ctas, count * depth) if config.stream_k else count, target),
         "first_stage": min(1, layer.k / tile.stage_k) * min(1, count / target.sm_count),
         "tile_end": tiles,
         "tile_end_full_of_tokens": tiles * filled,
-        "stream_k": config.stream_k,
+        "tile_end_with_one_stage": tiles * (depth == 1),
+        "tile_of_tokens": ceil_div(layer.tokens, tile.tokens),
+        "whole_tiles": not config.stream_k,
+        "hand_off": senders > 0,
+        "second_tile": config.stream_k and tiles > 1,
         "sender": senders,
         "sender_full_of_tokens": senders * filled,
     }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from ...core.formats import ceil_div
 from ...core.operands import Layer, Product
 from ...core.problems import Fp8Linear, Gemm, Linear
@@ -69,17 +71,22 @@ def _step(family: str, problem: Linear, config: WgmmaConfig, target: Target) -> 
     tile, splits, stream_k, order, ctas_per_sm = config
     count, depth = tile_count(problem, tile), ceil_div(problem.k, STAGE_K)
     share = count / target.sm_count
-    if stream_k:
-        tiles, senders = share + 1, min(1 / share, depth)
-        stages = ceil_div(count * depth, target.sm_count)
-    else:
-        tiles, senders = ceil_div(count, target.clusters_of(splits)), splits - 1
-        stages = int(tiles) * ceil_div(depth, splits)
-    ctas = count * (depth if stream_k else splits)
+    tiles: float = ceil_div(count, target.clusters_of(splits))
+    stages, senders = tiles * ceil_div(depth, splits), splits - 1.0
+    # Stream-K's plan keeps the tiles whole unless cutting them saves more than a hand-off costs.
+    hands_off = stream_k and stages - share * depth > (1 if tile in NARROW_TILES else 2)
+    if hands_off:
+        tiles, senders, stages = share + 1, min(1 / share, depth), math.ceil(share * depth)
+    ctas = count * (depth if hands_off else splits)
     filled = problem.tokens / (tile * ceil_div(problem.tokens, tile))
     streaming = stage_terms(problem, stages, share * depth, filled)
     streaming["stage_in_natural_order"] = 0 if order else stages
     streaming["stage_alone_on_its_sm"] = stages * (ctas_per_sm == 1)
+    # Two CTAs share an SM, but each waits for its own loads.
+    streaming["stage_of_paired_cta"] = (
+        (ctas_per_sm - 1) * ceil_div(ctas, 2 * target.sm_count) * ceil_div(depth, splits)
+    )
+    streaming["stage_shuffled_already"] = stages * (order == SHUFFLED_ALREADY)
     tokens = problem.batches * problem.tokens
     streaming["stage_with_uncached_tokens"] = stages * (2 * tokens * problem.k > CACHED_BYTES)
     # The rows that the last tiles lack all ask L2 for the last row's scales.
@@ -90,10 +97,13 @@ def _step(family: str, problem: Linear, config: WgmmaConfig, target: Target) -> 
         "tile_end": tiles,
         "tile_end_full_of_tokens": tiles * filled / splits,
         "tile_end_with_missing_k": tiles * (-problem.k % STAGE_K) / STAGE_K,
-        "split_k": splits > 1,
+        "hand_off": splits > 1 or hands_off,
         "clusters_just_fit": splits > 2 and 2 * count > target.clusters_of(splits),
         "sender": senders,
         "sender_of_mean_sm": senders * min(1, ctas / target.sm_count),
+        "share_of_sms_after_dequantizing": (order == SHUFFLED_ALREADY)
+        * min(1, ctas / target.sm_count),
+        "most_sms": 8 * ctas > 7 * target.sm_count,
         "shuffled_copy": order == SHUFFLED_BY_COPY,
         "megabyte_of_tokens": 2e-6 * tokens * problem.k,
         "megabyte_copied": 2e-6 * tokens * problem.k * (order == SHUFFLED_BY_COPY),
