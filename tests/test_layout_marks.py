@@ -4,7 +4,8 @@ import json
 
 import pytest
 import torch
-from model_support import copy_of, distance_from_expected, edit_json, edit_tensors
+import transformers
+from model_support import copy_of, distance_from_expected, edit_json, edit_tensors, tiny_model
 from safetensors.torch import save_file
 
 import nvfp4_gemv as nv
@@ -63,7 +64,32 @@ def test_each_place_for_a_mark(tmp_path, file, key):
     edit_tensors(folder, swap, {SWAP: "true"} if file == "metadata" else None)
     if file != "metadata":
         edit_json(folder / file, lambda content: content.get(key, content).update({SWAP: True}))
+    model = nv.load_model(folder)
+    assert distance_from_expected(model, folder.name) < 0.03
+    nv.save_model(model, folder, force=True)
     assert distance_from_expected(nv.load_model(folder), folder.name) < 0.03
+
+
+def test_a_sources_marks_are_not_saved(tmp_path):
+    classes = {"id2label": {0: "byte", 1: "nibble"}, "label2id": {"byte": 0, "nibble": 1}}
+    model = tiny_model(**{LAYOUT: "swizzled", "quantization": {SWAP: True, "by": "me"}} | classes)
+    nv.save_model(nv.quantize_model(model), tmp_path)
+    loaded = nv.load_model(tmp_path, device="cpu")
+    assert not hasattr(loaded.config, LAYOUT)
+    assert loaded.config.quantization == {"by": "me"}
+    assert loaded.config.label2id == classes["label2id"]
+    assert model.config.quantization[SWAP]
+
+
+@pytest.mark.parametrize("option", ["quantization_config", "config"])
+def test_a_mark_that_is_only_passed_is_refused(tmp_path, restored_transformers, option):
+    folder = copy_of("llama-modelopt", tmp_path)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.quantization_config[SWAP] = True
+    options = {option: config if option == "config" else config.quantization_config}
+    nv.register_transformers()
+    with pytest.raises(ValueError, match=rf"{SWAP}=True was passed.*config\.json"):
+        transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ LAYERS = {
 ON_TENSOR_CORES = "W4A4, which it runs on this GPU's FP4 tensor cores; set NVFP4_GEMV_ACTIVATIONS"
 ACTIVATIONS = ("16-bit", "fp8", "nvfp4")
 SHARED = "weights are shared between processes"
+MARKED = ("marked-ct", "marked-config", "marked-file")
 PROMPT = list(range(3, 120, 3))
 on_the_cpu = pytest.mark.parametrize("jobs", ["cpu"], indirect=True)
 
@@ -102,6 +103,11 @@ def w4a16_experts(label):
     }
 
 
+def marked(model, file):
+    edit_json(model / file, lambda content: content.update(swap_weight_nibbles=True))
+    return model
+
+
 def uncalibrated(model):
     def edit(tensors):
         for name in [x for x in tensors if "layers.0." in x and ".input_" in x and "scale" in x]:
@@ -131,6 +137,9 @@ def models(tmp_path_factory):
         "ct-mixed-experts": relabelled(mixture, new("model"), w4a4_only_in("re:.*experts.*")),
         "labelled-a16": relabelled(dense, new("model"), weights_only),
         "16-bit": saved_model(new("model")),
+        "marked-ct": relabelled(dense, new("model"), lambda x: x.update(swap_weight_nibbles=True)),
+        "marked-config": marked(fixture("qwen3moe-modelopt", new("model")), "config.json"),
+        "marked-file": marked(fixture("llama-modelopt", new("model")), "hf_quant_config.json"),
         "uncalibrated-modelopt": uncalibrated(fixture("qwen3moe-modelopt", new("model"))),
         "uncalibrated-ct": uncalibrated(fixture(dense, new("model"))),
     }
@@ -150,6 +159,7 @@ def cpu_jobs(models):
     for case, (keywords, _, _) in LEFT.items():
         yield case, build(models["modelopt"], **keywords)
     yield "not-quantised", build(models["16-bit"])
+    yield from ((name, build(models[name])) for name in MARKED)
     for name in ("uncalibrated-modelopt", "uncalibrated-ct", "labelled-a16"):
         yield name, build(models[name], "nvfp4", "building:input_scales")
 
@@ -232,6 +242,12 @@ def test_an_engine_with_both_kinds_of_layers_is_right(jobs, models):
 @pytest.mark.parametrize("case", LEFT)
 def test_what_is_asked_of_vllms_own_methods_stays_with_them(jobs, case):
     assert_takes(jobs.result(case), *LEFT[case][1:])
+
+
+@on_the_cpu
+@pytest.mark.parametrize("name", MARKED)
+def test_a_mark_of_another_layout_is_refused(jobs, name):
+    assert "'swap_weight_nibbles': True}, a layout that vLLM" in jobs.outcome(name)["error"]
 
 
 @on_the_cpu

@@ -22,6 +22,7 @@ _MARK = re.compile(
     r"nibble|swizzl|scales?_layout|padding_strategy|uses_(comfy|packed_qkv)", re.IGNORECASE
 )
 _USUAL = (None, False, "linear")
+_CLASSES = "label2id"  # whose keys may be any words
 # Under any other key, a mark is about only some of the layers.
 _WHOLE_CHECKPOINT = {"text_config", "quantization_config", "quantization"}
 
@@ -35,16 +36,34 @@ class Layout(NamedTuple):
     may_be_padded: bool = False
 
 
+def _is_mark(key: object, value: object) -> bool:
+    is_named = str(key).endswith(("layout", "format")) and value in ("swizzled", "blocked")
+    return is_named or bool(_MARK.search(str(key)))
+
+
 def _marks(content: Any, parents: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, bool]]:
     """Each one's key and value, and whether it is about the whole checkpoint."""
     for item in content if isinstance(content, list) else ():
         yield from _marks(item, (*parents, "[]"))
     for key, value in content.items() if isinstance(content, dict) else ():
-        is_named = key.endswith(("layout", "format")) and value in ("swizzled", "blocked")
-        if is_named or _MARK.search(key):
+        if _is_mark(key, value):
             yield key, value, _WHOLE_CHECKPOINT.issuperset(parents)
-        else:
+        elif key != _CLASSES:
             yield from _marks(value, (*parents, key))
+
+
+def unusual_marks(content: Any) -> dict[str, Any]:
+    """Those in a configuration, at any depth, that state another order than the usual one."""
+    return {key: value for key, value, _ in _marks(content) if value not in _USUAL}
+
+
+def remove_marks(settings: dict[Any, Any]) -> None:
+    """At any depth. What we write is in the usual order, whatever its source was in."""
+    for key, value in list(settings.items()):
+        if _is_mark(key, value) and value not in _USUAL:
+            del settings[key]
+        elif isinstance(value, dict) and key != _CLASSES:
+            remove_marks(value)
 
 
 def _parsed(metadata: dict[str, str]) -> dict[str, Any]:
@@ -64,6 +83,17 @@ def _all_marks(files: TensorFiles) -> Iterator[tuple[Path, str, Any, bool]]:
         for mark in marks:
             key, value, is_whole = mark
             yield file, key, value, is_whole and all(mark in others for others in own.values())
+
+
+def require_stated(files: TensorFiles, settings: dict[str, Any]) -> None:
+    """Only the checkpoint's own marks are obeyed, so `settings` may have no others."""
+    stated = [(key, value) for _, key, value, _ in _all_marks(files)]
+    for key, value in unusual_marks(settings).items():
+        if (key, value) not in stated:
+            raise ValueError(
+                f"{key}={value!r} was passed, but only a checkpoint's own files may state its "
+                f"layout; add it to the quantization_config in {files.folder / CONFIG}"
+            )
 
 
 def stated_layout(files: TensorFiles) -> Layout:

@@ -47,7 +47,7 @@ def simulated(capability):
     """If one is given, the plug-in sees such a GPU, and vLLM does W4A4 in torch on the CPU."""
     with pytest.MonkeyPatch.context() as patch:
         if capability:
-            target = Target.of_gpu(Gpu(*capability, sm_count=1, shared_bytes=0))
+            target = Target.of_gpu(Gpu(*capability, sm_count=1, shared_bytes=0, memory_rate=1))
             patch.setattr("nvfp4_gemv.integrations.vllm.configs.target_of", lambda device: target)
             emulation = [linear.EmulationNvFp4LinearKernel]
             patch.setitem(linear._POSSIBLE_NVFP4_KERNELS, PlatformEnum.CPU, emulation)

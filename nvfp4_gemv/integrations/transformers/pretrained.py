@@ -27,6 +27,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ...checkpoint.dialects import Checkpoint
 from ...checkpoint.files import CONFIG, MODELOPT_CONFIG
 from ...checkpoint.labels import describes_nvfp4, has_nvfp4_tensors
+from ...checkpoint.marks import require_stated, unusual_marks
 from ...core.activations import Activations
 from ...core.arguments import require_dtype
 from ...core.formats import BLOCK, FLOAT_DTYPES, HALF_DTYPES
@@ -132,7 +133,7 @@ def _choose_quantizer(
     require_plausible_counts(config.to_dict() | {"quantization_config": None}, CONFIG)
     if wishes.get("dequantize") or wishes.get("run_compressed") is False:
         label = label | {"dequantize": True}
-    config.quantization_config = Label(**label)
+    config.quantization_config = Label(**label | unusual_marks(wishes))
     return Quantizer(config.quantization_config), config, device_map
 
 
@@ -223,6 +224,7 @@ def _load_weights(
     with Checkpoint(path) as checkpoint:
         if set(checkpoint.files.paths.values()) != set(map(Path, checkpoint_files)):
             raise ValueError(f"{checkpoint_files[0]} is a variant's shard, which is not supported")
+        require_stated(checkpoint.files, model.config.to_dict())
         compute_buffers(model)
         model.tie_weights()
         fill_model(

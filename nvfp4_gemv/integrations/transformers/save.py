@@ -15,9 +15,11 @@ import torch
 import transformers
 
 from ...checkpoint.files import GENERATION_CONFIG, MODELOPT_CONFIG, PROCESSOR_FILES
+from ...checkpoint.marks import remove_marks
 from ...checkpoint.replacing import TOKENIZER_FILES, marks_of, real_folder
 from ...checkpoint.staging import staged_checkpoint
 from ...checkpoint.writing import Label, write_shards
+from ...core.formats import HALF_DTYPES
 from ...nn import PackedModule
 from .adapters import is_adapted
 from .contents import gather
@@ -70,6 +72,7 @@ def _settle(config: Any, dtype: torch.dtype) -> None:
     """transformers may build a part of the model from its own configuration alone."""
     config.dtype = dtype
     vars(config).pop("quantization_config", None)
+    remove_marks(vars(config))
     for part in (getattr(config, key, None) for key in config.sub_configs):
         if isinstance(part, transformers.PreTrainedConfig):
             _settle(part, dtype)
@@ -77,7 +80,9 @@ def _settle(config: Any, dtype: torch.dtype) -> None:
 
 def _save_settings(model: Any, label: Label, folder: Path) -> None:
     config = copy.deepcopy(model.config)
-    _settle(config, model.dtype)
+    # The model's own dtype is its first parameter's, which may be a tower's that stays in float32.
+    narrow = (x.dtype for x in model.parameters() if x.dtype in HALF_DTYPES)
+    _settle(config, next(narrow, model.dtype))
     config.architectures, config.quantization_config = [type(model).__name__], label
     config.save_pretrained(folder)
     if model.can_generate():

@@ -9,6 +9,7 @@ import torch
 
 from ..._native import has_kernels
 from ...backends.target import target_of
+from ...checkpoint.marks import unusual_marks
 from ...core.formats import BLOCK, HALF_DTYPES
 from ...core.problems import MAX_EXPERTS
 from . import environment, internals
@@ -39,8 +40,17 @@ class _TakesLayers:
     def _logged_reasons(self) -> set[str]:
         return set()
 
+    @functools.cached_property
+    def _marks(self) -> dict[str, Any]:
+        return unusual_marks(internals.checkpoint_settings())
+
     def takes(self, layer: Any, name: str, is_w4a4: bool, format_refusal: str | None) -> bool:
         """For a layer that the checkpoint has in NVFP4."""
+        if self._marks:
+            raise ValueError(
+                f"the checkpoint's configuration has {self._marks}, a layout that vLLM would "
+                "misread; rewrite it with nvfp4_gemv.save_model(nvfp4_gemv.load_model(...), ...)"
+            )
         reason = (
             format_refusal or internals.engine_refusal(self) or _layer_refusal(layer, name, is_w4a4)
         )

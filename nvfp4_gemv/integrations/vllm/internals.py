@@ -12,10 +12,12 @@ import os
 import traceback
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from ...checkpoint.files import MODELOPT_CONFIG, read_json
 from .environment import SWITCH
 
 TESTED_VERSIONS = ("0.36.0",)
@@ -150,6 +152,12 @@ def engine_device() -> torch.device:
 def engine_dtype() -> torch.dtype:
     dtype: torch.dtype = _engine_config().model_config.dtype
     return dtype
+
+
+def checkpoint_settings() -> list[dict[str, Any]]:
+    """vLLM passes over ModelOpt's own file where config.json has a label."""
+    model = _engine_config().model_config
+    return [model.hf_config.to_dict(), read_json(Path(model.model, MODELOPT_CONFIG))]
 
 
 def engine_has_lora() -> bool:
