@@ -206,12 +206,21 @@ def test_nothing_of_the_old_model_stays(tmp_path, monkeypatch, has_tokenizer):
         "preprocessor_config.json",
         *("pytorch_model.bin", "pytorch_model.bin.index.json", "model.fp16.safetensors"),
         *("hf_quant_config.json", "recipe.yaml", "adapter_config.json", "adapter_model.bin"),
-        "notes.txt",
+        *("model.safetensors-00001-of-00002.safetensors", "model_mtp.safetensors"),
+        *("tiktoken.model", "notes.txt"),
     ):
         (out / name).write_text("{}")
     assert command("quantize", new, out, "--force") == 0
     assert command("quantize", new, tmp_path / "fresh") == 0
     assert contents(out) == contents(tmp_path / "fresh") | {"notes.txt": b"{}"}
+
+
+def test_an_adapter_beside_the_source_is_not_dropped_unasked(tmp_path, capsys):
+    source = saved_model(tmp_path / "source")
+    (source / "adapter_config.json").write_text("{}")
+    assert command("quantize", source, tmp_path / "out") == 2
+    assert "adapter_config.json, which the result would lack" in capsys.readouterr().err
+    assert command("quantize", source / "model.safetensors", tmp_path / "out") == 0
 
 
 def test_a_tokenizer_stays_only_with_its_own_model(tmp_path):

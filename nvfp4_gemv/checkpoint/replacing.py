@@ -23,7 +23,8 @@ from .files import (
 FORCE_HINT = "choose another folder, or pass --force (in Python, force=True)"
 TOKENIZER_FILES = [*VOCABULARIES, *TOKENIZER_CONFIGS, *CHAT_TEMPLATES]
 _WEIGHTS = re.compile(
-    r"(model|(diffusion_)?pytorch_model|tf_model|flax_model|consolidated)(\.(fp16|bf16|fp32|\d+))?"
+    r"(model|(diffusion_)?pytorch_model|tf_model|flax_model|consolidated)"
+    r"(\.(fp16|bf16|fp32|safetensors|\d+))?"
     r"(-\d+-of-\d+)?\.(safetensors|bin|h5|msgpack|pth)(\.index(\.\w+)?\.json)?"
 )
 _SETTINGS = [CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG]
@@ -31,7 +32,9 @@ _SETTINGS += [f"{x}_config.json" for x in ("quant", "quantize", "quantization")]
 # transformers applies an adapter that it finds beside a model.
 _ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
 # These serve a model whatever the format of its weights.
-_COMPANIONS = [*TOKENIZER_FILES, *PROCESSOR_FILES, *_ADAPTER, "recipe.yaml"]
+_COMPANIONS = [*TOKENIZER_FILES, *PROCESSOR_FILES, *_ADAPTER, "recipe.yaml", "tiktoken.model"]
+# vLLM takes every safetensors file in a folder with no index for a part of the model.
+_COMPANIONS += [f"{x}.safetensors" for x in ("mtp", "model_mtp", "model-mtp", "input_scales")]
 
 
 def real_folder(path: str | os.PathLike[str]) -> Path:

@@ -44,6 +44,11 @@ def run(args: argparse.Namespace) -> int:
         require_other_folder(local, out)
     require_savable(out, args.force, COPIED_FILES)
     source = locate(args.model)
+    if (adapter := source / "adapter_config.json").exists():
+        raise ValueError(
+            f"transformers would apply the adapter of {adapter}, which the result would lack; "
+            "merge it first, or name the model's safetensors file to leave it out"
+        )
     with Checkpoint(whole_checkpoint(source)) as checkpoint:
         checkpoint.require_supported()  # saving needs even the tensors that loading passes over
     tokenizer = load_tokenizer(args.model)
