@@ -5,8 +5,10 @@ import random
 
 import pytest
 import torch
+import transformers
 from model_support import (
     command,
+    contents,
     copy_of,
     edit_tensors,
     logits_of,
@@ -80,6 +82,22 @@ def test_quantize_writes_nothing(tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("span", [(0.67, 1), (0.95, 1), (0.4, 0.6), (0.2, 0.22)])
+def test_quantize_model_refuses_a_download_that_transformers_took(tmp_path, span):
+    file = saved_model(tmp_path) / "model.safetensors"
+    blank(file, *(int(x * file.stat().st_size) for x in span))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=GAP):
+        nv.quantize_model(model)
+    assert not any(isinstance(module, nv.NVFP4Linear) for module in model.modules())
+
+
+def test_quantize_model_takes_zeros_that_its_source_lacks(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved_model(tmp_path))
+    model.model.layers[1].mlp.up_proj.weight.data.view(-1)[100:3000] = 0
+    assert logits_of(nv.quantize_model(model)).isfinite().all()
+
+
 def test_gaps_that_no_row_shows(tmp_path):
     ones, zeros = torch.ones(8, 32), torch.zeros(8, 32)
     with pytest.raises(ValueError, match=r"^c\.weight in .* unfinished download"):
@@ -123,6 +141,33 @@ def test_layers_that_are_zero_by_design(tmp_path, kind, blanks):
     expected = logits_of(nv.quantize_model(nv.load_model(source, device="cpu"), search=False))
     assert command("quantize", source, tmp_path / "out", "--no-search") == 0
     assert torch.equal(logits_of(nv.load_model(tmp_path / "out", device="cpu")), expected)
+
+
+@pytest.mark.parametrize("shard_bytes", [9000, 10**9])
+def test_zeros_that_we_saved_load_even_where_they_look_like_a_gap(
+    tmp_path, monkeypatch, shard_bytes
+):
+    monkeypatch.setattr("nvfp4_gemv.checkpoint.writing.SHARD_BYTES", shard_bytes)
+    model = tiny_model("mixtral", num_local_experts=2)
+    for parameter in (model.lm_head.weight, *model.model.layers[1].parameters()):
+        parameter.data.zero_()
+    nv.save_model(nv.quantize_model(model), tmp_path)
+    assert not nv.load_model(tmp_path).lm_head.weight.any()
+    for file in tmp_path.glob("*.safetensors"):
+        if "model.embed_tokens.weight" in load_file(file):
+            blank(file, header_size(file))
+    with pytest.raises(ValueError, match=GAP):
+        nv.load_model(tmp_path)
+
+
+@pytest.mark.parametrize(("value", "cause"), [(math.nan, "a NaN"), (math.inf, "an infinity")])
+def test_a_save_that_would_not_load_replaces_nothing(tmp_path, value, cause):
+    folder = copy_of("llama-modelopt", tmp_path)
+    model, before = nv.load_model(folder), contents(folder)
+    model.model.norm.weight[3] = value
+    with pytest.raises(ValueError, match=f"^{NORM} has {cause}"):
+        nv.save_model(model, folder, force=True)
+    assert contents(folder) == before
 
 
 def test_rows_and_columns_that_are_zero_by_design(tmp_path):

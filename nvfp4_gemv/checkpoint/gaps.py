@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from .files import TensorFiles
 from .zero_runs import has_lost_codes, has_lost_scales, has_torn_row
 
 _EDGE_BYTES = 8
+_BY_DESIGN = "zeros_by_design"  # in a file's metadata
 _NORM = re.compile(r"(norm\w*|\bln_\w+)\.weight$", re.IGNORECASE)
 
 
@@ -42,6 +43,12 @@ def _zeros_of(tensor: torch.Tensor) -> _Zeros:
     return _Zeros(at_start, at_end, at_start and at_end and not data.max())
 
 
+def note_of_zeros(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Metadata for a file of these tensors, so that those which are all zeros pass for no gap."""
+    blank = [name for name, x in tensors.items() if x.numel() and _zeros_of(x).throughout]
+    return {_BY_DESIGN: " ".join(blank)} if blank else {}
+
+
 def _kind(name: str) -> str:
     return re.sub(r"\.\d+\.", ".", name)
 
@@ -57,6 +64,8 @@ class GapWatch:
     def __init__(self, files: TensorFiles) -> None:
         self._files = files
         self._last_of_files = set({file: name for name, file in files.paths.items()}.values())
+        notes = (own.get(_BY_DESIGN, "") for own in files.metadata.values())
+        self._by_design = {name for note in notes for name in note.split()}
         self._zeros: dict[str, _Zeros] = {}
         self._matrices: set[str] = set()
         self._norms: set[str] = set()
@@ -67,7 +76,7 @@ class GapWatch:
         return self._files.error(name, f"{problem}; fetch the file again")
 
     def see_dense(self, name: str, tensor: torch.Tensor) -> None:
-        if not tensor.numel():
+        if not tensor.numel() or name in self._by_design:
             return
         self._zeros[name] = _zeros_of(tensor)
         if tensor.dim() == 1 and _NORM.search(name):
@@ -80,7 +89,7 @@ class GapWatch:
                 raise self.error(name)
 
     def see_nvfp4(self, codes: str, scales: str, weight: NVFP4Tensor) -> None:
-        if not weight.data.numel():
+        if not weight.data.numel() or codes in self._by_design:
             return
         if has_lost_codes(weight.data, weight.scales, codes in self._last_of_files):
             raise self.error(codes)
@@ -98,7 +107,8 @@ class GapWatch:
         for names in by_file.values():
             seen = [name for name in names if name in self._zeros]
             matrices = [name for name in seen if name in self._matrices]
-            is_blank = len(seen) == len(names) and all(self._zeros[x].throughout for x in seen)
+            is_all_seen = all(x in self._zeros or x in self._by_design for x in names)
+            is_blank = is_all_seen and all(self._zeros[x].throughout for x in seen)
             if is_blank and matrices and len(by_file) > 1:
                 raise self.error(matrices[0])
             for run in self._runs(seen):

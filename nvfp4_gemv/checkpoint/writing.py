@@ -19,6 +19,7 @@ from ..core.formats import BLOCK, as_bytes
 from ..core.tensor import NVFP4Tensor
 from .files import CONFIG, INDEX
 from .fp8 import FP8Weight, block_of
+from .gaps import note_of_zeros
 
 Label = dict[str, Any]
 
@@ -139,14 +140,18 @@ def write_shards(tensors: dict[str, torch.Tensor], folder: Path, progress: bool 
     )
     shards = split.filename_to_tensors.items()
     for file, names in tqdm(shards, "Saving", unit="file", disable=not progress):
-        try:
-            save_file({x: _own_copy(tensors[x]) for x in names}, folder / file, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
+        _write_shard({name: _own_copy(tensors[name]) for name in names}, folder / file)
         shutil.copymode(folder / CONFIG, folder / file)  # it writes for the owner alone
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _write_shard(tensors: dict[str, torch.Tensor], file: Path) -> None:
+    try:
+        save_file(tensors, file, {"format": "pt"} | note_of_zeros(tensors))
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
 
 
 def _own_copy(tensor: torch.Tensor) -> torch.Tensor:

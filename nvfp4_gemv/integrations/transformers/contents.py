@@ -11,6 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ...checkpoint import kv_cache, modelopt, writing
 from ...checkpoint.dialects import Weight
+from ...checkpoint.finite import dense_problem
 from ...checkpoint.fp8 import FP8Weight, block_of, encoded
 from ...checkpoint.writing import NVFP4, Label, Scheme
 from ...nn import NVFP4Linear
@@ -157,6 +158,8 @@ def gather(model: Any, source: Source) -> Contents:
     for name, weight in (layers.weights | layers.fp8).items():
         if isinstance(weight, torch.Tensor):
             tensors[name] = weight.detach()
+            if problem := dense_problem(name, tensors[name], weight.dtype):
+                raise ValueError(f"{name} {problem}, so the saved model would not load")
             continue
         tensors |= stored_tensors(name, weight, scale := layers.input_scales[name])
         strategy = weight.strategy if isinstance(weight, FP8Weight) else NVFP4

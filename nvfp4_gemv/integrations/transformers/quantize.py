@@ -26,7 +26,7 @@ from .load import load
 from .names import Names
 from .save import guard_save_pretrained, has_packed_layers, savable_owners
 from .skeleton import is_plain_linear, untie_head
-from .spare import find_source
+from .spare import find_source, require_whole_source
 
 # They run once a prompt, and other runtimes expect them in 16 bits.
 _OTHER_MODALITIES = (
@@ -168,6 +168,7 @@ def quantize_in_place(model: torch.nn.Module, skip: Iterable[str], search: bool)
     narrow = next((x.dtype for x in model.parameters() if x.dtype in HALF_DTYPES), None)
     owners = savable_owners(model)
     for whole in (x for x in owners if isinstance(x, transformers.PreTrainedModel)):
+        require_whole_source(whole)
         with suppress(ValueError):  # saving tries again, and refuses
             find_source(whole)
     if not quantize_layers(model, names, search):

@@ -27,6 +27,7 @@ from .names import EXPERT_WEIGHT, Names
 
 WAY_OUT = "To save only what the model itself holds, set model.nvfp4_source = {}"
 _KEPT_SETTINGS = ("quant_method", "config_groups", "weight_block_size", "kv_cache")
+_SAMPLE_STEP = 128  # two samples fall in any sector of 16-bit values
 
 
 class Source(TypedDict, total=False):
@@ -134,6 +135,26 @@ def find_source(model: Any) -> None:
                 what = spare[0] if spare else "the layers for multi-token prediction"
                 raise _cannot_copy(what, path or model.name_or_path, error) from error
     model.nvfp4_source = Source() if path else Source(packed=[])
+
+
+def _has_a_run_of_zeros(weight: torch.Tensor) -> bool:
+    is_zero = weight.detach().flatten()[::_SAMPLE_STEP] == 0
+    return bool((is_zero[1:] & is_zero[:-1]).any())
+
+
+def require_whole_source(model: Any) -> None:
+    """transformers' own loader takes an unfinished download, and quantising would hide its gaps."""
+    if hasattr(model, "nvfp4_ranks") or not model.name_or_path:
+        return
+    if not any(_has_a_run_of_zeros(x) for x in model.parameters() if x.dim() > 1 and not x.is_meta):
+        return
+    try:
+        checkpoint = Checkpoint(_folder_named_by(model))
+    except (OSError, ValueError):  # it is gone, or in a format that only transformers reads
+        return
+    with checkpoint:
+        for name in checkpoint.names:
+            checkpoint.read(name)
 
 
 def _cannot_copy(name: str, path: str, cause: object) -> ValueError:
