@@ -57,7 +57,7 @@ class PackedModule(torch.nn.Module):
         self._buffers.setdefault("input_scale", None)  # which older pickles lack
 
     def _stored(self, name: str) -> Any:
-        """The buffer itself, even where the attribute is decoded."""
+        """The buffer itself, even where the attribute is dequantised."""
         return self.__getattr__(name)
 
     @property
@@ -261,7 +261,7 @@ class NVFP4Linear(PackedModule):
         return self._stored("weight") if like is None else self.packed.dequantize(like.dtype)
 
     def decode_weight_as(self, dtype: torch.dtype) -> None:
-        """Makes each read of `weight` a decoded copy, for code that computes with it."""
+        """Makes each read of `weight` a dequantised copy, for code that computes with it."""
         require_dtype("dtype", dtype, FLOAT_DTYPES)
         # A buffer, so that it follows the module's casts.
         self.register_buffer("_decoded_like", self.weight_scale_2.new_empty(0, dtype=dtype), False)
@@ -278,7 +278,7 @@ class NVFP4Linear(PackedModule):
         )
 
 
-def decode_weights_that_are_read(model: torch.nn.Module, dtype: torch.dtype) -> None:
+def dequantize_weights_that_are_read(model: torch.nn.Module, dtype: torch.dtype) -> None:
     """Some models compute with a layer's `weight` themselves, or cast their input to its dtype."""
     for path, layer in model.named_modules():
         if isinstance(layer, NVFP4Linear) and is_read(model, path):

@@ -1,4 +1,4 @@
-"""`gemm`, `grouped_gemm` and `grouped_linear`. Their times include all decoding."""
+"""`gemm`, `grouped_gemm` and `grouped_linear`. Their times include all dequantising."""
 
 from __future__ import annotations
 
@@ -40,15 +40,15 @@ def _values(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
 
 
 def _cublas_time(problems: list[list[Operands]], size: int) -> float:
-    """A loop of products over operands that were decoded beforehand."""
+    """A loop of products over operands that were dequantised beforehand."""
 
     def loop(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         for a, b in pairs:
             torch.nn.functional.linear(a, b)
 
     copies = problems[: timing.copies_for(size * 32 // 9)]
-    decoded = [[(_values(x.a, x.sfa), _values(x.b, x.sfb)) for x in groups] for groups in copies]
-    return timing.graph_time([functools.partial(loop, pairs) for pairs in decoded])
+    dense = [[(_values(x.a, x.sfa), _values(x.b, x.sfb)) for x in groups] for groups in copies]
+    return timing.graph_time([functools.partial(loop, pairs) for pairs in dense])
 
 
 def measure_gemm(m: int, n: int, k: int, layout: str) -> Row:

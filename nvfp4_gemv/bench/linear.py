@@ -51,7 +51,7 @@ def weights_for(n: int, k: int) -> Weights:
 
 
 def _timer(tokens: int) -> Callable[[Sequence[timing.Call]], float]:
-    """A full rotation with many tokens would last until the card slows."""
+    """A full rotation with many tokens would last until the GPU slows."""
     return timing.graph_time if tokens <= 256 else timing.brief_time
 
 

@@ -78,7 +78,7 @@ def graph_time(
 
 
 def brief_time(calls: Sequence[Call]) -> float:
-    """`graph_time` on a graph of about 1.5 ms, which is over before the card can slow."""
+    """`graph_time` on a graph of about 1.5 ms, which is over before the GPU can slow."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     calls[0]()
     start.record()
@@ -92,7 +92,7 @@ def brief_time(calls: Sequence[Call]) -> float:
 
 
 def in_turns(contestants: Sequence[Sequence[Call]]) -> list[float]:
-    """Each one's median of three brief times, taken in turns, since the card's clock drifts."""
+    """Each one's median of three brief times, taken in turns, since the GPU's clock drifts."""
     turns = [[brief_time(calls) for calls in contestants] for _ in range(3)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 

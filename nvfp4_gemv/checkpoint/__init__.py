@@ -17,7 +17,7 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, NVFP4Tensor | torch.
     """A checkpoint's tensors, on the CPU, from a folder, a safetensors file or a hub id.
 
     A quantised layer is one item, "<module>.weight", in either dialect: NVFP4 as an `NVFP4Tensor`,
-    and FP8 decoded. Scales for activations are left out.
+    and FP8 dequantised. Scales for activations are left out.
     """
     require_packages("safetensors", "huggingface_hub")
     from .dialects import Checkpoint

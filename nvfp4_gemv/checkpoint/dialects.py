@@ -71,7 +71,7 @@ class Checkpoint:
             self._gaps.finish()
 
     def require_supported(self, is_needed: Callable[[str], bool] = lambda name: True) -> None:
-        """A tensor that cannot be decoded matters only if it is needed."""
+        """A tensor that cannot be dequantised matters only if it is needed."""
         for name in filter(is_needed, self.refused):
             raise self.refused[name]
 
@@ -174,7 +174,7 @@ class Checkpoint:
             problem = nvfp4_problem(weight, dtype or torch.float32)
         elif stored.scales:
             self._gaps.see_dense(stored.values, values)
-            return self._decode_fp8(stored.values, values, stored.scales, dtype or self.dtype)
+            return self._dequantize_fp8(stored.values, values, stored.scales, dtype or self.dtype)
         else:
             self._gaps.see_dense(stored.values, values)
             problem = dense_problem(name, values, dtype or values.dtype)
@@ -227,7 +227,7 @@ class Checkpoint:
             raise self.files.error(name, f"is {float(stored)}; expected a positive, finite number")
         return multiplier
 
-    def _decode_fp8(
+    def _dequantize_fp8(
         self, values_name: str, values: torch.Tensor, name: str, dtype: torch.dtype
     ) -> torch.Tensor:
         scales = self.files.read(name).float()
@@ -247,10 +247,10 @@ class Checkpoint:
                 problem = f"has shape {list(scales.shape)}, which does not fit {list(values.shape)}"
                 raise self.files.error(name, problem)
             places.append(torch.arange(size) // step)
-        decoded = torch.empty(values.shape, dtype=dtype)
+        dense = torch.empty(values.shape, dtype=dtype)
         rows = max(1, CHUNK_VALUES // max(1, values.shape[1]))
         for out, part, own in zip(
-            *(x.split(rows) for x in (decoded, values, places[0])), strict=True
+            *(x.split(rows) for x in (dense, values, places[0])), strict=True
         ):
             exact, factors = part.float(), scales[own][:, places[1]]
             if not scales.all() and exact[factors == 0].any():
@@ -258,4 +258,4 @@ class Checkpoint:
             if fault := dense_problem(values_name, exact.mul_(factors), dtype):
                 raise self.files.error(values_name, fault)
             out.copy_(exact)
-        return decoded
+        return dense

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..core.formats import BLOCK, CHUNK_VALUES, E2M1_MAX, as_bytes, decode
+from ..core.formats import BLOCK, CHUNK_VALUES, E2M1_MAX, as_bytes, dequantize_blocks
 from ..core.tensor import NVFP4Tensor
 
 
@@ -44,5 +44,5 @@ def nvfp4_problem(weight: NVFP4Tensor, dtype: torch.dtype) -> str | None:
         return None
     rows = max(1, CHUNK_VALUES // (BLOCK * scales.shape[1]))
     parts = zip(weight.data.split(rows), scales.split(rows), strict=True)
-    peak = torch.stack([decode(*part).abs().max() for part in parts]).max()
+    peak = torch.stack([dequantize_blocks(*part).abs().max() for part in parts]).max()
     return _overflow(peak * multiplier, dtype)

@@ -1,4 +1,4 @@
-"""Gives a decoded FP8 weight its codes back. 16 bits are enough to tell them."""
+"""Gives a dequantised FP8 weight its codes back. 16 bits are enough to tell them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def block_of(label: Mapping[str, Any]) -> list[int]:
 
 
 def encoded(weight: torch.Tensor, scales: torch.Tensor, block: list[int]) -> FP8Weight | None:
-    """None unless the result decodes to `weight` exactly, as it does if that is unchanged."""
+    """None unless the result dequantises to `weight` exactly, as it does if that is unchanged."""
     n, k = weight.shape
     scales = scales.reshape(len(scales) if scales.dim() else 1, -1)
     for strategy, (rows, columns) in {"tensor": (n, k), "channel": (1, k), "block": block}.items():

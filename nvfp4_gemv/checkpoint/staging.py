@@ -177,7 +177,7 @@ def _keep_modes(folder: Path, new: Path) -> None:
 
 
 def _swap(folder: Path, new: Path, old: Path, leaving: Collection[str]) -> None:
-    # The configuration leaves first and arrives last, so that no mixture of the two ever loads.
+    # The configuration leaves first and arrives last, so that no mix of the two ever loads.
     arriving = sorted(os.listdir(new), key=lambda name: name == CONFIG)
     for file in _files(new):
         with file.open("rb") as written:

@@ -19,7 +19,7 @@ from .formats import (
     E2M1_MAX,
     E4M3_MAX,
     E4M3_MIN,
-    decode,
+    dequantize_blocks,
 )
 from .scale_search import SEARCH_CHUNK_VALUES, SEARCH_TOP_SCALE, best_scales
 
@@ -129,8 +129,8 @@ def _dequantize(
         ops.dequantize_rows.default(_compact(codes), _compact(scales), factors, values)
         return values
     for chunk in _row_chunks(len(rows), k):
-        decoded = decode(codes[chunk], scales[chunk])
-        rows[chunk] = decoded if factors is None else decoded * factors[chunk]
+        part = dequantize_blocks(codes[chunk], scales[chunk])
+        rows[chunk] = part if factors is None else part * factors[chunk]
     return values
 
 

@@ -1,4 +1,4 @@
-"""The number formats, and their decoding in plain torch."""
+"""The number formats, and their dequantising in plain torch."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _pair_table(device: torch.device) -> torch.Tensor:
     return torch.tensor(pairs, dtype=torch.float32, device=device).view(torch.int64).flatten()
 
 
-def decode(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+def dequantize_blocks(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """Codes [..., K/2] and linear scales [..., K/16] as exact float32 values [..., K]."""
     pairs = _pair_table(codes.device).index_select(0, as_bytes(codes).flatten().int())
     blocks = pairs.view(torch.float32).view(*scales.shape, BLOCK)

@@ -12,7 +12,7 @@ import torch
 from .._native import has_kernels, ops
 from .conversions import quantize_op, scale_that_fits
 from .epilogue import Epilogue
-from .formats import BLOCK, ceil_div, decode
+from .formats import BLOCK, ceil_div, dequantize_blocks
 from .layouts import BAND_ROWS, blocked_strides
 from .operands import Layer
 
@@ -41,7 +41,7 @@ def rounded_tokens(layer: Layer) -> tuple[torch.Tensor, Epilogue]:
     x, _, epilogue, _, offsets = layer
     if not has_kernels(x):
         scales = _scale_of_each_token(layer)
-        values = decode(*quantize_op(x.detach(), scales)).to(x.dtype)
+        values = dequantize_blocks(*quantize_op(x.detach(), scales)).to(x.dtype)
         return values, epilogue._replace(token_scales=scales)
     (scales, fit), row_scales = _scales_for_kernel(layer), epilogue.row_scales
     values = x.new_empty(x.shape)

@@ -67,7 +67,7 @@ def row_scaled_gemm_op(
             (left.matrix(a[i], sfa[i]), a_factors[i]),
             (right.matrix(b[i], sfb[i]), b_factors[i]),
         ]
-        if left.rows > right.rows:  # the tokens may be decoded, so they are the smaller operand
+        if left.rows > right.rows:  # the tokens may be dequantised, so they are the smaller operand
             sides, result = sides[::-1], result.transpose(0, 1)
         (tokens, token_scales), (weight, row_scales) = sides
         epilogue = Epilogue(result, row_scales=row_scales, token_scales=token_scales, beta=beta)

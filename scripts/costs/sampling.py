@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 
-from nvfp4_gemv.bench import gemm, gemv, linear, mixture, odd_shapes, routing
+from nvfp4_gemv.bench import gemm, gemv, linear, moe, odd_shapes, routing
 from nvfp4_gemv.core.problems import (
     MAX_ROUTED_PAIRS,
     Experts,
@@ -157,6 +157,6 @@ def published_problems() -> Iterator[Problem]:
     yield from (Experts(busy, n, k, experts) for busy, experts, n, k in gemm.EXPERT_SHAPES)
     for experts, n, k in (*routing.SHAPES, *routing.TAIL_SHAPES):
         yield from (Experts(rows, n, k, experts) for rows in routing.ROWS[:-1])
-    for shape in (*mixture.SHAPES, *mixture.OTHER_SHAPES):
-        for tokens in mixture.TOKENS[:-1]:
+    for shape in (*moe.SHAPES, *moe.OTHER_SHAPES):
+        for tokens in moe.TOKENS[:-1]:
             yield from _parts(_moe_of(*shape, tokens))

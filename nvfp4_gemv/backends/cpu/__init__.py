@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...core.formats import BLOCK, CHUNK_VALUES, as_bytes, ceil_div, decode
+from ...core.formats import BLOCK, CHUNK_VALUES, as_bytes, ceil_div, dequantize_blocks
 from ...core.layouts import BAND_ROWS, batch_first, blocked_tiles, tiles_to_rows
 from ...core.operands import Layer, Matrix, Operand, Product
 from ...core.problems import Experts, Gemv, GroupedGemm, Linear, Problem
@@ -30,11 +30,11 @@ def _dequantized_part(matrix: Matrix, batches: slice, rows: slice) -> torch.Tens
     operand, codes, scales = matrix
     part = batch_first(as_bytes(codes))[batches, rows]
     if not operand.blocked:
-        return decode(part, batch_first(scales)[batches, rows])
+        return dequantize_blocks(part, batch_first(scales)[batches, rows])
     cols = operand.k // BLOCK
     bands = slice(rows.start // BAND_ROWS, ceil_div(rows.stop, BAND_ROWS))
     tiles = blocked_tiles(scales, operand.rows, cols, operand.batches)[batches, bands]
-    return decode(part, tiles_to_rows(tiles)[:, : part.shape[1], :cols])
+    return dequantize_blocks(part, tiles_to_rows(tiles)[:, : part.shape[1], :cols])
 
 
 def _exact_matmul_dtype() -> torch.dtype:

@@ -147,8 +147,8 @@ def gather(model: Any, source: Source) -> Contents:
     layers, label = _Layers(model, source), source.get("label", {})
     extras = layers.extras()
     # In compressed-tensors' format, transformers drops experts' global scales, or their weights.
-    is_mixture = any(name.endswith("experts") for name, _ in model.named_modules())
-    compressed = None if is_mixture else kv_cache.in_compressed_form(label, extras, layers.weights)
+    is_moe = any(name.endswith("experts") for name, _ in model.named_modules())
+    compressed = None if is_moe else kv_cache.in_compressed_form(label, extras, layers.weights)
     layers.restore_fp8(is_modelopt=not compressed)
 
     stored_tensors = writing.stored_tensors if compressed else modelopt.stored_tensors

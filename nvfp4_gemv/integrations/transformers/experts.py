@@ -1,4 +1,4 @@
-"""A mixture's experts, on `moe`."""
+"""An MoE layer's experts, on `moe`."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from ...core.arguments import require_dtype
 from ...core.formats import HALF_DTYPES
 from ...core.tensor import NVFP4Tensor
 from ...core.weight_readers import is_written
-from ...nn import NVFP4Linear, PackedModule, decode_weights_that_are_read
+from ...nn import NVFP4Linear, PackedModule, dequantize_weights_that_are_read
 from . import parallel
 from .adapters import enable_lora
 from .experts import NVFP4Experts, expert_parts, require_packable_experts
@@ -113,7 +113,7 @@ def fill_model(
         _return_freed_memory()
     loader.require_all_read()
     remember_source(model, checkpoint, loader.names, loader.read)
-    decode_weights_that_are_read(model, dtype)
+    dequantize_weights_that_are_read(model, dtype)
     for module in model.modules():
         if isinstance(module, PackedModule):
             module.activations = activations

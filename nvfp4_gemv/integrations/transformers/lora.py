@@ -125,7 +125,7 @@ def _inject(
 
 
 def _convert_targets(original: Any, config: Any, model: Any, **options: Any) -> None:
-    """In a mixture, peft takes any `up_proj` that is not an `nn.Linear` for the experts'."""
+    """In an MoE model, peft takes any `up_proj` that is not an `nn.Linear` for the experts'."""
     if not has_packed_layers(model):
         original(config, model=model, **options)
 

@@ -153,7 +153,7 @@ def _has_several_devices(device_map: dict[str, Any] | None) -> bool:
     return len(set((device_map or {}).values())) > 1
 
 
-def _require_no_decoded_weights(model: Any) -> None:
+def _require_no_dequantized_weights(model: Any) -> None:
     """accelerate's hooks would store what `weight` gives in place of the packed bytes."""
     for name, layer in model.named_modules():
         if isinstance(layer, NVFP4Linear) and is_read(model, name):
@@ -233,7 +233,7 @@ def _load_weights(
     if dequantize:  # which is asked for in order to train
         model.requires_grad_()
     if _has_several_devices(load_config.device_map):
-        _require_no_decoded_weights(model)
+        _require_no_dequantized_weights(model)
     # A tensor that is missing or left over has been an error, so there is nothing to report.
     fields = dataclasses.fields(modeling_utils.LoadStateDictInfo)
     return modeling_utils.LoadStateDictInfo(**{field.name: set() for field in fields}), None

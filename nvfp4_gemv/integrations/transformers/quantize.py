@@ -16,7 +16,7 @@ from ...core.conversions import fitted_global_scale
 from ...core.formats import BLOCK, HALF_DTYPES
 from ...core.tensor import NVFP4Tensor
 from ...core.weight_readers import is_written
-from ...nn import NVFP4Linear, decode_weights_that_are_read
+from ...nn import NVFP4Linear, dequantize_weights_that_are_read
 from ...ops.quantize import quantize
 from .adapters import adapters_own_modules, enable_lora, is_adapted
 from .experts import NVFP4Experts, expert_parts, require_packable_experts
@@ -181,7 +181,7 @@ def quantize_in_place(model: torch.nn.Module, skip: Iterable[str], search: bool)
             if parameter.dtype == torch.float32 and name.rpartition(".")[0] not in kept:
                 parameter.data = parameter.data.bfloat16()
     fuse(model)
-    decode_weights_that_are_read(model, narrow or torch.bfloat16)
+    dequantize_weights_that_are_read(model, narrow or torch.bfloat16)
     for whole in (model, *owners):
         guard_save_pretrained(whole)
     enable_lora()

@@ -1,4 +1,4 @@
-"""A whole mixture layer, against a pure read of the experts that it uses."""
+"""A whole MoE layer, against a pure read of the experts that it uses."""
 
 from __future__ import annotations
 
