@@ -12,7 +12,6 @@ from support import (
     capture,
     copy_late,
     launched_kernels,
-    skip_unless_it_runs,
 )
 
 import nvfp4_gemv as nv
@@ -162,7 +161,8 @@ def test_no_token_spoils_another(w4a4_experts_backend, activation, is_padding):
 
 @pytest.mark.gpu
 def test_fp8_activations_reach_both_products():
-    skip_unless_it_runs("grouped_linear_fp8", "wgmma")
+    if "wgmma" not in nv.kernels("grouped_linear", "cuda"):
+        pytest.skip("only Hopper rounds experts to FP8")
     arguments = mixture("cuda", 600, 2, 4, 1024, 1024)
     expected = by_hand(*arguments, "fp8", (None, None), "wgmma")
     result = nv.moe(*arguments, activations="fp8", kernel="wgmma")
