@@ -105,7 +105,7 @@ def quantizing(activations="nvfp4", input_scale=0.002, seed=0):
 def test_activations_are_quantised_above_16_tokens(device, input_scale):
     module, weight = quantizing(input_scale=input_scale).to(device), layer().packed.to(device)
     x = random_values((17, 1, 64), torch.bfloat16, device)
-    rounded = nv.quantize(x, input_scale).dequantize(torch.float64)
+    rounded = torch.stack([nv.quantize(row, input_scale).dequantize(torch.float64) for row in x])
     assert_accurate(module(x), exact_linear(rounded, weight, module.bias))
     assert_accurate(module(x[:16]), exact_linear(x[:16], weight, module.bias))
 

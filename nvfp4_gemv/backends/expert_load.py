@@ -5,17 +5,33 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable
 from statistics import NormalDist
 
 from ..core.problems import Experts, Problem
 from .cost import layer_bytes
 
+# A kernel that reads an expert again for every few tokens is slow if one expert gets very many.
+MANY_TOKENS = 64
+CROWDED_WEIGHT = 2 / 3
 
-def routings(problem: Problem) -> list[Problem]:
-    """The cases that a choice has to serve. Outside `moe`, one expert may get all the tokens."""
-    if isinstance(problem, Experts) and not problem.top_k and problem.experts > 1:
-        return [problem, dataclasses.replace(problem, experts=1)]
-    return [problem]
+
+def routings(problem: Problem) -> dict[Problem, float]:
+    """The cases that a choice has to serve, and their weights.
+
+    `moe`'s routing is taken as random. `grouped_linear` may also give one expert all the tokens.
+    """
+    if not isinstance(problem, Experts) or problem.top_k or problem.tokens <= MANY_TOKENS:
+        return {problem: 1}
+    crowded = dataclasses.replace(problem, experts=1)
+    if crowded == problem:
+        return {problem: 1}
+    return {problem: 1 - CROWDED_WEIGHT, crowded: CROWDED_WEIGHT}
+
+
+def blend(times: Iterable[float], cases: dict[Problem, float]) -> float:
+    """Their weighted geometric mean."""
+    return float(math.prod(map(pow, times, cases.values())))
 
 
 def _draws(problem: Experts) -> tuple[int, float]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import torch
 
 from ..backends import KERNELS
 from ..backends.cost import microseconds
-from ..backends.expert_load import routings
+from ..backends.expert_load import blend, routings
 from ..backends.kernel import Kernel
 from ..backends.target import Target, target_of
 from ..core.problems import OPERATIONS, Gemm, GroupedGemm, Moe, Problem
@@ -68,12 +67,12 @@ def candidates(problem: Problem, target: Target, name: str = "auto") -> list[Cho
 
 
 def estimates(problem: Problem, target: Target, name: str = "auto") -> dict[Choice, float]:
-    """In microseconds. Where the routing is unknown, the geometric mean over the routings."""
+    """In microseconds."""
     cases = routings(_with_no_empty_size(problem))
 
     def estimate(kernel: AnyKernel, config: Any) -> float:
         times = [microseconds(kernel.steps(case, config, target), target) for case in cases]
-        return float(math.prod(times) ** (1 / len(times)))
+        return blend(times, cases)
 
     return {choice: estimate(*choice) for choice in candidates(problem, target, name)}
 

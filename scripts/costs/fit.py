@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -15,13 +16,15 @@ from nvfp4_gemv.dispatch.choice import Choice, candidates
 from .timings import Timed, Timings
 
 # Being the layers that most people run, these count as so many random ones.
-PUBLISHED_WEIGHT = 4
+PUBLISHED_WEIGHT = 16
 OUTLIER = 0.03  # an error in a log time, past which it counts only linearly
 # Estimates this close are a toss-up, which makes the cost of a wrong choice smooth.
 TOSS_UP = 0.015
 REGRET_WEIGHT = 1.0
 # A choice this far behind, in log time, costs twice its regret, so that few are far off.
 BAD_REGRET = 0.07
+# Draws a term's coefficients in one family together, for the sake of tiles that seldom have it.
+KINSHIP_WEIGHT = 2e-5
 ITERATIONS = 600
 
 
@@ -43,7 +46,7 @@ class Table:
         self.names: dict[tuple[str, str], int] = {}
         entries: list[tuple[int, int, float]] = []  # part of a step, coefficient, count
         step_cases, case_choices, choice_problems = list[int](), list[int](), list[int]()
-        times, weights = list[float](), list[float]()
+        times, weights, shares = list[float](), list[float](), list[float]()
         for (problem, sample, timed), target, choices in _contests(files):
             for choice in choices:
                 for case, time in zip(routings(problem), timed[str(choice)], strict=True):
@@ -54,6 +57,7 @@ class Table:
                         step_cases.append(len(times))
                     case_choices.append(len(choice_problems))
                     times.append(time)
+                shares += routings(problem).values()
                 choice_problems.append(len(weights))
             weights.append(PUBLISHED_WEIGHT if sample == "published" else 1.0)
         rows, columns, counts = map(torch.tensor, zip(*entries, strict=True))
@@ -62,6 +66,11 @@ class Table:
             torch.tensor, (step_cases, case_choices, choice_problems)
         )
         self.log_times, self.weights = torch.tensor(times).log(), torch.tensor(weights)
+        self.case_weights = torch.tensor(shares)
+        kinds: dict[tuple[str, str], int] = {}
+        self.kin = torch.tensor(
+            [kinds.setdefault((re.sub(r"\.\d.*", "", x), y), len(kinds)) for x, y in self.names]
+        )
         own = self._of_choices(self.log_times)
         self.regrets = own - self._least(own)
 
@@ -70,8 +79,8 @@ class Table:
         return [(row, *pair) for pair in zip(columns, terms.values(), strict=True) if pair[1]]
 
     def _of_choices(self, logs: torch.Tensor) -> torch.Tensor:
-        """The mean over a choice's routings."""
-        return _sums(logs, self.case_choices) / self.case_choices.bincount()
+        """The weighted mean over a choice's routings."""
+        return _sums(logs * self.case_weights, self.case_choices)
 
     def _least(self, of_choices: torch.Tensor) -> torch.Tensor:
         """For each choice, the least of its problem's."""
@@ -104,6 +113,8 @@ class Table:
         # A candidate that is far behind only has to stay there.
         matters = weights * (0.02 + (-4 * self.regrets).exp())
         error = (matters * self._of_choices(errors)).sum() / matters.sum()
+        family_means = _sums(logs, self.kin) / self.kin.bincount()
+        error += KINSHIP_WEIGHT * (logs - family_means[self.kin]).square().sum()
         own = self._of_choices(estimated)
         odds = ((self._least(own.detach()) - own) / TOSS_UP).exp()
         odds = odds / _sums(odds, self.choice_problems)[self.choice_problems]
@@ -112,7 +123,7 @@ class Table:
 
 
 def _sums(values: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
-    return values.new_zeros(int(owners[-1]) + 1).index_add(0, owners, values)
+    return values.new_zeros(int(owners.max()) + 1).index_add(0, owners, values)
 
 
 def fit(files: Sequence[Timings]) -> dict[str, cost.Terms]:
@@ -126,8 +137,9 @@ def fit(files: Sequence[Timings]) -> dict[str, cost.Terms]:
             table.loss(logs, regret_weight).backward()
             optimizer.step()
             schedule.step()
-    # A term that no timing has, or that the fit has let fade away, costs nothing.
-    matters = (logs - table.start() > -8) & (table.columns.bincount(minlength=len(logs)) > 0)
+    # A term that no timing of its family has, or that the fit has let fade away, costs nothing.
+    is_timed = _sums(table.columns.bincount(minlength=len(logs)), table.kin)[table.kin] > 0
+    matters = (logs - table.start() > -8) & is_timed
     models: dict[str, cost.Terms] = {}
     for (model, name), value in zip(table.names, (logs.exp() * matters).tolist(), strict=True):
         models.setdefault(model, {})[name] = float(f"{value:.3g}")

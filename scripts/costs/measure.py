@@ -90,7 +90,7 @@ def _samples(target: Target) -> Iterator[tuple[Problem, str]]:
 
     yield from ((x, "published") for x in fresh(sampling.published_problems()))
     yield from (
-        (x, "held out") for x in itertools.islice(fresh(sampling.random_problems(0)), HELD_OUT)
+        (x, "held out") for x in itertools.islice(fresh(sampling.random_problems(2)), HELD_OUT)
     )
     # Each kind of GPU gets other problems, so that together they cover more.
     yield from ((x, "random") for x in fresh(sampling.random_problems(int(target.memory_rate))))

@@ -117,8 +117,6 @@ def _step(
         "tile_end": tiles,
         "tile_end_full_of_tokens": tiles * filled,
         "tile_end_with_one_stage": tiles * (depth == 1),
-        "tile_of_tokens": ceil_div(layer.tokens, tile.tokens),
-        "whole_tiles": not config.stream_k,
         "hand_off": senders > 0,
         "second_tile": config.stream_k and tiles > 1,
         "sender": senders,

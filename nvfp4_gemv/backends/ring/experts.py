@@ -102,6 +102,5 @@ class DirectRing(RingOfExperts, ExpertsKernel[DirectConfig]):
         step = ring_step(
             "ring.direct", piece, pieces, expert_load.expert_bytes(problem), ring, target
         )
-        step.serial["past_32_tokens"] = problem.tokens > 32
         step.streaming["stage_past_32_tokens"] = step.streaming["stage"] * (problem.tokens > 32)
         return [step]

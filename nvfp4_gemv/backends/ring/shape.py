@@ -99,9 +99,7 @@ def ring_step(
         "first_stages": min(stages, ring.stages) * width * min(1, ctas / target.sm_count),
         "panel_end": rounds * (not is_halved),
         "panel_end_of_halved_ring": rounds * is_halved,
-        "halved_ring": is_halved,
         "split_k": ring.splits > 1,
-        "sender": ring.splits - 1,
         "large_cluster": ring.splits > 2,
     }
     return Step(model, size, streaming, serial)

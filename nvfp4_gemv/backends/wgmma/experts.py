@@ -39,8 +39,7 @@ def _step(model: str, problem: Experts, tile: int, target: Target) -> Step:
     if tile in NARROW_TILES:  # two CTAs share an SM, and each waits for its own loads
         turns = expert_load.rounds_of(count, 2 * target.sm_count, problem)
         streaming |= {"stage_of_cta": turns * depth, "tile_of_cta": turns}
-    serial = start_terms(count, target)
-    serial |= {"tile_end": tiles, "tile_end_full_of_tokens": tiles * filled}
+    serial = {**start_terms(count, target), "tile_end": tiles}
     return Step(model, expert_load.expert_bytes(problem), streaming, serial)
 
 

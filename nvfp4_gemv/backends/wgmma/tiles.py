@@ -57,7 +57,6 @@ def stage_terms(layer: Linear | Experts, stages: float, mean_stages: float, fill
         "stage_of_mean_sm": mean_stages,
         "stage_with_odd_scales": stages * (layer.k % 64 > 0),
         "stage_with_odd_codes": stages * (layer.k % 32 > 0),
-        "stage_with_odd_codes_and_rows": stages * (layer.k % 32 > 0 and layer.n % 2),
         "stage_with_narrow_scales": stages * (layer.k % STAGE_K > 0),
         "stage_with_blocked_scales": stages * layer.blocked,
     }
