@@ -61,8 +61,8 @@ def errors_of(op: str, kernel: str) -> Iterator[float]:
     cases = CASES[op](Scope(kernel, torch.device("cpu"), target_of(GPU), quick=True))
     for case in itertools.islice(cases, 0, None, EVERY if op in PRODUCTS else 1):
         call: Any = case.run
-        arguments = tree_map_only(torch.Tensor, to_gpu, call.args)
-        run = functools.partial(call.func, *arguments, **call.keywords)
+        arguments, options = tree_map_only(torch.Tensor, to_gpu, (call.args, call.keywords))
+        run = functools.partial(call.func, *arguments, **options)
         results = (x for _, x in in_each_config(run)) if op in PRODUCTS else [run()]
         yield from (case.expected.error(result.cpu()) for result in results)
 

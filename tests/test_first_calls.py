@@ -28,12 +28,14 @@ def test_every_kernel_is_captured_from_its_first_call():
 
 def captured(call):
     """Its tensors are made on the CPU, so that neither we nor cuBLAS have run on the GPU yet."""
-    arguments = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, call.args)
+    arguments, options = torch.utils._pytree.tree_map_only(
+        torch.Tensor, torch.Tensor.cuda, (call.args, call.keywords)
+    )
 
     def without_sync():
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return call.func(*arguments, **call.keywords)
+            return call.func(*arguments, **options)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

@@ -150,7 +150,7 @@ def test_no_token_spoils_another(w4a4_experts_backend, activation, is_padding):
         arguments[3][-1] = -1
     options = {"activation": activation, "kernel": w4a4_experts_backend.kernel}
     clean = nv.moe(*arguments, activations="nvfp4", **options)
-    exact = nv.moe(*arguments, **options)
+    exact = nv.moe(*arguments, activation=activation)
     assert (clean - exact).norm() < 0.25 * exact.norm()
     for value in (torch.nan, torch.inf, 1e7):
         arguments[0][-1, 5] = value

@@ -118,8 +118,7 @@ void launch_groups(int64_t kernel, Tensors x, Tensors codes, Tensors scales, Ten
 
 void launch_packed_groups(int64_t kernel, Tensors x_codes, Tensors x_scales, Tensors codes,
                           Tensors scales, Tensors out, Tensors alpha_tensors,
-                          std::vector<int64_t> alpha_slots, std::vector<double> alphas,
-                          double beta) {
+                          std::vector<int64_t> alpha_slots, std::vector<double> alphas) {
   launch_each(kernel, out, alpha_tensors, alpha_slots, alphas, [&](size_t i) {
     return packed_params(x_codes.at(i), x_scales.at(i), codes.at(i), scales.at(i), out[i]);
   });

@@ -118,6 +118,7 @@ def _step(
         "tile_end_full_of_tokens": tiles * filled,
         "tile_end_with_one_stage": tiles * (depth == 1),
         "hand_off": senders > 0,
+        "hand_off_beside_idle_ctas": senders > 0 and config.ctas > count * depth,
         "second_tile": config.stream_k and tiles > 1,
         "sender": senders,
         "sender_full_of_tokens": senders * filled,
