@@ -89,7 +89,7 @@ class Table:
         return least[self.choice_problems]
 
     def start(self) -> torch.Tensor:
-        """Logs of coefficients with which no term takes over a fifth of its usual launch."""
+        """Logs of coefficients with which each term takes about a twentieth of its usual launch."""
         times = self.log_times[self.step_cases[self.rows // 3]]
         logs = torch.zeros(len(self.names)).scatter_reduce(
             0, self.columns, times - self.counts.log(), "mean", include_self=False

@@ -7,16 +7,15 @@ from statistics import mean
 
 from nvfp4_gemv.backends.expert_load import blend, routings
 from nvfp4_gemv.backends.target import Target
-from nvfp4_gemv.dispatch.choice import estimates
+from nvfp4_gemv.dispatch.choice import choose
 
 from .timings import Timed, Timings
 
 
 def slowdown(timed: Timed, target: Target) -> float:
     """The choice's time over the best. A choice that was never timed cannot be judged."""
-    expected = estimates(timed.problem, target)
     times = {name: blend(own, routings(timed.problem)) for name, own in timed.times.items()}
-    chosen = str(min(expected, key=expected.__getitem__))
+    chosen = str(choose(timed.problem, target))
     if chosen not in times:
         raise SystemExit(f"{chosen} was not timed on {timed.problem}; time the GPU again")
     return times[chosen] / min(times.values())

@@ -10,7 +10,7 @@ from typing import Any
 from nvfp4_gemv._native import TARGETS, Gpu
 from nvfp4_gemv.backends.target import Target
 from nvfp4_gemv.core.problems import ROUNDED_KINDS, Experts, Linear, Problem
-from nvfp4_gemv.dispatch.choice import estimates
+from nvfp4_gemv.dispatch.choice import candidates, choose
 
 from . import sampling
 
@@ -55,8 +55,8 @@ def text() -> str:
     lines = ["# Written by `python -m costs snapshot`. Numbers are the fields' values."]
     for name, target in GPUS.items():
         for problem in problems_for(target):
-            if times := estimates(problem, target):
-                kernel, config = min(times, key=times.__getitem__)
+            if candidates(problem, target):
+                kernel, config = choose(problem, target)
                 lines.append(
                     f"{name}: {problem.op} {_values(problem)}: {kernel.name} {_values(config)}"
                 )
