@@ -39,14 +39,14 @@ def sort_tokens(layer: Layer, ids: torch.Tensor, places: torch.Tensor, scaled: b
     return layer._replace(x=rows, epilogue=epilogue)
 
 
-def weighted_sums(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def weighted_sums(
+    rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor, out: torch.Tensor
+) -> None:
     """Each token's rows times their weights, added in float32 and in the order of its ids."""
-    out = rows.new_empty((len(places), rows.shape[1]))
     if has_kernels(rows):
         ops.weighted_sums.default(rows, places, weights, out)
-        return out
+        return
     step = max(1, CHUNK_VALUES // (places.shape[1] * rows.shape[1]))
     for part, where, factors in zip(*(x.split(step) for x in (out, places, weights)), strict=True):
         terms = rows[where.long()].float() * factors.float()[..., None]
         part.copy_(terms.where(where[..., None] >= 0, 0).sum(1))
-    return out

@@ -9,15 +9,13 @@ from typing import Any
 import torch
 
 from .. import dispatch
-from ..core import routing
 from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_device, require_dtype, require_tensor
 from ..core.epilogue import Activation
 from ..core.formats import FLOAT_DTYPES, as_bytes
-from ..core.operands import Layer, MoeOperands, Operand, Routed
+from ..core.operands import Layer, MoeOperands, Operand
 from ..core.problems import Experts, Moe
 from ..core.tensor import NVFP4Tensor, require_nvfp4
-from ..core.token_rounding import rounded_tokens
 from .checks import Metadata, Signature, check_activations, check_experts, output_columns, signature
 from .grouped_linear import (
     batch_last,
@@ -186,30 +184,15 @@ def _run(
     x, ids = aligned_rows(x.detach(), len(x)), ids.contiguous()
     weights = (weights if weights.dtype in FLOAT_DTYPES else weights.float()).detach().contiguous()
     hidden = x.new_empty((pairs, down_info.k))
-    out = x.new_empty((pairs if plan.second else len(x), down_info.rows))
+    out = x.new_empty((len(x), down_info.rows))
     first_epilogue = experts_epilogue(
         hidden, up_global_scale, up_input_scale, up_bias, gated, _ACTIVATIONS[activation], clamp
     )
     second_epilogue = experts_epilogue(out, down_global_scale, down_input_scale, down_bias)
     up, down = up_info.matrix(*up_parts), down_info.matrix(*down_parts)
-    if plan.second is None:
-        layers = Layer(x, up, first_epilogue), Layer(hidden, down, second_epilogue)
-        plan.first.launch(MoeOperands(*layers, ids, weights))
-        return out
-
-    offsets = ids.new_empty(up_info.batches, dtype=torch.int32)
-    places = offsets.new_empty(ids.shape)
-    first = Layer(x, up, first_epilogue, offsets=offsets)
-    if plan.after_rounding and up_input_scale is None:  # each token once, and not for each id
-        rounded, epilogue = rounded_tokens(first)
-        first = first._replace(x=rounded, epilogue=epilogue)
-        plan.after_rounding.launch(routing.sort_tokens(first, ids, places, scaled=True))
-    elif plan.sorts:
-        plan.first.launch(routing.sort_tokens(first, ids, places, scaled=False))
-    else:
-        plan.first.launch(Routed(first, ids, places))
-    plan.second.launch(Layer(hidden, down, second_epilogue, offsets=offsets))
-    return routing.weighted_sums(out, places, weights)
+    layers = Layer(x, up, first_epilogue), Layer(hidden, down, second_epilogue)
+    plan.launch(MoeOperands(*layers, ids, weights))
+    return out
 
 
 _moe_op = torch.library.custom_op("nvfp4_gemv::moe", _run, mutates_args=())
