@@ -73,13 +73,14 @@ struct RowValues {
   int64_t batch_stride = 0;
 };
 
-// The first two are a gate's, and do nothing where there is none.
-enum class Activation : uint8_t { kSilu, kGeluTanh, kSquaredRelu };
+// All but squared ReLU are a gate's, and do nothing where there is none.
+enum class Activation : uint8_t { kSilu, kGeluTanh, kSquaredRelu, kSoftCapped };
 
 // What turns a product's sums [tokens, n, batches] into outputs:
 // out = alpha * row_scales[n] * token_scales[tokens] * sum + bias[n] + beta * out. If `gated`,
 // columns 2i and 2i + 1 of that are a gate and a value, and column i of out is
-// activation(min(gate, clamp)) * min(max(value, -clamp), clamp).
+// activation(min(gate, gate_clamp)) * (min(max(value, -clamp), clamp) + offset). With soft caps, a
+// limit c makes c * tanh(x / c) of x instead, and the sigmoid sees the gate as it was.
 struct Epilogue {
   OutputMatrix out;
   RowValues row_scales;
@@ -88,14 +89,16 @@ struct Epilogue {
   float alpha = 1.0f;
   float beta = 0.0f;
   float clamp = INFINITY;
+  float gate_clamp = INFINITY;
+  float slope = 1.0f;  // of SiLU's sigmoid
+  float offset = 0.0f;
   bool gated = false;  // needs an even n, and no beta
   Activation activation = Activation::kSilu;
-
-  NVFP4_ANYWHERE bool clamps() const { return clamp < INFINITY; }
+  bool has_limits = false;  // either clamp, or an offset
 
   // Whether anything comes between the bias and the gating or the store.
   NVFP4_ANYWHERE bool has_late_terms() const {
-    return beta != 0 || clamps() || activation == Activation::kSquaredRelu;
+    return beta != 0 || has_limits || activation == Activation::kSquaredRelu;
   }
 };
 
@@ -154,13 +157,18 @@ struct RoutedParams {
   Routing routing;
 };
 
-// A whole MoE layer. `first` has a row of output for each pair, in their own order. `second` reads
-// those as x, and has a row of output for each token.
+// A whole MoE layer. `first` has a row for each pair, and `second` for each token. What lies
+// between them is in the kernel's workspace, so `first` has no output, and `second` no x.
 struct MoeParams {
   LinearParams first;
   LinearParams second;
   Routing routing;  // only its ids
   DenseMatrix weights;
+
+  void pass_through(void* hidden, int64_t row_stride) {
+    first.out = {hidden, first.x.type, row_stride, 1};
+    second.x = {hidden, first.x.type, row_stride};
+  }
 };
 
 }  // namespace nvfp4

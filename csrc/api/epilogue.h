@@ -22,7 +22,8 @@ struct Stack {
 struct EpilogueArguments {
   static constexpr char kSchema[] =
       "Tensor(a!) out, float alpha, Tensor? row_scales, Tensor? token_scales, Tensor? bias, "
-      "float beta, bool gated, int activation, float clamp";
+      "float beta, bool gated, int activation, float clamp, float gate_clamp, float slope, "
+      "float offset";
 
   Stack& stack;
   Tensor out = stack.take<Tensor>();
@@ -34,11 +35,16 @@ struct EpilogueArguments {
   bool gated = stack.take<bool>();
   int64_t activation = stack.take<int64_t>();
   double clamp = stack.take<double>();
+  double gate_clamp = stack.take<double>();
+  double slope = stack.take<double>();
+  double offset = stack.take<double>();
 
   // `p` has its sizes and its output already.
   template <class Params>
   Params added_to(Params p) const {
-    require(gated ? beta == 0 : clamp == INFINITY, "a gate has no beta, and a clamp needs a gate");
+    p.has_limits = clamp < INFINITY || gate_clamp < INFINITY || offset != 0;
+    require(gated ? beta == 0 : !p.has_limits && slope == 1,
+            "a gate has no beta, and limits and a slope need a gate");
     p.alpha = float(alpha);
     p.row_scales = api::row_scales(row_scales, p.n, p.batches, out);
     p.token_scales = api::row_scales(token_scales, p.tokens, p.batches, out);
@@ -46,6 +52,9 @@ struct EpilogueArguments {
     p.beta = float(beta);
     p.activation = Activation(activation);
     p.clamp = float(clamp);
+    p.gate_clamp = float(gate_clamp);
+    p.slope = float(slope);
+    p.offset = float(offset);
     return p;
   }
 };

@@ -74,23 +74,29 @@ void launch_routed(int64_t kernel, Tensor x, Tensor codes, Tensor scales, Tensor
   launch(kernel, RoutedParams{p, pairs}, x);
 }
 
-// The second product's epilogue comes before its experts are added up, so it has few terms.
+// The epilogue is the first product's, with the layer's `out`. The second's comes before its experts
+// are added up, so it has few terms.
 void launch_moe(int64_t kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes,
-                Tensor up_scales, Tensor down_codes, Tensor down_scales, Tensor out,
+                Tensor up_scales, Tensor down_codes, Tensor down_scales,
                 MaybeTensor down_row_scales, MaybeTensor down_bias, EpilogueArguments e) {
-  MoeParams p{};
-  p.routing = routing_ids(ids, x);
-  p.first =
-      e.added_to(linear_params(x, up_codes, up_scales, e.out, e.gated, true, p.routing.top_k));
-  p.second = linear_params(torch::stable::narrow(e.out, 0, 0, x.size(0)), down_codes, down_scales,
-                           out, false, true);
-  p.second.row_scales = row_scales(down_row_scales, p.second.n, p.second.batches, x);
-  p.second.bias = row_values(down_bias, p.second.n, p.second.batches, x);
-  require_same_device(x, weights);
-  require(p.first.batches == p.second.batches && p.first.x.type == p.second.x.type &&
+  for (const Tensor* other : {&weights, &up_codes, &down_codes, &e.out})
+    require_same_device(x, *other);
+  const MatrixView tokens = matrix_view(x);
+  MoeParams p{e.added_to(weight_params(up_codes, up_scales, ids.numel())),
+              weight_params(down_codes, down_scales, tokens.rows), routing_ids(ids, x)};
+  LinearParams &first = p.first, &second = p.second;
+  first.x = dense_matrix(x, tokens);
+  first.gated = e.gated;
+  second.out = {e.out.mutable_data_ptr(), first.x.type, second.n, 1};
+  second.row_scales = row_scales(down_row_scales, second.n, second.batches, x);
+  second.bias = row_values(down_bias, second.n, second.batches, x);
+  p.weights = {weights.const_data_ptr(), float_type(weights), p.routing.top_k};
+  require(first.k == tokens.columns && second.k << e.gated == first.n &&
+              first.batches == second.batches && float_type(e.out) == first.x.type &&
+              compact_bytes(e.out) == 2 * second.tokens * second.n &&
+              aligned_to(16, second.out.data) &&
               compact_bytes(weights) == ids.numel() * int64_t(weights.element_size()),
-          "expected the same experts in both weights, and a factor for each id");
-  p.weights = {weights.const_data_ptr(), float_type(weights)};
+          "the shapes of x, the two weights, the ids' factors and out do not match");
   launch(kernel, p, x);
 }
 
@@ -155,7 +161,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
       "Tensor(b!) offsets, Tensor(c!) places, ");
   define_with_epilogue(
       "launch_moe(int kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes, "
-      "Tensor up_scales, Tensor down_codes, Tensor down_scales, Tensor(b!) down_out, "
+      "Tensor up_scales, Tensor down_codes, Tensor down_scales, "
       "Tensor? down_row_scales, Tensor? down_bias, ");
   m.def("launch_groups(int kernel, Tensor[] x, " NVFP4_GROUPS);
   m.def("launch_packed_groups(int kernel, Tensor[] x_codes, Tensor[] x_scales, " NVFP4_GROUPS);

@@ -166,25 +166,29 @@ DenseMatrix dense_matrix(const Tensor& x, const MatrixView& view) {
   return {x.const_data_ptr(), float_type(x), view.row_stride, view.batch_stride};
 }
 
+LinearParams weight_params(const Tensor& codes, const Tensor& scales, int64_t tokens) {
+  const MatrixView weight = matrix_view(codes);
+  require(tokens > 0 && weight.rows > 0 && weight.batches > 0, "expected no size of 0");
+  return {{}, {}, fp4_matrix(codes, weight, scales), tokens, weight.rows, 2 * weight.columns, weight.batches};
+}
+
 // All but the tokens' memory. `tokens` is changed to what kernels see.
 static LinearParams layer_params(MatrixView& tokens, int64_t k, const Tensor& codes,
                                  const Tensor& scales, const Tensor& out, bool gated,
                                  bool experts) {
   require_same_device(codes, out);
-  MatrixView weight = matrix_view(codes), result = matrix_view(out);
+  LinearParams params = weight_params(codes, scales, tokens.rows);
+  MatrixView result = matrix_view(out);
   // Experts share one x and one out.
   if (experts) {
     require(tokens.batches == 1 && result.batches == 1, "experts have one x and one out");
-    tokens.batches = result.batches = weight.batches;
+    tokens.batches = result.batches = params.batches;
     tokens.batch_stride = result.batch_stride = 0;
   }
-  require(k == 2 * weight.columns && tokens.batches == weight.batches &&
-              result.rows == tokens.rows && result.columns << gated == weight.rows &&
-              result.batches == weight.batches && out.element_size() == 2,
+  require(k == params.k && tokens.batches == params.batches && result.rows == tokens.rows &&
+              result.columns << gated == params.n && result.batches == params.batches &&
+              out.element_size() == 2,
           "the shapes of x, the weight and out do not match");
-  require(tokens.rows > 0 && weight.rows > 0 && weight.batches > 0, "expected no size of 0");
-  LinearParams params{
-      {}, {}, fp4_matrix(codes, weight, scales), tokens.rows, weight.rows, k, weight.batches};
   params.out = {out.mutable_data_ptr(), float_type(out), result.row_stride, result.column_stride,
                 result.batch_stride};
   params.gated = gated;

@@ -65,6 +65,9 @@ ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa
 // 16-bit, with K contiguous and rows aligned to 16 bytes.
 DenseMatrix dense_matrix(const Tensor& x, const MatrixView& view);
 
+// With neither x nor out.
+LinearParams weight_params(const Tensor& codes, const Tensor& scales, int64_t tokens);
+
 // Of the epilogue, these set only what decides the output's shape. Each row of x gives `top_k`.
 LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
                            const Tensor& out, bool gated = false, bool experts = false,

@@ -108,7 +108,7 @@ template <class Types>
 __global__ void set_up_experts_kernel(const __grid_constant__ PackedExpertParams experts,
                                       const Entries<Types> entries) {
   __shared__ ExpertTable table;
-  table.build(experts.packed, experts.offsets, 1);
+  table.build_early(experts.packed, experts.offsets, 1, [] {});
   const int expert = blockIdx.x * kSetUpThreads + threadIdx.x;
   if (expert >= entries.count) return;
   const int first = table.begin_of(expert);

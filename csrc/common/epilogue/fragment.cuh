@@ -5,6 +5,7 @@
 // over the registers, which a launch that lacks the term skips.
 #pragma once
 
+#include "common/epilogue/activation.cuh"
 #include "common/epilogue/terms.cuh"
 #include "common/error.h"
 
@@ -41,9 +42,10 @@ __host__ __device__ inline Pairs pairs_of(const LinearParams& p) {
 }
 
 // A kernel that holds every size of tile would be far longer with terms that it is never given.
-enum class Terms { kAll, kOfExperts, kOfGroups };
+enum class Terms { kAll, kOfLayers, kOfExperts, kOfGroups };
 
 inline void check_terms(const Epilogue& e, Terms terms) {
+  require(terms != Terms::kOfLayers || !e.has_limits, "only experts have limits and an offset");
   require(terms != Terms::kOfExperts || e.beta == 0, "experts have no beta");
   require(terms != Terms::kOfGroups || !(e.gated || e.token_scales.data || e.has_late_terms()),
           "groups have only row scales and a bias");
@@ -102,18 +104,29 @@ class Fragment {
     for_each([&](int i, int r) { sum(i, r) = value(i, r); });
     rows_[0] = rows_[1] = {1, 0};
     if (kTerms != Terms::kOfExperts && e_.beta != 0) add_old_outputs();
-    if (e_.activation == Activation::kSquaredRelu) {
-      for_each([&](int i, int r) {
-        const float positive = max_keeping_nan(sum(i, r), 0);
-        sum(i, r) = positive * positive;
-      });
-    }
-    if (e_.clamps()) {
-      for_each([&](int i, int r) {
-        const float least = is_value(r) ? -e_.clamp : -INFINITY;
-        sum(i, r) = min_keeping_nan(max_keeping_nan(sum(i, r), least), e_.clamp);
-      });
-    }
+    apply_late_activation<kTerms != Terms::kOfLayers>(e_, [&](auto body) {
+      if constexpr (Layout::kGateLanes == 0) {
+#pragma unroll
+        for (int i = 0; i < kTokens; ++i) body(sum(i, 0), sum(i, 1));
+      } else {
+        for_each([&](int i, int r) {
+          if (i % 2 == 1) return;
+          trade(i, r);
+          body(sum(i, r), sum(i + 1, r));
+          trade(i, r);
+        });
+      }
+    });
+  }
+
+  // Between the lanes of a gate and its value, so that each has both for one of two tokens, and
+  // neither works out a sigmoid in vain. Doing it again undoes it.
+  __device__ void trade(int i, int r) const {
+    const bool odd = has_values();
+    float &first = sum(i, r), &second = sum(i + 1, r);
+    const float other = __shfl_xor_sync(kWholeWarp, odd ? first : second, Layout::kGateLanes);
+    first = odd ? other : first;
+    second = odd ? second : other;
   }
 
   __device__ void scale_tokens() {
@@ -151,13 +164,9 @@ class Fragment {
   __device__ void store_gated() const {
     // Copies, which the stores cannot change.
     const OutputMatrix out = e_.out;
-    const bool is_gelu = e_.activation == Activation::kGeluTanh;
+    const Gate activate(e_);
     const auto store = [&](int token, int r, float gate, float value) {
-      // Both are the gate times a sigmoid.
-      const float argument =
-          is_gelu ? gate * fmaf(0.0713548163f * gate, gate, 1.5957691216f) : gate;
-      const uint16_t bits =
-          round_pair(out.type, __fdividef(gate, 1 + __expf(-argument)) * value, 0);
+      const uint16_t bits = round_pair(out.type, activate(gate, value), 0);
       if (has_token(token) && has_row(r))
         first_[token * out.row_stride + r * Layout::kRowStep / 2 * out.column_stride] = bits;
     };
@@ -165,14 +174,12 @@ class Fragment {
 #pragma unroll
       for (int i = 0; i < kTokens; ++i) store(Layout::token(i), 0, value(i, 0), value(i, 1));
     } else {
-      // The two lanes take alternate tokens, so that neither works out a sigmoid in vain.
-      const bool odd = is_value(0);
       for_each([&](int i, int r) {
         if (i % 2 == 1) return;
-        const float own = odd ? value(i + 1, r) : value(i, r);
-        const float other =
-            __shfl_xor_sync(kWholeWarp, odd ? value(i, r) : value(i + 1, r), Layout::kGateLanes);
-        store(Layout::token(i) + odd, r, odd ? other : own, odd ? own : other);
+        sum(i, r) = value(i, r);
+        sum(i + 1, r) = value(i + 1, r);
+        trade(i, r);
+        store(Layout::token(i) + has_values(), r, sum(i, r), sum(i + 1, r));
       });
     }
   }
@@ -247,8 +254,8 @@ class Fragment {
     return has_token(Layout::token(i)) && has_row(r);
   }
 
-  // And not a gate.
-  __device__ bool is_value(int r) const { return Layout::kGateLanes == 0 ? r : at_.row % 2 != 0; }
+  // And not gates, where those are in two lanes.
+  __device__ bool has_values() const { return at_.row % 2 != 0; }
 
   __device__ int64_t row_offset(int r) const { return r * Layout::kRowStep * e_.out.column_stride; }
 

@@ -6,6 +6,9 @@
 // word w of each of the four blocks.
 #pragma once
 
+#include <algorithm>
+
+#include "common/error.h"
 #include "common/format/dequantizers.cuh"
 #include "common/math.h"
 
@@ -56,5 +59,53 @@ __device__ inline void shuffle_half(uint4 (&words)[4]) {
   words[2] = {pairs[0].z, pairs[1].z, pairs[2].z, pairs[3].z};
   words[3] = {pairs[0].w, pairs[1].w, pairs[2].w, pairs[3].w};
 }
+
+// Makes a compact, shuffled copy of x, in pieces of 16 bytes.
+struct TokenShuffle {
+  static constexpr int kLoads = 4;
+
+  DenseMatrix x;
+  int k;
+  unsigned pieces;
+  Divisor row_pieces;
+  Divisor tokens;
+  uint4* out;
+
+  TokenShuffle(const DenseMatrix& x, int64_t tokens, int64_t k, int64_t batches, uint4* out)
+      : x(x),
+        k(k),
+        pieces(batches * tokens * shuffled_pitch(k) / 8),
+        row_pieces(shuffled_pitch(k) / 8),
+        tokens(std::max<int64_t>(tokens, 1)),
+        out(out) {
+    require(batches * tokens * shuffled_pitch(k) / 8 <= 1 << 30, "expected under 16 GiB of tokens");
+  }
+
+  // Called by whole warps. A thread takes kLoads pieces.
+  __device__ void copy(unsigned first, unsigned step, WaitOnce& wait) const {
+    const uint16_t* from[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      unsigned piece = first + i * step;
+      const bool exists = piece < pieces;
+      unsigned token = row_pieces.take_from(piece);
+      const unsigned batch = tokens.take_from(token);
+      const auto* row =
+          static_cast<const uint16_t*>(x.data) + batch * x.batch_stride + token * x.row_stride;
+      from[i] = exists && k_to_shuffle(piece) < k ? row + k_to_shuffle(piece) : nullptr;
+    }
+    wait();
+    uint32_t words[kLoads][4] = {};
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (from[i]) load_once(words[i], from[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const uint4 values = shuffle_in_quad({words[i][0], words[i][1], words[i][2], words[i][3]});
+      if (first + i * step < pieces) out[first + i * step] = values;
+    }
+  }
+};
 
 }  // namespace nvfp4

@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/error.h"
@@ -20,6 +21,14 @@ struct Call {
   // A kernel that needs scratch asks for it, once. It is aligned to 128 bytes, and not cleared.
   std::function<uint8_t*(int64_t bytes)> workspace;
   cudaStream_t stream;
+
+  // The workspace, cut into parts that are each aligned like it.
+  template <class... Sizes>
+  std::array<uint8_t*, sizeof...(Sizes)> workspaces(Sizes... bytes) const {
+    const auto padded = [](int64_t size) { return (size + 127) & -128; };
+    uint8_t* next = workspace((padded(bytes) + ...));
+    return {std::exchange(next, next + padded(bytes))...};
+  }
 
   template <int kCount>
   std::array<int, kCount> config() const {

@@ -76,6 +76,14 @@ class Pipe {
     }
   }
 
+  // For a consumer that has not released these, and takes them again.
+  __device__ void go_back(int slots) {
+    if ((index_ -= slots) < 0) {
+      index_ += count_;
+      parity_ ^= 1;
+    }
+  }
+
  private:
   PipeBarriers& barriers_;
   uint8_t* slots_;

@@ -227,6 +227,24 @@ __device__ inline void copy_async(uint32_t to, const void* from, bool valid) {
 #undef NVFP4_COPY
 }
 
+// Sixteen bytes, as above; but nothing at all unless they are `wanted`.
+__device__ inline void copy_async_if(uint32_t to, const void* from, bool wanted, bool valid) {
+  asm volatile(
+      "{.reg .pred p, q; setp.ne.b32 p, %2, 0; setp.eq.b32 q, %3, 0;"
+      "@p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, q;}" ::"r"(to),
+      "l"(from), "r"(int(wanted)), "r"(int(valid))
+      : "memory");
+}
+
+template <int kBytes>
+__device__ inline void store_shared(uint32_t address, uint32_t value) {
+  if constexpr (kBytes == 2) {
+    asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(uint16_t(value)));
+  } else {
+    asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(value));
+  }
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>

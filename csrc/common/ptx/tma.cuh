@@ -138,6 +138,19 @@ __device__ inline void load_box(void* to, const CUtensorMap& map, BoxCorner corn
                : "memory");
 }
 
+__device__ inline void store_box(const void* from, const CUtensorMap& map, BoxCorner corner) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(corner.word), "r"(corner.row), "r"(corner.batch), "r"(shared_address(from))
+               : "memory");
+}
+
+__device__ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// This thread's, which then need their shared memory no more.
+__device__ inline void wait_until_stores_have_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 // Both addresses and the size are multiples of 16.
 __device__ inline void load_range(void* to, const void* from, int bytes, Barrier& barrier) {
   asm volatile(

@@ -24,6 +24,26 @@ inline int64_t most_pieces(const LinearParams& p, int tile_tokens) {
   return active + (p.tokens - active) / tile_tokens;
 }
 
+__device__ inline int end_of(int tokens, const int32_t* offset) {
+  return max(0, min(int(load_afresh<4>(offset)), tokens));
+}
+
+// Called by every thread of the grid. A warp takes a row of the output.
+__device__ inline void zero_rows_from(int first, const LinearParams& p) {
+  const int warps = blockDim.x / 32, columns = p.n >> p.gated;
+#pragma unroll 1
+  for (int token = first + threadIdx.x / 32 * gridDim.x + blockIdx.x; token < p.tokens;
+       token += warps * gridDim.x) {
+    uint16_t* row = address_of(p.out, 0, token, 0);
+    const int whole = p.out.column_stride == 1 && aligned_to(16, row) ? columns / 8 : 0;
+#pragma unroll 1
+    for (int i = threadIdx.x % 32; i < whole; i += 32) reinterpret_cast<uint4*>(row)[i] = {};
+#pragma unroll 1
+    for (int i = 8 * whole + threadIdx.x % 32; i < columns; i += 32) row[i * p.out.column_stride] = 0;
+  }
+  __syncwarp();
+}
+
 struct ExpertPiece {
   int expert;
   int token;
@@ -37,15 +57,8 @@ class alignas(16) ExpertTable {
   }
 
   // Called by every thread. Waits for earlier kernels, and zeroes the rows past the last offset.
-  __device__ void build(const LinearParams& p, const int32_t* offsets, int tile_tokens) {
-    prefetch(p, offsets);
-    wait_for_earlier_kernels();
-    fill(p.batches, p.tokens, offsets, tile_tokens);
-    zero_the_rest(p);
-  }
-
-  // The same, but first from a guess: the offsets as they are while earlier kernels still run. They
-  // are seldom written that late. `prepare` follows each attempt, and may do no more than prefetch.
+  // It starts from a guess: the offsets as they are while earlier kernels still run. They are seldom
+  // written that late. `prepare` follows each attempt, and may do no more than prefetch.
   template <class Prepare>
   __device__ void build_early(const LinearParams& p, const int32_t* offsets, int tile_tokens,
                               Prepare prepare) {
@@ -71,17 +84,6 @@ class alignas(16) ExpertTable {
 
   __device__ int begin_of(int expert) const { return expert == 0 ? 0 : ends_[expert - 1]; }
 
-  // Called by a whole warp. How many there would be with another tile.
-  __device__ int pieces_of(int tile_tokens) const {
-    int count = 0;
-    for (int i = threadIdx.x % 32; i < experts_; i += 32)
-      count += ceil_div(unsigned(ends_[i] - begin_of(i)), tile_tokens);
-    return __reduce_add_sync(kWholeWarp, count);
-  }
-
-  // Called by the first warp, between two barriers.
-  __device__ void cut_again(int tile_tokens) { number_pieces(experts_, tile_tokens); }
-
   __device__ ExpertPiece operator[](int piece) const {
     int expert = 0;
 #pragma unroll 1
@@ -93,7 +95,7 @@ class alignas(16) ExpertTable {
             ends_[expert]};
   }
 
-  // The steps of `build`. Every thread calls them.
+  // The steps of `build_early`. Every thread calls them.
   __device__ void fill(int experts, int tokens, const int32_t* offsets, int tile_tokens) {
 #pragma unroll 1
     for (int i = threadIdx.x; i < experts; i += blockDim.x) ends_[i] = end_of(tokens, offsets + i);
@@ -120,20 +122,10 @@ class alignas(16) ExpertTable {
   }
 
   __device__ void zero_the_rest(const LinearParams& p) const {
-#pragma unroll 1
-    for (int64_t token = ends_[experts_ - 1] + blockIdx.x; token < p.tokens; token += gridDim.x) {
-#pragma unroll 1
-      for (int64_t row = threadIdx.x; row < p.n >> p.gated; row += blockDim.x)
-        store_output(p.out, 0, token, row, 0);
-    }
-    __syncwarp();
+    zero_rows_from(ends_[experts_ - 1], p);
   }
 
  private:
-  __device__ static int end_of(int tokens, const int32_t* offset) {
-    return max(0, min(int(load_afresh<4>(offset)), tokens));
-  }
-
   // The combination of the values of the lanes before this one, from 0.
   template <class Combine>
   __device__ static int scan_before(int value, Combine combine) {

@@ -15,7 +15,7 @@ __device__ inline int expert_of(const Routing& routing, int pair, int experts) {
 // For few pairs, which each CTA sorts for itself.
 class RoutedTable : public ExpertTable {
  public:
-  // As ExpertTable's. The first CTA also writes the offsets and the places.
+  // As ExpertTable's, but it zeroes nothing. The first CTA writes the offsets and the places.
   template <class Prepare>
   __device__ void build_early(const LinearParams& p, const Routing& routing, int tile_tokens,
                               Prepare prepare) {
@@ -38,7 +38,6 @@ class RoutedTable : public ExpertTable {
       });
       if (!__syncthreads_or(differs)) break;
     }
-    zero_the_rest(p);
     if (blockIdx.x > 0) return;
     write_offsets(routing.offsets);
     for_each_pair(pairs, [&](int pair) { routing.places[pair] = places_[pair]; });

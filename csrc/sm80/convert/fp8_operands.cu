@@ -204,12 +204,25 @@ __global__ void __launch_bounds__(kThreads, kRuns > 2 ? 3 : 6)
   }
 }
 
-// Lays out the workspace: rows of e4m3, the tokens' scales, the rows' factors and their scales.
-Job launch(const LinearParams& p, const Call& call, int64_t tokens, int64_t rows, int64_t pitch,
-           int64_t rounded_rows, bool permuted) {
+// The workspace has rows of e4m3, the tokens' scales, the rows' factors and their scales.
+struct Sizes {
+  int64_t tokens;
+  int64_t rows;
+  int64_t pitch;
+  int64_t rounded_rows;
+
+  int64_t bytes() const { return rounded_rows * pitch + 4 * (tokens + 2 * rows); }
+};
+
+Sizes sizes_for_wgmma(const LinearParams& p) {
+  return {p.tokens, p.batches * p.n, ceil_div(p.k, kFp8RunK) * kFp8RunK, p.tokens};
+}
+
+Job launch(const LinearParams& p, const Sizes& sizes, bool permuted, uint8_t* bytes,
+           cudaStream_t stream) {
+  const auto [tokens, rows, pitch, rounded_rows] = sizes;
   CopyForms(p.weight, p.k);
   require(tokens <= 1 << 30 && rows <= 1 << 30, "too many tokens or rows for FP8 operands");
-  uint8_t* bytes = call.workspace(rounded_rows * pitch + 4 * (tokens + 2 * rows));
   auto* floats = reinterpret_cast<float*>(bytes + rounded_rows * pitch);
   const Job job{p,
                 {bytes, pitch, floats, floats + tokens, floats + tokens + rows},
@@ -218,19 +231,21 @@ Job launch(const LinearParams& p, const Call& call, int64_t tokens, int64_t rows
                 tokens == 0 ? reinterpret_cast<uint4*>(bytes) : nullptr};
   const auto launcher = pitch <= 2 * kStep ? launch_dependent<fp8_operands_kernel<2>, Job>
                                            : launch_dependent<fp8_operands_kernel<8>, Job>;
-  launcher({unsigned(tokens + ceil_div(rows, kCtaRows)), kThreads}, call.stream, job);
+  launcher({unsigned(tokens + ceil_div(rows, kCtaRows)), kThreads}, stream, job);
   return job;
 }
 
 // For torch's product, in the natural order of k.
 void launch_tokens(const LinearParams& p, const Call& call) {
-  launch(p, call, p.tokens, 0, p.k, p.tokens, false);
+  const Sizes sizes{p.tokens, 0, p.k, p.tokens};
+  launch(p, sizes, false, call.workspace(sizes.bytes()), call.stream);
 }
 
 // With room for a multiple of 16 rows.
 void launch_weight(const LinearParams& p, const Call& call) {
   require(p.batches == 1, "expected one batch");
-  launch(p, call, 0, p.n, p.k, ceil_div(p.n, 16) * 16, false);
+  const Sizes sizes{0, p.n, p.k, ceil_div(p.n, 16) * 16};
+  launch(p, sizes, false, call.workspace(sizes.bytes()), call.stream);
 }
 
 const Registered<LinearParams> kRegistered[] = {{"fp8_tokens", launch_tokens},
@@ -238,12 +253,12 @@ const Registered<LinearParams> kRegistered[] = {{"fp8_tokens", launch_tokens},
 
 }  // namespace
 
-Fp8Operands prepare_fp8_operands(const LinearParams& p, const Call& call) {
+Fp8Operands prepare_fp8_operands(const LinearParams& p, uint8_t* workspace, cudaStream_t stream) {
   require(p.tokens > 0 && p.n > 0 && (p.batches == 1 || p.x.batch_stride == 0),
           "FP8 activations need one batch of tokens");
-  return launch(p, call, p.tokens, p.batches * p.n, ceil_div(p.k, kFp8RunK) * kFp8RunK, p.tokens,
-                true)
-      .out;
+  return launch(p, sizes_for_wgmma(p), true, workspace, stream).out;
 }
+
+int64_t fp8_operand_bytes(const LinearParams& p) { return sizes_for_wgmma(p).bytes(); }
 
 }  // namespace nvfp4

@@ -134,7 +134,9 @@ auto launcher_for(int widest_ctas) {
   return widest_ctas == 2 ? launch_as<kType, 2> : launch_as<kType, 3>;
 }
 
-void launch_call(const MoeParams& p, const Call& call) {
+void launch_call(const MoeParams& params, const Call& call) {
+  MoeParams p = params;
+  p.pass_through(call.workspace(2 * p.first.tokens * p.second.k), p.second.k);
   const int widest_ctas = call.config<3>()[2];
   const auto launch = p.first.x.type == FloatType::kFloat16
                           ? launcher_for<FloatType::kFloat16>(widest_ctas)

@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kCtasPerSm)
   extern __shared__ __align__(128) uint8_t shared[];
   let_next_kernel_start();
   const auto tiles = [&](int number) { return dense.order(dense.problem, number); };
-  multiply_tiles<kType, Shape, Terms::kAll>(tiles, shares, workspace, shared);
+  multiply_tiles<kType, Shape, Terms::kOfLayers>(tiles, shares, workspace, shared);
 }
 
 template <FloatType kType, class Shape>
@@ -25,6 +25,7 @@ void launch_as(const LinearParams& p, const Call& call) {
 }
 
 void launch(const LinearParams& p, const Call& call) {
+  check_terms(p, Terms::kOfLayers);
   with_shape<Tile8x32, Tile8x64, Tile16x32, Tile16x128, Tile32x64, Tile32x128, Tile64x128,
              Tile128x128>(call, [&](auto shape) {
     const auto launcher = p.x.type == FloatType::kFloat16

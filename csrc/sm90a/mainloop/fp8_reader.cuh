@@ -16,6 +16,7 @@ class Fp8Reader {
  public:
   static constexpr FloatType kType = FloatType::kFloat8;
   static constexpr float kRescale = 1;
+  static constexpr bool kPermutes = true, kTakesPairedRows = false;
 
   struct Piece {
     uint4 codes[2];
@@ -24,14 +25,16 @@ class Fp8Reader {
     __device__ uint32_t loaded() const { return codes[0].x | codes[1].x; }
   };
 
+  __device__ explicit Fp8Reader(LaneRows rows = {}, bool = false) : rows_(rows) {}
+
   __device__ void start(const Tile& tile) {
     const int n = tile.problem->params.n;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int row = min(tile.row + lane_row() + r, n - 1);
+      const int row = min(tile.row + rows_[r], n - 1);
       const float* factor = tile.problem->fp8_row_factors + int64_t(tile.batch) * n + row;
       factors_[r] = __float2half2_rn(__uint_as_float(load_bytes<4>(factor)));
-      scale_offsets_[r] = kept(scales_in_stage<false>(tile, r) + 2 * own_piece());
+      scale_offsets_[r] = kept(scales_in_stage<false>(tile, rows_[r]) + 2 * own_piece());
     }
   }
 
@@ -39,7 +42,7 @@ class Fp8Reader {
     Piece piece;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      piece.codes[r] = stage.codes[lane_row() + r][(own_piece() + 2 * step) ^ (lane_row() + r) % 8];
+      piece.codes[r] = stage.codes[rows_[r]][(own_piece() + 2 * step) ^ unsigned(rows_[r]) % 8];
       piece.scales[r][0] = stage.scales[scale_offsets_[r] + 4 * step];
       piece.scales[r][1] = stage.scales[scale_offsets_[r] + 4 * step + 1];
     }
@@ -63,6 +66,7 @@ class Fp8Reader {
   // For the first step. The second's is two on. Eight lanes then meet in no bank.
   __device__ static int own_piece() { return threadIdx.x % 2 + threadIdx.x % 4 / 2 * 4; }
 
+  const LaneRows rows_;
   int scale_offsets_[2];  // of the lane's first two in a stage
   __half2 factors_[2];
 };

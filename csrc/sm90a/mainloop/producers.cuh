@@ -73,55 +73,67 @@ __device__ void copy_narrow_codes(const Tile& tile, int k, WeightStage& stage) {
     copy_async<8>((to ^ row % 8 * 16) + row * sizeof(stage.codes[0]), from, row < rows_left);
 }
 
-// `count` scales are left in the row.
-__device__ inline void copy_skewed_scales(uint32_t to, const uint8_t* from, int count) {
-  const int skew = uintptr_t(from) % 8, bytes = skew + min(count, kScaleBytes);
+struct ScaleRow {
+  const uint8_t* from;
+  int count;  // that are left in it
+};
+
+// A thread copies whole rows, kCopiers apart, and `row_of(i)` gives its i-th. Scales past K become
+// zeros, so that no stale NaN meets TMA's zeros.
+template <bool kAligned, int kCopiers, class RowOf>
+__device__ void copy_scale_rows(CopyForms forms, WeightStage& stage, int quad_stride, RowOf row_of) {
+  const auto for_each_row = [&](int pitch, auto copy) {
+    const uint32_t first = shared_address(stage.scales) + threadIdx.x % kCopiers * pitch;
 #pragma unroll
-  for (int at = 0; at < kSkewedScaleBytes; at += 8)
-    copy_part<8>(to + at, from - skew + at, max(min(bytes - at, 8), 0));
+    for (int i = 0; i < kTileRows / kCopiers; ++i) copy(first + i * kCopiers * pitch, row_of(i));
+  };
+  if (forms.wide_scales) {
+    for_each_row(kScaleBytes,
+                 [](uint32_t to, ScaleRow row) { copy_async<16>(to, row.from, row.count > 0); });
+  } else if (kAligned || !forms.loose_scales) {
+    for_each_row(kScaleBytes, [&](uint32_t to, ScaleRow row) {
+#pragma unroll
+      for (int step = 0; step < kStageSteps; ++step)
+        copy_async<4>(to + 4 * step, row.from + step * quad_stride, 4 * step < row.count);
+    });
+  } else if (forms.skewed_scales) {
+    for_each_row(kSkewedScaleBytes, [](uint32_t to, ScaleRow row) {
+      const int skew = uintptr_t(row.from) % 8;
+      const int bytes = row.count > 0 ? skew + min(row.count, kScaleBytes) : 0;
+#pragma unroll
+      for (int at = 0; at < kSkewedScaleBytes; at += 8)
+        copy_part<8>(to + at, row.from - skew + at, max(min(bytes - at, 8), 0));
+    });
+  } else {
+    for_each_row(kScaleBytes, [&](uint32_t to, ScaleRow row) {
+#pragma unroll
+      for (int step = 0; step < kStageSteps; ++step) {
+        copy_part<4>(to + 4 * step, row.from + step * quad_stride,
+                     max(min(row.count - 4 * step, 4), 0));
+      }
+    });
+  }
 }
 
-// A thread copies whole rows. Scales past K become zeros, so that no stale NaN meets TMA's zeros.
 template <bool kAligned, int kCopiers>
 __device__ void copy_scales(const Tile& tile, Pipe& pipe, WaitOnce& wait) {
   const LinearParams& p = tile.problem->params;
-  const int first_row = threadIdx.x % kCopiers, k_extent = p.k;
-  const int quad_stride = scale_quad_stride(p.weight);
+  const int first_row = tile.row + threadIdx.x % kCopiers, rows = int(p.n) - first_row;
+  const int quad_stride = scale_quad_stride(p.weight), k_extent = p.k;
   const CopyForms forms = tile.problem->forms;
-  const uint8_t* from[kTileRows / kCopiers];
-#pragma unroll
-  for (int i = 0; i < kTileRows / kCopiers; ++i) {
-    const int row = min(tile.row + first_row + i * kCopiers, int(p.n) - 1);
-    from[i] =
-        scale_row(p.weight, tile.batch, row) + scale_column(p.weight, tile.k_begin / kBlockSize);
-  }
+  const uint8_t* from = scale_row(p.weight, tile.batch, first_row) +
+                        scale_column(p.weight, tile.k_begin / kBlockSize);
+  const int64_t to_next_row = scale_row(p.weight, 0, kCopiers) - p.weight.scales;
 #pragma unroll 1
   for (int k = tile.k_begin; k < tile.k_end; k += kStageK, pipe.advance()) {
     auto& stage = *reinterpret_cast<WeightStage*>(pipe.wait_until_free());
     wait();
     pipe.keep_lead();
-    const int count = (k_extent - k) / kBlockSize;
-#pragma unroll
-    for (int i = 0; i < kTileRows / kCopiers; ++i) {
-      const int row = first_row + i * kCopiers;
-      uint8_t* to = stage.scales + row * kScaleBytes;
-      if (forms.wide_scales) {
-        copy_async<16>(to, from[i], true);
-      } else if (kAligned) {
-#pragma unroll
-        for (int step = 0; step < kStageSteps; ++step)
-          copy_async<4>(to + 4 * step, from[i] + step * quad_stride, k + step * kStepK < k_extent);
-      } else if (forms.skewed_scales) {
-        copy_skewed_scales(shared_address(stage.scales + row * kSkewedScaleBytes), from[i], count);
-      } else {
-#pragma unroll
-        for (int step = 0; step < kStageSteps; ++step) {
-          copy_part<4>(shared_address(to + 4 * step), from[i] + step * quad_stride,
-                       max(min(count - 4 * step, 4), 0));
-        }
-      }
-      from[i] += kStageSteps * quad_stride;
-    }
+    const int count = unsigned(k_extent - k) / kBlockSize;
+    copy_scale_rows<kAligned, kCopiers>(forms, stage, quad_stride, [&](int i) {
+      return ScaleRow{from + i * to_next_row, i * kCopiers < rows ? count : 0};
+    });
+    from += kStageSteps * quad_stride;
     if (!kAligned && !forms.maps_codes()) copy_narrow_codes<kCopiers>(tile, k, stage);
     pipe.full_barrier().arrive_after_copies();
   }

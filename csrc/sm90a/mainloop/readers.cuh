@@ -14,8 +14,8 @@ class StepScales {
     uint32_t rows[2];
   };
 
-  __device__ void start(const Tile& tile) {
-    const auto offset = [&](int r) { return scales_in_stage<kAligned>(tile, r) + threadIdx.x % 4; };
+  __device__ void start(const Tile& tile, LaneRows rows = {}) {
+    const auto offset = [&](int r) { return scales_in_stage<kAligned>(tile, rows[r]) + threadIdx.x % 4; };
     offsets_[0] = kept(offset(0));
     offsets_[1] = kAligned ? offsets_[0] + kScaleBytes : kept(offset(1));
   }
@@ -36,6 +36,7 @@ class OrderedReader {
  public:
   static constexpr FloatType kType = kTokenType;
   static constexpr float kRescale = Dequantizer::kRescale;
+  static constexpr bool kPermutes = false, kTakesPairedRows = false;
 
   struct Piece {
     uint4 codes[2][2];  // two blocks of each row, twice
@@ -46,7 +47,8 @@ class OrderedReader {
     }
   };
 
-  __device__ OrderedReader() {
+  // It takes only the usual rows.
+  __device__ explicit OrderedReader(LaneRows = {}, bool = false) {
 #pragma unroll
     for (int index = 0; index < 8; ++index)
       offsets_[index] = kept((8 * lane_row() + (index ^ lane_row() % 8)) * 16);
@@ -97,6 +99,7 @@ class ShuffledReader {
  public:
   static constexpr FloatType kType = kTokenType;
   static constexpr float kRescale = Dequantizer::kRescale;
+  static constexpr bool kPermutes = true, kTakesPairedRows = true;
 
   struct Piece {
     uint2 codes[2];
@@ -105,17 +108,17 @@ class ShuffledReader {
     __device__ uint32_t loaded() const { return codes[0].x | codes[1].x; }
   };
 
-  __device__ explicit ShuffledReader(bool paired_rows = false) {
+  __device__ explicit ShuffledReader(LaneRows rows = {}, bool paired_rows = false) : rows_(rows) {
 #pragma unroll
     for (int i = 0; i < 2 * kStageSteps; ++i) {
-      const int row = lane_row() + i % 2, block = i / 2 * 4 + threadIdx.x % 4;
+      const int row = rows[i % 2], block = i / 2 * 4 + threadIdx.x % 4;
       offsets_[i / 2][i % 2] =
-          kept(paired_rows ? row * kPairedRowBytes + 8 * (block + i % 2)
+          kept(paired_rows ? row * kPairedRowBytes + 8 * (block + row % 2)
                            : (8 * row + (block / 2 ^ row % 8)) * 16 + block % 2 * 8);
     }
   }
 
-  __device__ void start(const Tile& tile) { scales_.start(tile); }
+  __device__ void start(const Tile& tile) { scales_.start(tile, rows_); }
 
   __device__ Piece read(const WeightStage& stage, int step) const {
     const auto* codes = reinterpret_cast<const uint8_t*>(stage.codes);
@@ -139,6 +142,7 @@ class ShuffledReader {
   }
 
  private:
+  const LaneRows rows_;
   StepScales<kAligned> scales_;
   int offsets_[kStageSteps][2];  // of the lane's block of each row, in a stage
 };

@@ -63,8 +63,9 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Queues& 
     walk.take_while([&](const Tile& tile) __attribute__((always_inline)) {
       next_size = tile.problem->tile_tokens;
       if (kTokens == kOwnTile && next_size != kSize) return false;
-      const TileOutput<kSize / 2, Schedule::kTerms, Reader::kType> output(tile);
+      const TileOutput<kSize / 2, Schedule::kTerms> output(tile);
       float sums[kSize / 2];
+      reader.start(tile);
       mainloop.multiply<kSize>(tile, reader, sums);
       const Share share(tile, kSize, !kHasStreamK<Schedule>);
       if constexpr (kHasStreamK<Schedule>) {

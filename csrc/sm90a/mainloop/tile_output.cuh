@@ -59,10 +59,10 @@ __device__ void exchange_sums(const Tile& tile, const Share& share, float (&sums
 }
 
 // Made at a tile's start, so that its terms are there by the end.
-template <int kCount, Terms kTerms, FloatType kTokenType>
+template <int kCount, Terms kTerms>
 class TileOutput {
-  // 16-bit experts have no registers to spare for tokens' scales, and seldom have any.
-  static constexpr bool kLoadsScales = kTerms == Terms::kAll || kTokenType == FloatType::kFloat8;
+  // Experts have no registers to spare for tokens' scales, and seldom have any.
+  static constexpr bool kLoadsScales = kTerms == Terms::kOfLayers;
   using Sums = Fragment<MmaLayout, kCount, kTerms>;
 
  public:

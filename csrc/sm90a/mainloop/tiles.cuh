@@ -114,9 +114,8 @@ inline Problem weight_problem(const LinearParams& p, const WgmmaConfig& config, 
   require(p.tokens <= 1 << 30 && p.n <= 1 << 30, "too many tokens or rows for the wgmma kernel");
   require(config.splits >= 1 && config.splits <= ceil_div(p.k, kStageK),
           "invalid configuration for the wgmma kernel");
-  // Experts pick a small tile only where it holds all the tokens of most of them.
-  const bool is_read_once =
-      p.tokens <= config.tile_tokens || (has_experts && config.tile_tokens <= 64);
+  check_terms(p, has_experts ? Terms::kOfExperts : Terms::kOfLayers);
+  const bool is_read_once = has_experts || p.tokens <= config.tile_tokens;
   const CopyForms forms(p.weight, p.k);
   return {forms.wide_codes ? map_codes(p.weight, p.n, p.k, p.batches, kStageK / 2, kTileRows,
                                        CU_TENSOR_MAP_SWIZZLE_128B)
@@ -131,7 +130,7 @@ inline Problem weight_problem(const LinearParams& p, const WgmmaConfig& config, 
           is_read_once ? eviction_of_stream(p.weight) : Eviction::kNormal};
 }
 
-// For narrow tiles, whose reader can take a block from any multiple of 8 bytes.
+// For ShuffledReader, which can take a block from any multiple of 8 bytes.
 inline Problem with_paired_rows(Problem problem) {
   const LinearParams& p = problem.params;
   const int64_t pitch = p.weight.row_stride, rows = p.batches * p.n;
@@ -147,14 +146,12 @@ inline Problem with_paired_rows(Problem problem) {
 }
 
 // TMA fills rows past the last token far more slowly than it loads them, so the tiles take equal
-// shares. An expert may start a tile anywhere. Tokens that are `permuted`
-// fill their padded rows.
+// shares. Tokens that are `permuted` fill their padded rows.
 inline Problem problem_with_tokens(const LinearParams& p, const WgmmaConfig& config,
-                                   bool has_experts = false, bool permuted = false) {
-  const int64_t share = has_experts ? std::min<int64_t>(p.tokens, config.tile_tokens)
-                                    : even_share(p.tokens, config.tile_tokens);
+                                   bool permuted = false) {
+  const int64_t share = even_share(p.tokens, config.tile_tokens);
   const int loaded_tokens = std::min(share + share % 2, p.tokens);  // no tile parts a pair
-  Problem problem = weight_problem(p, config, loaded_tokens, has_experts);
+  Problem problem = weight_problem(p, config, loaded_tokens, false);
   const int64_t stride = p.x.type == FloatType::kFloat8 ? p.x.row_stride : 2 * p.x.row_stride;
   const WordRows x{p.x.data, permuted ? stride : 2 * p.k, p.tokens, p.batches,
                    stride,   2 * p.x.batch_stride};
@@ -164,10 +161,10 @@ inline Problem problem_with_tokens(const LinearParams& p, const WgmmaConfig& con
 
 // The same, for a tile that is not narrow.
 inline Problem make_problem(const LinearParams& p, const WgmmaConfig& config,
-                            bool has_experts = false, bool permuted = false) {
+                            bool permuted = false) {
   require(config.tile_tokens > 0 && config.tile_tokens == tile_that_holds(config.tile_tokens),
           "invalid configuration for the wgmma kernel");
-  return problem_with_tokens(p, config, has_experts, permuted);
+  return problem_with_tokens(p, config, permuted);
 }
 
 // What a cluster computes at a time: a tile of rows by a tile of tokens.

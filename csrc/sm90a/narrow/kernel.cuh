@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, kHasStreamK<Schedule> ? 1 : 2)
 
   if (warp_index() < kConsumerWarps) {
     if (!kHasStreamK<Schedule>) asm volatile("setmaxnreg.inc.sync.aligned.u32 96;");
-    const ShuffledReader<kType, Schedule::kAligned> reader(schedule.problem.forms.paired_codes);
+    const ShuffledReader<kType, Schedule::kAligned> reader({}, schedule.problem.forms.paired_codes);
     consume<kTokens>(schedule, queues, reader, Schedule::kHasExperts ? 0 : depth.prefetched);
   } else {
     if (!kHasStreamK<Schedule>) asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");

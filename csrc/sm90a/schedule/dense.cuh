@@ -9,7 +9,7 @@
 namespace nvfp4::sm90a {
 
 struct DenseSchedule {
-  static constexpr Terms kTerms = Terms::kAll;
+  static constexpr Terms kTerms = Terms::kOfLayers;
   static constexpr bool kAligned = false;
   struct Shared {};
 

@@ -1,6 +1,8 @@
 // How long a CTA's steps take, in microseconds on an H100. Only the ratios matter: stream-K cuts
-// its runs by them, and the experts' kernel picks its tile.
+// its runs by them, and experts are cut into pieces by them.
 #pragma once
+
+#include "params.h"
 
 namespace nvfp4::sm90a {
 
@@ -8,7 +10,7 @@ struct Cost {
   float fixed;
   float per_token;  // of the tile
 
-  constexpr float operator()(int tokens) const { return fixed + per_token * tokens; }
+  NVFP4_ANYWHERE constexpr float operator()(float tokens) const { return fixed + per_token * tokens; }
 };
 
 // A stage takes the longer of these two.

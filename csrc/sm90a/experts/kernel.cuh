@@ -1,0 +1,170 @@
+// Experts on wgmma, for any number of tokens each.
+//
+// Persistent CTAs take units of work in turn: a run of tiles of 128 rows, for one piece of an
+// expert's tokens (pieces.h, job.cuh). Each piece is multiplied by the smallest wgmma that holds it,
+// so an expert of up to 256 tokens is read once. One warpgroup loads the weight and gathers the
+// tokens (loaders.cuh); two multiply (mainloop/mainloop.cuh), and store in the background
+// (output.cuh).
+#pragma once
+
+#include "common/format/shuffled_tokens.cuh"
+#include "common/host/launch.cuh"
+#include "common/work/experts.cuh"
+#include "sm90a/experts/loaders.cuh"
+#include "sm90a/experts/output.cuh"
+
+namespace nvfp4::sm90a {
+
+// Calls body(TileSize) for a tile of kLeast to kMost tokens.
+template <int kLeast, int kMost, class Body>
+__device__ __forceinline__ void with_tile(int tile, Body body) {
+  if constexpr (kLeast == kMost) {
+    body(TileSize<kLeast>{});
+  } else {
+    constexpr int kUpper = tile_of_piece((kLeast + kMost) / 2 + 1);
+    constexpr int kLower = kUpper - (tile_of_piece(kUpper - 8) == kUpper ? 16 : 8);
+    if (tile < kUpper)
+      with_tile<kLeast, kLower>(tile, body);
+    else
+      with_tile<kUpper, kMost>(tile, body);
+  }
+}
+
+template <class Reader>
+__device__ __forceinline__ void multiply_pieces(const ExpertJob& job,
+                                                const ExpertMemory<Reader::kType>& memory,
+                                                int pieces, Mainloop mainloop, uint8_t* staging) {
+  constexpr bool kIsFp8 = Reader::kType == FloatType::kFloat8;
+  const LinearParams& p = job.problem.params;
+  const LaneRows rows = rows_for_output(job);
+  const StagedOutput output(job, staging);
+  const int stages = ceil_div(int(p.k), kStageK);
+  Reader reader(rows, job.problem.forms.paired_codes);
+  if (job.knobs[2] && warp_index() >= 4) __nanosleep(job.knobs[2]);
+  for_each_unit(job, pieces, [&](const Unit& unit) __attribute__((always_inline)) {
+    const int size = tile_of_piece(unit.tokens), kept_slots = memory.slots_to_keep(size, stages);
+    // Only FP8 tokens always have scales, and leave registers for them.
+    const auto scales = StagedOutput::scales_of(kIsFp8 ? p.token_scales : RowValues{}, unit);
+    // Each size has its own mainloop, and those of a band share an epilogue.
+    const auto take_run = [&](auto least, auto most) __attribute__((always_inline)) {
+      constexpr int kMost = decltype(most)::kValue;
+      Tile tile{{&job.problem, unit.expert, unit.row}, 0, stages * kStageK};
+      if (!kIsFp8) reader.start(tile);
+      const float scale = read_scale(p.row_scales, unit.expert, 0);
+      RawRowPair terms{{{scale}, {scale}}};
+#pragma unroll 1
+      for (; tile.row < unit.row_end; tile.row += kTileRows) {
+        if (kIsFp8) reader.start(tile);
+        if (job.has_row_terms) {
+          terms = {{RowTerms::load(p, unit.expert, tile.row + rows[0]),
+                    RowTerms::load(p, unit.expert, tile.row + rows[1])}};
+        }
+        const int again = tile.row + kTileRows < unit.row_end ? kept_slots : 0;
+        float sums[kMost / 2];
+        with_tile<decltype(least)::kValue, kMost>(size, [&](auto own) __attribute__((always_inline)) {
+          constexpr int kSize = decltype(own)::kValue, kSteps = piece_steps<Reader::kType>(kSize);
+          using Slot = TokenSlot<kSteps, kOctetStepBytes, kSteps * kOctetStepBytes>;
+          float own_sums[kSize / 2];
+          mainloop.multiply<kSize, Slot>(tile, reader, own_sums, again);
+#pragma unroll
+          for (int i = 0; i < kMost / 2; ++i) sums[i] = i < kSize / 2 ? own_sums[i] : 0;
+        });
+        output.store(unit, tile.row, kIsFp8 ? p.out.type : Reader::kType, sums,
+                     terms.finish(p, 0, Reader::kRescale), terms.finish(p, 1, Reader::kRescale),
+                     [&] { return kIsFp8 ? scales : StagedOutput::scales_of(p.token_scales, unit); });
+      }
+    };
+    if (size <= 32) return take_run(TileSize<8>{}, TileSize<32>{});
+    if (size <= 96) return take_run(TileSize<40>{}, TileSize<96>{});
+    take_run(TileSize<112>{}, TileSize<kLargestPiece>{});
+  });
+  wait_until_stores_have_read();
+}
+
+template <class Reader>
+__global__ void __launch_bounds__(kThreads, 1)
+    experts_wgmma_kernel(const __grid_constant__ ExpertJob job) {
+  extern __shared__ __align__(1024) uint8_t expert_memory[];
+  uint8_t* shared = kept_shared(expert_memory);
+  auto& barriers = *reinterpret_cast<ExpertBarriers*>(shared);
+  barriers.weights.init(kMaxSlots, 32 + 1, kConsumers);
+  barriers.tokens.init(kMaxSlots, 32 * kGatherWarps, kConsumerWarps);
+  if (threadIdx.x == 0 && job.problem.forms.maps_codes()) prefetch_map(job.problem.codes);
+  if (threadIdx.x == 32 && job.maps_output) prefetch_map(job.out);
+  __syncthreads();
+  // In this order, so that the next product may read all but this one's output as it starts.
+  if (!job.follows_experts) wait_for_earlier_kernels();
+  let_next_kernel_start();
+  const int pieces = __shfl_sync(kWholeWarp, load_bytes<4>(&job.list.counts->pieces), 0);
+  const ExpertMemory<Reader::kType> memory(
+      job, __shfl_sync(kWholeWarp, load_bytes<4>(&job.list.counts->largest_tile), 0));
+  uint8_t* staging = shared + sizeof(ExpertBarriers);
+  uint8_t* slots = staging + 2 * memory.staging_bytes;
+  const Pipe tokens(barriers.tokens, slots, memory.slot_bytes, memory.token_slots);
+  const Pipe weights(barriers.weights, slots + memory.token_slots * memory.slot_bytes,
+                     job.stage_bytes, memory.weight_slots);
+
+  const int producer = warp_index() - kConsumerWarps;
+  if (producer >= 0) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    if (producer == 0)
+      load_weights(job, pieces, weights);
+    else
+      gather_tokens(job, memory, pieces, producer - 1, tokens);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    multiply_pieces<Reader>(job, memory, pieces, {weights, tokens},
+                            staging + warp_index() / 4 * memory.staging_bytes);
+  }
+}
+
+// How a product stands among the launches around it.
+struct ExpertPlace {
+  const int32_t* tokens = nullptr;  // as ExpertJob's
+  bool shuffles_output = false;     // whose rows are padded to match
+  bool follows_experts = false;
+  const float* fp8_row_factors = nullptr;
+};
+
+inline int g_knobs[4];
+
+// Tokens that are `permuted` fill their padded rows.
+template <class Reader>
+void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPlace& place, int run,
+                   cudaStream_t stream) {
+  check_experts({p});
+  const int64_t pitch = p.x.row_stride << (Reader::kType != FloatType::kFloat8);
+  const int64_t runs = ceil_div(ceil_div(p.n, kTileRows), run);
+  const int64_t units = most_pieces(p, kPieceLimitStep) * runs;
+  require(run >= 1 && units <= 1 << 30 && p.k < 1 << 30 && pitch >> 32 == 0,
+          "too many tiles, or too long rows, for the wgmma kernel");
+  require(Reader::kType == FloatType::kFloat8 || p.out.type == Reader::kType,
+          "experts' outputs have the type of their tokens");
+  Problem problem = weight_problem(p, {kLargestPiece}, kLargestPiece, true);
+  if (Reader::kTakesPairedRows) problem = with_paired_rows(problem);
+  problem.fp8_row_factors = place.fp8_row_factors;
+  const int columns = place.shuffles_output ? p.out.row_stride : p.n >> p.gated;
+  const bool maps_output = p.out.column_stride == 1 && p.out.row_stride >= columns &&
+                           aligned_to(16, p.out.data, 2 * p.out.row_stride, 2 * columns);
+  const DeviceInfo& device = current_device();
+  const ExpertJob job{problem,
+                      maps_output ? map_output(p, columns) : CUtensorMap{},
+                      list,
+                      place.tokens,
+                      unsigned(pitch),
+                      int(Reader::kPermutes ? pitch : 2 * p.k),
+                      columns,
+                      maps_output,
+                      place.shuffles_output,
+                      place.follows_experts,
+                      p.bias.data || p.row_scales.row_stride != 0,
+                      run,
+                      Divisor(runs),
+                      int(sizeof(WeightStage::scales)) + problem.code_bytes(),
+                      device.shared_bytes_per_cta,
+                      {g_knobs[0], g_knobs[1], g_knobs[2], g_knobs[3]}};
+  const unsigned ctas = std::min<int64_t>(units, device.sm_count);
+  launch_dependent<experts_wgmma_kernel<Reader>>({ctas, kThreads, job.shared_bytes}, stream, job);
+}
+
+}  // namespace nvfp4::sm90a

@@ -1,0 +1,106 @@
+// The producer warpgroup of the experts' kernel: one warp for the weight, and three for the tokens.
+#pragma once
+
+#include "sm90a/experts/job.cuh"
+#include "sm90a/mainloop/producers.cuh"
+
+namespace nvfp4::sm90a {
+
+constexpr int kGatherWarps = 3;
+
+// A lane copies the scales of four rows, 32 apart.
+__device__ inline void load_weights(const ExpertJob& job, int pieces, Pipe pipe) {
+  const Problem& problem = job.problem;
+  const LinearParams& p = problem.params;
+  const int lane = threadIdx.x % 32, quad_stride = scale_quad_stride(p.weight), k_end = p.k;
+  const int64_t to_32_rows = scale_row(p.weight, 0, 32) - p.weight.scales,
+                to_next_tile = scale_row(p.weight, 0, kTileRows) - p.weight.scales;
+  WaitOnce no_wait(false);
+  for_each_unit(job, pieces, [&](const Unit& unit) {
+    const uint8_t* scales = scale_row(p.weight, unit.expert, unit.row + lane);
+    if (lane == 0) RowTerms::prefetch(p, unit.expert, unit.row);
+#pragma unroll 1
+    for (int row = unit.row; row < unit.row_end; row += kTileRows, scales += to_next_tile) {
+      const Tile tile{{&problem, unit.expert, row}};
+      if (job.has_row_terms) {
+        RowTerms::prefetch(p, unit.expert, row + 4 * lane);
+        if (problem.fp8_row_factors && row + 4 * lane < p.n)
+          prefetch_to_l2(problem.fp8_row_factors + unit.expert * p.n + row + 4 * lane);
+      }
+      const uint8_t* from = scales;
+#pragma unroll 1
+      for (int k = 0; k < k_end; k += kStageK, from += kStageSteps * quad_stride, pipe.advance()) {
+        auto& stage = *reinterpret_cast<WeightStage*>(pipe.wait_until_free());
+        if (elect_one()) load_codes<false, true>(tile, k, pipe, no_wait);
+        const int count = unsigned(k_end - k) / kBlockSize, rows = unit.row_end - row - lane;
+        copy_scale_rows<false, 32>(problem.forms, stage, quad_stride, [&](int i) {
+          return ScaleRow{from + i * to_32_rows, 32 * i < rows ? count : 0};
+        });
+        if (!problem.forms.maps_codes()) copy_narrow_codes<32>(tile, k, stage);
+        pipe.full_barrier().arrive_after_copies();
+        __syncwarp();
+      }
+    }
+  });
+  wait_for_own_copies();
+}
+
+// A slot has octet after octet, each with all its steps. The warps take the octets in turn, and
+// eight lanes copy a step of one token. Rows past a piece's end stay stale, and are not stored.
+template <int kSteps>
+__device__ void gather_piece(const ExpertJob& job, const Unit& unit, int warp, int passes,
+                             int slots, Pipe& pipe) {
+  constexpr int kOctets = ceil_div(kLargestPiece / 8 / kSteps, kGatherWarps);
+  const int piece = threadIdx.x % 8, first = 8 * warp + threadIdx.x % 32 / 8;
+  int tokens[kOctets][2];
+#pragma unroll
+  for (int i = 0; i < 2 * kOctets; ++i) {
+    const int row = first + i / 2 * 8 * kGatherWarps + i % 2 * 4;
+    tokens[i / 2][i % 2] =
+        job.tokens ? load_if<4>(job.tokens + unit.token + row, row < unit.tokens) : unit.token + row;
+  }
+  const int own = warp * kSteps * kOctetStepBytes + first % 8 * 128 + (piece ^ first % 8) * 16;
+#pragma unroll 1
+  for (; passes > 0; --passes) {
+    const uint8_t* from = static_cast<const uint8_t*>(job.problem.params.x.data) + 16 * piece;
+    int left = job.x_bytes - 16 * piece;
+#pragma unroll 1
+    for (int slot = slots; slot > 0; --slot, from += 128 * kSteps, left -= 128 * kSteps) {
+      const uint32_t to = shared_address(pipe.wait_until_free()) + own;
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        if (8 * (warp + octet * kGatherWarps) >= unit.tokens) break;
+#pragma unroll
+        for (int i = 0; i < 2 * kSteps; ++i) {
+          const int half = i / kSteps, step = i % kSteps;
+          const int offset = (octet * kGatherWarps * kSteps + step) * kOctetStepBytes + half * 512;
+          copy_async_if((to ^ half * 64) + offset,
+                        from + uint64_t{unsigned(tokens[octet][half])} * job.x_pitch + 128 * step,
+                        first + 8 * kGatherWarps * octet + 4 * half < unit.tokens,
+                        128 * step < left);
+        }
+      }
+      pipe.full_barrier().arrive_after_copies();
+      pipe.advance();
+    }
+  }
+}
+
+template <FloatType kType>
+__device__ void gather_tokens(const ExpertJob& job, const ExpertMemory<kType>& memory, int pieces,
+                              int warp, Pipe pipe) {
+  const int stages = ceil_div(int(job.problem.params.k), kStageK);
+  wait_for_earlier_kernels();
+  for_each_unit(job, pieces, [&](const Unit& unit) {
+    const int tile = tile_of_piece(unit.tokens), steps = piece_steps<kType>(tile);
+    const int passes =
+        memory.slots_to_keep(tile, stages) ? 1 : ceil_div(unit.row_end - unit.row, kTileRows);
+    constexpr int kStageSteps = piece_steps<kType>(8);
+    if (steps == 1) return gather_piece<1>(job, unit, warp, passes, stages * kStageSteps, pipe);
+    if (steps == 2) return gather_piece<2>(job, unit, warp, passes, stages * kStageSteps / 2, pipe);
+    if (kStageSteps == 4) gather_piece<4>(job, unit, warp, passes, stages, pipe);
+  });
+  wait_for_own_copies();
+}
+
+}  // namespace nvfp4::sm90a

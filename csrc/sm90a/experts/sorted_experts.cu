@@ -1,0 +1,24 @@
+// Experts whose 16-bit tokens are sorted already, on kernel.cuh.
+#include "sm90a/experts/kernel.cuh"
+#include "sm90a/mainloop/readers.cuh"
+
+namespace nvfp4::sm90a {
+namespace {
+
+void launch(const ExpertParams& params, const Call& call) {
+  const LinearParams& p = params.linear;
+  const auto [run, a, b, c, d] = call.config<5>();
+  g_knobs[0] = a, g_knobs[1] = b, g_knobs[2] = c, g_knobs[3] = d;
+  check_experts(params);
+  const PieceList list(call.workspace(PieceList::bytes(p)));
+  cut_into_pieces(params, list, call.stream);
+  const auto launcher = p.x.type == FloatType::kFloat16
+                            ? launch_pieces<OrderedReader<FloatType::kFloat16, false>>
+                            : launch_pieces<OrderedReader<FloatType::kBFloat16, false>>;
+  launcher(p, list, {}, run, call.stream);
+}
+
+const Registered<ExpertParams> kRegistered("wgmma", launch);
+
+}  // namespace
+}  // namespace nvfp4::sm90a
