@@ -5,6 +5,7 @@ from ._native import set_launch_overlap
 from ._version import VERSION as __version__
 from .checkpoint import load_weights
 from .core.layouts import from_blocked, to_blocked
+from .core.swiglu import SwiGLU
 from .core.tensor import NVFP4Tensor
 from .dispatch import kernels
 from .dispatch.tuning import autotune
@@ -20,6 +21,7 @@ from .ops.quantize import quantize
 __all__ = [
     "NVFP4Linear",
     "NVFP4Tensor",
+    "SwiGLU",
     "__version__",
     "autotune",
     "from_blocked",

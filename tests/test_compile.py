@@ -99,4 +99,6 @@ def test_matrices_and_experts_compile_whole(device):
     arguments = (groups, out, x, experts, offsets, nv.quantize(x), weight)
     assert all(map(torch.equal, torch.compile(run, fullgraph=True)(*arguments), run(*arguments)))
     packed = (experts.data, experts.scales, experts.global_scale)
-    torch.library.opcheck(torch.ops.nvfp4_gemv.grouped_linear, (x, *packed, offsets, True, "auto"))
+    torch.library.opcheck(
+        torch.ops.nvfp4_gemv.grouped_linear, (x, *packed, offsets, "silu", (), "auto")
+    )

@@ -126,14 +126,39 @@ def test_each_experts_bias_and_a_clamp(experts_backend, k):
     expected = exact_experts(x, weight, offsets).plus(rows) if k else Expected(rows, rows.abs())
     assert_accurate(experts_backend(x, weight, offsets, bias), expected)
     result = experts_backend(x, weight, offsets, bias, gated=True, clamp=0.5)
-    assert_accurate(result, expected.clamped(0.5).gated())
+    assert_accurate(result, expected.activated("silu", 0.5))
 
 
-def test_a_clamp_keeps_a_nan(experts_backend):
+SWIGLUS = {
+    "gpt-oss": nv.SwiGLU(7, 7, alpha=1.702, offset=1),
+    "DeepSeek-V4": nv.SwiGLU(10, 10),
+    "Step": nv.SwiGLU(3, 3, mode="after"),
+    "Kimi-K3": nv.SwiGLU(4, 25, mode="tanh"),
+    "one soft cap": nv.SwiGLU(4, mode="tanh"),
+    "past float32": nv.SwiGLU(1e300, torch.inf, mode="after"),
+}
+
+
+@pytest.mark.parametrize("activation", SWIGLUS.values(), ids=SWIGLUS)
+def test_a_swiglu_is_right_from_tiny_sums_to_those_past_its_limits(experts_backend, activation):
+    """The sums are the biases alone, so the bound is little more than the result's rounding."""
+    device = experts_backend.device
+    sizes = torch.cat([torch.logspace(-6, 2, 17), torch.linspace(2.5, 11, 18)]).to(device)
+    sizes = torch.cat([sizes, -sizes])
+    bias = torch.cartesian_prod(sizes, sizes).view(1, -1)
+    x, weight, offsets = layer(device, (3,), bias.numel(), 64, torch.float16, spare=1)
+    sums = torch.cat([bias.expand(3, -1), 0 * bias]).double()
+    result = experts_backend(0 * x, weight, offsets, bias, activation=activation)
+    assert_accurate(result, Expected(sums, sums.abs()).activated(activation))
+
+
+@pytest.mark.parametrize("activation", SWIGLUS.values(), ids=SWIGLUS)
+def test_a_limit_keeps_a_nan(experts_backend, activation):
     x, weight, offsets = layer(experts_backend.device, (2, 1), 8, 64)
-    x[1, 3] = torch.nan
-    result = experts_backend(x, weight, offsets, gated=True, clamp=7.0)
-    assert result.isnan().sum(1).tolist()[:3] == [0, 4, 0]
+    bias = x.new_zeros((2, 8))
+    bias[1, 0] = bias[1, 3] = torch.nan  # a gate, and another pair's value
+    result = experts_backend(x, weight, offsets, bias, activation=activation)
+    assert result.isnan().sum(1).tolist() == [0, 0, 2]
 
 
 def test_a_cta_may_have_more_jobs_than_it_lists(monkeypatch, experts_gpu):
@@ -168,6 +193,10 @@ def test_waits_for_late_offsets(experts_gpu, counts, stale):
         ({"weight": random_weight((8, 64), "cpu")}, ValueError, r"expected \[E, N, K\]"),
         ({"weight": random_weight((1025, 1, 64), "cpu")}, ValueError, "1025 experts"),
         ({"offsets": torch.tensor([1, 2])}, TypeError, "offsets must be torch.int32"),
+        ({"bias": [0.0]}, TypeError, "bias must be a torch.Tensor"),
+        ({"bias": torch.zeros(8)}, ValueError, r"bias has shape \[8\]; expected \[2, 8\]"),
+        ({"clamp": 7}, ValueError, "there is no gate"),
+        ({"gated": True, "activation": "relu2"}, ValueError, "both given"),
         ({"offsets": [1, 2]}, TypeError, "offsets must be a torch.Tensor"),
         (
             {"offsets": int32([0, 1, 2], "cpu")},

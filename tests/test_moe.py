@@ -69,7 +69,8 @@ def test_matches_float64_under_any_routing(experts_backend, data):
         ]
         terms["biases"] = [pick(bias, bias, None) for bias in biases]
     if activation != "relu2" and pick(False, True):
-        terms["clamp"] = 0.6
+        limited = [nv.SwiGLU(0.6, 0.8, mode=mode, offset=1) for mode in ("before", "after", "tanh")]
+        terms |= pick({"clamp": 0.6}, {"activation": pick(*limited)})
     result = nv.moe(x, *stored, ids, weights, kernel=experts_backend.kernel, **terms)
     assert_right(result, (x, up, down, ids, weights), **terms)
 
@@ -185,6 +186,37 @@ def test_compiles_whole(device, activations):
     assert torch.equal(compiled(*arguments), run(*arguments))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_compiles_with_a_swiglu_that_changes_or_is_made_inside(device):
+    def run(given, limit):
+        made = nv.SwiGLU(limit, mode="tanh", alpha=1.702)
+        return nv.moe(*arguments, activation=given) + nv.moe(*arguments, activation=made)
+
+    torch.compiler.reset()
+    arguments = mixture(device, 3, 2, 4, 64, 32)
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    for limit in (0.25, 0.5, 0.75):
+        given = nv.SwiGLU(limit, limit, mode="after", offset=limit)
+        assert torch.equal(compiled(given, limit), run(given, limit))
+
+
+@pytest.mark.parametrize(
+    ("fields", "error", "message"),
+    [
+        ({"gate_limit": 0}, ValueError, "gate_limit is 0; expected a positive number"),
+        ({"value_limit": torch.nan}, ValueError, "value_limit is nan"),
+        ({"value_limit": torch.ones(())}, TypeError, "value_limit must be a number"),
+        ({"mode": "soft"}, ValueError, "expected one of before, after, tanh"),
+        ({"alpha": -1}, ValueError, "alpha is -1; expected a positive, finite number"),
+        ({"alpha": None}, TypeError, "alpha must be a number"),
+        ({"offset": torch.inf}, ValueError, "offset is inf; expected a finite number"),
+    ],
+)
+def test_bad_swiglus(fields, error, message):
+    with pytest.raises(error, match=message):
+        nv.SwiGLU(**fields)
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -202,6 +234,9 @@ def test_compiles_whole(device, activations):
         ({"clamp": 0}, ValueError, "clamp is 0; expected a positive number"),
         ({"clamp": "7"}, TypeError, "clamp must be a number"),
         ({"clamp": 7, "activation": "relu2"}, ValueError, "there is no gate"),
+        ({"clamp": 7, "activation": nv.SwiGLU()}, ValueError, "clamp is given beside a SwiGLU"),
+        ({"activation": None}, ValueError, "activation is None"),
+        ({"biases": (0.0, None)}, TypeError, r"biases\[0\] must be a torch.Tensor"),
         ({"kernel": "ring"}, ValueError, "kernel is 'ring'"),
     ],
 )

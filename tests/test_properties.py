@@ -20,6 +20,7 @@ from nvfp4_gemv.testing.reference import (
     Operands,
     exact_experts,
     exact_linear,
+    exact_moe,
     exact_values,
     random_values,
     random_weight,
@@ -29,6 +30,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:K is not contiguous")
 GUARD = 64
 ALPHA = 2.0**-16
 seeds = st.integers(0, 1000)
+# Products are near 1, so the small limits bite.
+limits = st.sampled_from([0.05, 0.6, 1.5, 25, None])
+activations = st.sampled_from(["silu", "gelu_tanh", "relu2"]) | st.builds(
+    nv.SwiGLU,
+    limits,
+    limits,
+    mode=st.sampled_from(["before", "after", "tanh"]),
+    alpha=st.sampled_from([1.0, 1.702, 0.3]),
+    offset=st.sampled_from([0.0, 1.0, -0.4]),
+)
 
 
 def for_examples(test):
@@ -142,21 +153,22 @@ def test_grouped_gemm(grouped_backend, data):
         assert_guards_intact(out)
 
 
-def draw_layer(data, backend, tokens, *experts):
-    k, gated = draw_k(data, backend), data.draw(st.booleans(), label="gated")
+def draw_layer(data, backend, gated, tokens, *experts):
+    k = draw_k(data, backend)
     n = data.draw(sizes(300), label="N") * (1 + gated)
     hypothesis.assume(backend.takes(k, tokens, n, *experts))
     x = random_values((tokens, k), data.draw(st.sampled_from(HALF_DTYPES)), backend.device)
     per_row = data.draw(st.booleans(), label="a scale for each row")
     weight = random_weight((*experts, n, k), backend.device, data.draw(seeds), per_row=per_row)
     parts = (scattered(data, part) for part in (weight.data, weight.scales, weight.global_scale))
-    return scattered(data, x), nv.NVFP4Tensor(*parts, scale_layout="linear"), gated
+    return scattered(data, x), nv.NVFP4Tensor(*parts, scale_layout="linear")
 
 
 @for_examples
 def test_linear(linear_backend, data):
     tokens = data.draw(sizes(300 if linear_backend.takes(64, 300) else 16), label="tokens")
-    x, weight, gated = draw_layer(data, linear_backend, tokens)
+    gated = data.draw(st.booleans(), label="gated")
+    x, weight = draw_layer(data, linear_backend, gated, tokens)
     dtype = data.draw(st.sampled_from([None, *FLOAT_DTYPES]), label="bias")
     bias = dtype and scattered(data, random_values(weight.shape[:1], dtype, x.device))
     expected = exact_linear(x, weight, bias)
@@ -170,12 +182,37 @@ def test_grouped_linear(experts_backend, data):
     counts = data.draw(
         st.lists(st.integers(0, 3) | sizes(140), min_size=1, max_size=5), label="counts"
     )
-    x, weight, gated = draw_layer(data, experts_backend, sum(counts) + 2, len(counts))
+    activation = data.draw(st.none() | activations, label="activation")
+    gated = activation not in (None, "relu2")
+    x, weight = draw_layer(data, experts_backend, gated, sum(counts) + 2, len(counts))
     offsets = torch.tensor(counts, device=x.device).cumsum(0, dtype=torch.int32)
     expected = exact_experts(x, weight, offsets)
     x[-2:] = torch.nan
-    result = experts_backend(x, weight, scattered(data, offsets), gated=gated)
-    assert_accurate(result, expected.gated() if gated else expected)
+    result = experts_backend(x, weight, scattered(data, offsets), activation=activation)
+    assert_accurate(result, expected.activated(activation))
+
+
+@for_examples
+def test_moe(experts_backend, data):
+    device, dtype = experts_backend.device, data.draw(st.sampled_from(HALF_DTYPES))
+    tokens, experts = data.draw(sizes(70), label="T"), data.draw(st.integers(1, 4), label="E")
+    h, i = (draw_k(data, experts_backend, 512) for _ in range(2))
+    hypothesis.assume(h > 0)
+    activation = data.draw(activations, label="activation")
+    up = random_weight((experts, i if activation == "relu2" else 2 * i, h), device, per_row=True)
+    down = random_weight((experts, h, i), device, data.draw(seeds))
+    x = scattered(data, random_values((tokens, h), dtype, device))
+    weights = random_values((tokens, data.draw(st.integers(1, 3))), torch.float32, device)
+    ids = (weights.abs() * 1000).long() % (experts + 1) - 1
+    biases = [
+        kind and scattered(data, random_values(weight.shape[:2], kind, device))
+        for weight in (up, down)
+        for kind in [data.draw(st.sampled_from([None, *FLOAT_DTYPES]), label="bias")]
+    ]
+    terms = {"activation": activation, "biases": biases}
+    routing = (scattered(data, part) for part in (ids, weights))
+    result = nv.moe(x, up, down, *routing, kernel=experts_backend.kernel, **terms)
+    assert_accurate(result, exact_moe(x, up, down, ids, weights, **terms))
 
 
 @for_examples

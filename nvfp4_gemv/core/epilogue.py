@@ -12,11 +12,12 @@ from .layouts import batch_first
 
 
 class Activation(IntEnum):
-    """As in csrc/params.h. The first two are a gate's, and do nothing where there is none."""
+    """As in csrc/params.h. All but squared ReLU are a gate's."""
 
     SILU = 0
     GELU_TANH = 1
     SQUARED_RELU = 2
+    SOFT_CAPPED = 3  # SiLU, but a clamp is `limit * tanh(x / limit)`, which the sigmoid never sees
 
 
 def silu_mul(values: torch.Tensor) -> torch.Tensor:
@@ -24,10 +25,36 @@ def silu_mul(values: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.silu(values[..., 0::2].float()) * values[..., 1::2]
 
 
-def _gelu_mul(values: torch.Tensor) -> torch.Tensor:
-    # As a sigmoid, since 1 + tanh cancels below zero.
-    gate = values[..., 0::2]
-    return gate * (gate * (1.5957691216 + 0.0713548163 * gate * gate)).sigmoid() * values[..., 1::2]
+def _soft_capped(values: torch.Tensor, limit: float) -> torch.Tensor:
+    return values if limit == math.inf else limit * (values / limit).tanh()
+
+
+class Nonlinearity(NamedTuple):
+    """The last fields of an `Epilogue`. A gate gives `gate * sigmoid(slope * gate) * value`."""
+
+    gated: bool = False
+    activation: int = Activation.SILU
+    clamp: float = math.inf  # a value's greatest magnitude
+    gate_clamp: float = math.inf  # a gate's greatest value
+    slope: float = 1.0  # GELU has its own
+    offset: float = 0.0  # added to a value, after its clamp
+
+    def apply(self, sums: torch.Tensor) -> torch.Tensor:
+        """In plain torch. With a gate, columns alternate between a gate and its value."""
+        if self.activation == Activation.SQUARED_RELU:
+            return sums.relu().square()
+        if not self.gated:
+            return sums
+        gate, value = sums[..., 0::2], sums[..., 1::2]
+        if self.activation == Activation.SOFT_CAPPED:
+            factor, value = _soft_capped(gate, self.gate_clamp), _soft_capped(value, self.clamp)
+        else:
+            factor = gate = gate.clamp(max=self.gate_clamp)
+            value = value.clamp(-self.clamp, self.clamp)
+        slope: torch.Tensor | float = self.slope
+        if self.activation == Activation.GELU_TANH:  # as a sigmoid: 1 + tanh cancels below zero
+            slope = 1.5957691216 + 0.0713548163 * gate * gate
+        return factor * (slope * gate).sigmoid() * (value + self.offset)
 
 
 def _some(values: torch.Tensor | None, wanted: slice) -> torch.Tensor | None:
@@ -57,9 +84,13 @@ class Epilogue(NamedTuple):
     token_scales: torch.Tensor | None = None
     bias: torch.Tensor | None = None
     beta: float = 0.0
+    # The rest are a Nonlinearity's.
     gated: bool = False
     activation: int = Activation.SILU
-    clamp: float = math.inf  # before gating: a gate's greatest value, and a value's magnitude
+    clamp: float = math.inf
+    gate_clamp: float = math.inf
+    slope: float = 1.0
+    offset: float = 0.0
 
     def only(self, *terms: str) -> list[Any]:
         """Those fields, for a kernel that has no others. Any other term is an error."""
@@ -105,14 +136,7 @@ class Epilogue(NamedTuple):
             sums += _by_batch(self.bias, batches)[:, None]
         if self.beta != 0:
             sums += self.beta * out.float()
-        if self.clamp < math.inf:
-            sums[..., 0::2].clamp_(max=self.clamp)
-            sums[..., 1::2].clamp_(-self.clamp, self.clamp)
-        if self.activation == Activation.SQUARED_RELU:
-            sums = sums.relu_().square_()
-        elif self.gated:
-            sums = _gelu_mul(sums) if self.activation == Activation.GELU_TANH else silu_mul(sums)
-        out.copy_(sums)
+        out.copy_(Nonlinearity(*self[6:]).apply(sums))
 
 
 _FURTHER_DEFAULTS = tuple(Epilogue._field_defaults.values())[2:]

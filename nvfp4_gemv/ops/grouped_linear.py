@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
-import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,13 +11,16 @@ import torch
 from .. import dispatch
 from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_device, require_dtype, require_tensor
-from ..core.epilogue import Activation, Epilogue
+from ..core.epilogue import Epilogue, Nonlinearity
 from ..core.formats import FLOAT_DTYPES, as_bytes
-from ..core.operands import Layer, Operand
+from ..core.operands import Layer, Operand, make_tuple
 from ..core.problems import Experts
+from ..core.swiglu import SwiGLU, flattened, has_gate, nonlinearity
 from ..core.tensor import NVFP4Tensor, require_nvfp4
 from .checks import Metadata, Signature, check_activations, check_experts, output_columns, signature
 from .linear import ZERO_K, aligned_rows, follow_autocast, raw_scales, zero_weight
+
+_IDENTITY = Nonlinearity()
 
 
 def grouped_linear(
@@ -28,6 +30,7 @@ def grouped_linear(
     bias: torch.Tensor | None = None,
     *,
     gated: bool = False,
+    activation: str | SwiGLU | None = None,
     clamp: float | None = None,
     activations: Activations = None,
     input_scale: torch.Tensor | float | None = None,
@@ -43,13 +46,14 @@ def grouped_linear(
             sync. One that falls counts as the largest before it, and one past T as T.
         bias: [E, N], applied in float32.
         gated: As in `linear`: pairs of rows give `silu(gate) * value`.
-        clamp: With `gated`: first the gate is held to at most this, and the value to within it.
+        activation: As in `moe`. `gated` is short for "silu".
+        clamp: With a gate: first the gate is held to at most this, and the value to within it.
         activations: As in `linear`.
         input_scale: As in `linear`; or float32 [E], with one for each expert.
         kernel: "auto", or another of `kernels("grouped_linear", device)`.
 
     Returns:
-        [T, N], in the dtype of `x`. Rows past the last offset are zero.
+        [T, N], or [T, N / 2] with a gate, in the dtype of `x`. Rows past the last offset are zero.
     """
     require_nvfp4("weight", weight)
     require_tensor("x", x)
@@ -57,15 +61,18 @@ def grouped_linear(
     x = follow_autocast(x)
     input_scale = checked_input_scale(input_scale, activations, x, len(weight.data))
     codes, scales = weight.data, raw_scales(weight)
-    limit = checked_clamp(clamp, gated)
-    check_expert_bias("bias", bias, weight)
+    if bias is not None:
+        require_tensor("bias", bias)
+    if gated and activation is not None:
+        raise ValueError("gated and activation are both given; expected one of them")
+    name, terms = flattened("silu" if gated else activation, clamp)
     run: Any = _run
     # There is no gradient, and as an operator it says so when one is asked for.
     if torch.compiler.is_compiling() or needs_grad(x, bias):
         run, codes, scales = _experts_op, as_bytes(codes), as_bytes(scales)
     result: torch.Tensor = run(
-        *(x, codes, scales, weight.global_scale, offsets, gated, kernel),
-        *(activations, input_scale, bias, limit),
+        *(x, codes, scales, weight.global_scale, offsets, name, terms, kernel),
+        *(activations, input_scale, bias),
     )
     return result
 
@@ -74,27 +81,21 @@ def needs_grad(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
-def checked_clamp(clamp: float | None, gated: bool) -> float | None:
-    if clamp is None:
-        return None
-    if not isinstance(clamp, numbers.Real):
-        raise TypeError(f"clamp must be a number or None, got {type(clamp).__name__}")
-    if not clamp > 0:
-        raise ValueError(f"clamp is {clamp}; expected a positive number")
-    if not gated:
-        raise ValueError("clamp is given, and there is no gate; expected a gated activation")
-    return float(clamp)
+def bias_signature(bias: torch.Tensor | None) -> Signature | None:
+    return None if bias is None else (bias.shape, bias.dtype, bias.device)
 
 
-def check_expert_bias(name: str, bias: torch.Tensor | None, weight: NVFP4Tensor) -> None:
+def check_expert_bias(
+    name: str, bias: Signature | None, weight: Operand, device: torch.device
+) -> None:
     if bias is None:
         return
-    require_tensor(name, bias)
-    require_dtype(name, bias.dtype, FLOAT_DTYPES)
-    require_device(name, bias.device, "its weight", weight.device)
-    if bias.shape != weight.shape[:-1]:
+    shape, dtype, bias_device = bias
+    require_dtype(name, dtype, FLOAT_DTYPES)
+    require_device(name, bias_device, "its weight", device)
+    if tuple(shape) != (weight.batches, weight.rows):
         raise ValueError(
-            f"{name} has shape {list(bias.shape)}; expected {list(weight.shape[:-1])}, one for "
+            f"{name} has shape {list(shape)}; expected {[weight.batches, weight.rows]}, one for "
             "each row of each expert"
         )
 
@@ -121,13 +122,11 @@ def experts_epilogue(
     global_scale: torch.Tensor | None,
     input_scale: torch.Tensor | None,
     bias: torch.Tensor | None,
-    gated: bool = False,
-    activation: Activation = Activation.SILU,
-    clamp: float | None = None,
+    function: Nonlinearity = _IDENTITY,
 ) -> Epilogue:
     scales = by_expert(global_scale), by_expert(input_scale)
     bias = None if bias is None else bias.T[:, None]
-    return Epilogue(out, 1.0, *scales, bias, 0.0, gated, activation, clamp or math.inf)
+    return make_tuple(Epilogue, (out, 1.0, *scales, bias, 0.0, *function))
 
 
 def _run(
@@ -136,29 +135,32 @@ def _run(
     scales: torch.Tensor,
     global_scale: torch.Tensor | None,
     offsets: torch.Tensor,
-    gated: bool,
+    activation: str | None,
+    terms: Sequence[float],
     kernel: str,
     activations: str | None = None,
     input_scale: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
-    clamp: float | None = None,
 ) -> torch.Tensor:
     codes, scales = batch_last("weight", codes, scales)
-    weight, plan = plan_experts(
+    weight, function, plan = plan_experts(
         (x.shape, x.dtype, x.device),
         signature("weight", codes),
         signature("weight.scales", scales),
         (offsets.shape, offsets.dtype, offsets.device),
+        bias_signature(bias),
+        activation,
+        tuple(terms),
         kernel,
         activations,
     )
-    out = x.new_empty((len(x), output_columns(weight.rows, gated)))
+    out = x.new_empty((len(x), output_columns(weight.rows, function.gated)))
     if 0 in (len(x), weight.rows, weight.batches):
         return out.zero_()
     if weight.k == 0:
         zeros = x.new_zeros((len(x), ZERO_K)), *zero_weight(codes, weight.batches, weight.rows)
-        return _run(*zeros, global_scale, offsets, gated, "auto", None, None, bias, clamp)
-    epilogue = experts_epilogue(out, global_scale, input_scale, bias, bool(gated), clamp=clamp)
+        return _run(*zeros, global_scale, offsets, activation, terms, "auto", None, None, bias)
+    epilogue = experts_epilogue(out, global_scale, input_scale, bias, function)
     x, matrix = aligned_rows(x, len(x)), weight.matrix(codes, scales)
     plan.launch(Layer(x, matrix, epilogue, offsets=offsets.contiguous()))
     return out
@@ -170,14 +172,18 @@ def plan_experts(
     codes: Signature,
     scales: Signature,
     offsets: Signature,
+    bias: Signature | None,
+    activation: str | None,
+    terms: tuple[float, ...],
     kernel: str,
     activations: Activations = None,
-) -> tuple[Operand, dispatch.Plan]:
+) -> tuple[Operand, Nonlinearity, dispatch.Plan]:
     meta = Metadata(*codes)
     weight = check_experts("weight", meta, Metadata(*scales))
     if len(x[0]) != 2:
         raise ValueError(f"x has shape {list(x[0])}; expected [T, {weight.k}]")
     check_activations(x, meta, weight.k)
+    check_expert_bias("bias", bias, weight, meta.device)
     shape, dtype, device = offsets
     require_dtype("offsets", dtype, (torch.int32,))
     require_device("offsets", device, "weight", meta.device)
@@ -186,7 +192,8 @@ def plan_experts(
             f"offsets has shape {list(shape)}; expected [{weight.batches}], one an expert"
         )
     problem = Experts(x[0][0], weight.rows, weight.k, weight.batches, weight.blocked)
-    return weight, dispatch.plan_layer(problem, device, kernel, activations)
+    plan = dispatch.plan_layer(problem, device, kernel, activations)
+    return weight, nonlinearity(activation, terms), plan
 
 
 _experts_op = torch.library.custom_op("nvfp4_gemv::grouped_linear", _run, mutates_args=())
@@ -194,5 +201,5 @@ _experts_op = torch.library.custom_op("nvfp4_gemv::grouped_linear", _run, mutate
 
 @_experts_op.register_fake
 def _(x: torch.Tensor, codes: torch.Tensor, *others: Any) -> torch.Tensor:
-    gated = others[3]
+    gated = has_gate(others[3])
     return x.new_empty((x.shape[0], codes.shape[1] // (1 + gated)))

@@ -9,28 +9,23 @@ from typing import Any
 import torch
 
 from .. import dispatch
-from ..core.activations import Activations, checked_input_scale
+from ..core.activations import Activations, checked_input_scale, require_activations
 from ..core.arguments import require_device, require_dtype, require_tensor
-from ..core.epilogue import Activation
+from ..core.epilogue import Nonlinearity
 from ..core.formats import FLOAT_DTYPES, as_bytes
 from ..core.operands import Layer, MoeOperands, Operand
 from ..core.problems import Experts, Moe
+from ..core.swiglu import SwiGLU, flattened, nonlinearity
 from ..core.tensor import NVFP4Tensor, require_nvfp4
 from .checks import Metadata, Signature, check_activations, check_experts, output_columns, signature
 from .grouped_linear import (
     batch_last,
+    bias_signature,
     check_expert_bias,
-    checked_clamp,
     experts_epilogue,
     needs_grad,
 )
 from .linear import ZERO_K, aligned_rows, follow_autocast, raw_scales, zero_weight
-
-_ACTIVATIONS = {
-    "silu": Activation.SILU,
-    "gelu_tanh": Activation.GELU_TANH,
-    "relu2": Activation.SQUARED_RELU,
-}
 
 
 def moe(
@@ -41,7 +36,7 @@ def moe(
     expert_weights: torch.Tensor,
     *,
     biases: Sequence[torch.Tensor | None] = (None, None),
-    activation: str = "silu",
+    activation: str | SwiGLU = "silu",
     clamp: float | None = None,
     activations: Activations = None,
     input_scales: Sequence[torch.Tensor | float | None] = (None, None),
@@ -56,7 +51,7 @@ def moe(
         expert_ids: int32 or int64 [T, top_k]. One outside 0 to E - 1 adds nothing.
         expert_weights: [T, top_k], of any float dtype.
         biases: Each product's `bias`, as in `grouped_linear`. That of `down` is weighted too.
-        activation: "silu" or "gelu_tanh", of the gate; or "relu2", which has no gate.
+        activation: "silu" or "gelu_tanh", of the gate; a `SwiGLU`; or "relu2", which has no gate.
         clamp: As in `grouped_linear`.
         activations: As in `linear`, for both products.
         input_scales: Each product's `input_scale`, as in `grouped_linear`.
@@ -70,27 +65,30 @@ def moe(
     require_nvfp4("down", down)
     require_tensor("expert_ids", expert_ids)
     require_tensor("expert_weights", expert_weights)
-    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}; expected one of {', '.join(_ACTIVATIONS)}")
+    require_activations(activations)
+    if activation is None:
+        raise ValueError("activation is None; expected a name, or a SwiGLU")
+    function = flattened(activation, clamp)
     for name, pair in (("input_scales", input_scales), ("biases", biases)):
-        if not isinstance(pair, list | tuple) or len(pair) != 2:
+        if not isinstance(pair, (list, tuple)) or len(pair) != 2:
             raise TypeError(f"{name} must be a pair: one for gate_up, and one for down")
-    check_expert_bias("biases[0]", biases[0], gate_up)
-    check_expert_bias("biases[1]", biases[1], down)
-    limit = checked_clamp(clamp, activation != "relu2")
+    for name, bias in (("biases[0]", biases[0]), ("biases[1]", biases[1])):
+        if bias is not None:
+            require_tensor(name, bias)
     x = follow_autocast(x)
-    first, second = (
-        checked_input_scale(scale, activations, x, len(gate_up.data), f"input_scales[{index}]")
-        for index, scale in enumerate(input_scales)
-    )
+    first, second = input_scales
+    if first is not None or second is not None:
+        experts = len(gate_up.data)
+        first = checked_input_scale(first, activations, x, experts, "input_scales[0]")
+        second = checked_input_scale(second, activations, x, experts, "input_scales[1]")
+    packed: Sequence[torch.Tensor] = gate_up.data, raw_scales(gate_up), down.data, raw_scales(down)
+    run: Any = _run
     # There is no gradient, and as an operator it says so when one is asked for.
-    is_traced = needs_grad(x, expert_weights, *biases) or torch.compiler.is_compiling()
-    run: Any = _moe_op if is_traced else _run
+    if needs_grad(x, expert_weights, *biases) or torch.compiler.is_compiling():
+        run, packed = _moe_op, tuple(map(as_bytes, packed))
     result: torch.Tensor = run(
-        x,
-        *(as_bytes(gate_up.data), as_bytes(raw_scales(gate_up)), gate_up.global_scale, first),
-        *(as_bytes(down.data), as_bytes(raw_scales(down)), down.global_scale, second),
-        *(expert_ids, expert_weights, activation, activations, kernel, *biases, limit),
+        *(x, *packed[:2], gate_up.global_scale, first, *packed[2:], down.global_scale, second),
+        *(expert_ids, expert_weights, *function, activations, kernel, *biases),
     )
     return result
 
@@ -115,10 +113,14 @@ def plan_moe(
     packed: tuple[Signature, ...],
     ids: Signature,
     weights: Signature,
-    gated: bool,
+    biases: tuple[Signature | None, Signature | None],
+    activation: str,
+    terms: tuple[float, ...],
     activations: Activations,
     kernel: str,
-) -> tuple[Operand, Operand, dispatch.MoePlan]:
+) -> tuple[Operand, Operand, Nonlinearity, dispatch.MoePlan]:
+    function = nonlinearity(activation, terms)
+    gated = function.gated
     up_codes, up_scales, down_codes, down_scales = (Metadata(*fields) for fields in packed)
     up = check_experts("gate_up", up_codes, up_scales)
     down = check_experts("down", down_codes, down_scales)
@@ -132,6 +134,8 @@ def plan_moe(
             f"down has shape {shape}; expected {expected}, as gate_up is "
             f"{[up.batches, up.rows, up.k]} and the activation has {'a' if gated else 'no'} gate"
         )
+    check_expert_bias("biases[0]", biases[0], up, x[2])
+    check_expert_bias("biases[1]", biases[1], down, x[2])
     _check_routing(ids, weights, x)
 
     tokens, top_k = ids[0]
@@ -139,7 +143,7 @@ def plan_moe(
         Experts(tokens * top_k, part.rows, part.k, part.batches, part.blocked, top_k)
         for part in (up, down)
     )
-    return up, down, dispatch.plan_moe(Moe(first, second), x[2], kernel, activations)
+    return up, down, function, dispatch.plan_moe(Moe(first, second), x[2], kernel, activations)
 
 
 def _run(
@@ -155,39 +159,38 @@ def _run(
     ids: torch.Tensor,
     weights: torch.Tensor,
     activation: str,
+    terms: Sequence[float],
     activations: str | None,
     kernel: str,
     up_bias: torch.Tensor | None = None,
     down_bias: torch.Tensor | None = None,
-    clamp: float | None = None,
 ) -> torch.Tensor:
-    gated = activation != "relu2"
     up_parts = batch_last("gate_up", up_codes, up_scales)
     down_parts = batch_last("down", down_codes, down_scales)
-    up_info, down_info, plan = plan_moe(
+    up_info, down_info, function, plan = plan_moe(
         (x.shape, x.dtype, x.device),
-        tuple(signature("gate_up or down", part) for part in (*up_parts, *down_parts)),
+        tuple([signature("gate_up or down", part) for part in (*up_parts, *down_parts)]),
         (ids.shape, ids.dtype, ids.device),
         (weights.shape, weights.dtype, weights.device),
-        gated,
+        (bias_signature(up_bias), bias_signature(down_bias)),
+        activation,
+        tuple(terms),
         activations,
         kernel,
     )
-    pairs = ids.numel()
+    tokens, pairs = x.shape[0], ids.numel()
     if 0 in (pairs, down_info.batches, down_info.rows):
         return x.new_zeros(x.shape)
     if down_info.k == 0:  # zeros stand in, so that the second epilogue still runs
-        up_zeros = zero_weight(x, up_info.batches, ZERO_K << gated, k=up_info.k)
+        up_zeros = zero_weight(x, up_info.batches, ZERO_K << function.gated, k=up_info.k)
         down_zeros = zero_weight(x, down_info.batches, down_info.rows)
         stand_ins = (*up_zeros, None, None, *down_zeros, down_global_scale, None)
-        return _run(x, *stand_ins, ids, weights, activation, None, "auto", None, down_bias)
-    x, ids = aligned_rows(x.detach(), len(x)), ids.contiguous()
+        return _run(x, *stand_ins, ids, weights, activation, terms, None, "auto", None, down_bias)
+    x, ids = aligned_rows(x.detach(), tokens), ids.contiguous()
     weights = (weights if weights.dtype in FLOAT_DTYPES else weights.float()).detach().contiguous()
     hidden = x.new_empty((pairs, down_info.k))
-    out = x.new_empty((len(x), down_info.rows))
-    first_epilogue = experts_epilogue(
-        hidden, up_global_scale, up_input_scale, up_bias, gated, _ACTIVATIONS[activation], clamp
-    )
+    out = x.new_empty((tokens, down_info.rows))
+    first_epilogue = experts_epilogue(hidden, up_global_scale, up_input_scale, up_bias, function)
     second_epilogue = experts_epilogue(out, down_global_scale, down_input_scale, down_bias)
     up, down = up_info.matrix(*up_parts), down_info.matrix(*down_parts)
     layers = Layer(x, up, first_epilogue), Layer(hidden, down, second_epilogue)

@@ -25,6 +25,7 @@ from ..core.problems import (
     Nvfp4Linear,
     Problem,
 )
+from ..core.swiglu import SwiGLU
 from ..core.tensor import NVFP4Tensor
 from ..dispatch.choice import kernels, kernels_on, takes
 from ..ops.grouped_gemm import grouped_gemm
@@ -232,11 +233,13 @@ def _expert_cases(scope: Scope, kind: type[Experts] = Experts) -> Iterator[Case]
 
 
 # T, top_k, E, H, I, and the activation.
-_MOE_LAYERS = [
+_MOE_LAYERS: list[tuple[int, int, int, int, int, str | SwiGLU]] = [
     (1, 2, 4, 512, 96, "silu"),
     (9, 3, 11, 1088, 64, "gelu_tanh"),
     (150, 2, 3, 256, 160, "relu2"),
     (5, 2, 3, 48, 16, "silu"),
+    (2, 2, 4, 256, 64, SwiGLU(0.7, 0.9, alpha=1.702, offset=1.0)),
+    (40, 2, 3, 256, 96, SwiGLU(0.7, 2.0, mode="tanh")),
 ]
 
 
@@ -255,7 +258,7 @@ def _moe_cases(scope: Scope) -> Iterator[Case]:
         terms: dict[str, Any] = {"activation": activation}
         if dtype == torch.float16:
             terms["biases"] = [random_values(x.shape[:2], dtype, device) for x in (up, down)]
-            terms |= {} if activation == "relu2" else {"clamp": 0.7}
+            terms |= {"clamp": 0.7} if activation in ("silu", "gelu_tanh") else {}
         run = functools.partial(moe, *arguments, kernel=kernel, **terms)
         label = f"tokens={tokens} H={h} I={i} {activation} {dtype}"
         yield Case(label, run, exact_moe(*arguments, **terms))

@@ -15,6 +15,7 @@ import torch
 
 from ..core.conversions import scale_that_fits
 from ..core.layouts import six_d_view, to_blocked
+from ..core.swiglu import SwiGLU
 from ..core.tensor import NVFP4Tensor
 from ..ops.quantize import quantize
 
@@ -43,17 +44,52 @@ class Expected(NamedTuple):
     def plus(self, terms: torch.Tensor) -> Expected:
         return Expected(self.values + terms, self.magnitudes + terms.abs())
 
-    def clamped(self, limit: float) -> Expected:
-        """Ahead of `gated`."""
-        values = self.values.clamp(max=limit)
-        values[..., 1::2].clamp_(min=-limit)
-        return self._replace(values=values)
+    def gated(
+        self,
+        of_gate: Callable[[torch.Tensor], torch.Tensor] = torch.nn.functional.silu,
+        of_value: Callable[[torch.Tensor], torch.Tensor] = torch.positive,
+        offset: float = 0.0,
+    ) -> Expected:
+        """`of_gate(gate) * (of_value(value) + offset)` for pairs of columns.
 
-    def gated(self, function: Callable[..., torch.Tensor] = torch.nn.functional.silu) -> Expected:
-        """`function(gate) * value` for pairs of columns. SiLU's slope stays under 1.1."""
-        gate, value = function(self.values[..., 0::2]), self.values[..., 1::2]
-        gate_sizes, value_sizes = self.magnitudes[..., 0::2], self.magnitudes[..., 1::2]
+        It takes slopes of at most 1.1, which is SiLU's whatever its alpha and limit, and of 1.
+        """
+        gate, value = of_gate(self.values[..., 0::2]), of_value(self.values[..., 1::2]) + offset
+        gate_sizes = self.magnitudes[..., 0::2]
+        value_sizes = self.magnitudes[..., 1::2] + abs(offset)
         return Expected(gate * value, 1.1 * gate_sizes * value.abs() + gate.abs() * value_sizes)
+
+    def activated(self, activation: str | SwiGLU | None, clamp: float = math.inf) -> Expected:
+        """For those arguments of `grouped_linear` or `moe`."""
+        if activation is None:
+            return self
+        if activation == "relu2":
+            positive, sizes = self.values.relu(), self.magnitudes
+            return Expected(positive**2, 2 * (positive + 2.0**-18 * sizes) * sizes)
+        if isinstance(activation, SwiGLU):
+            of_gate, of_value = (functools.partial(f, activation) for f in (_of_gate, _of_value))
+            return self.gated(of_gate, of_value, activation.offset)
+        gelu = functools.partial(torch.nn.functional.gelu, approximate="tanh")
+        function = gelu if activation == "gelu_tanh" else torch.nn.functional.silu
+        return self.gated(lambda x: function(x.clamp(max=clamp)), lambda x: x.clamp(-clamp, clamp))
+
+
+def _of_gate(form: SwiGLU, gate: torch.Tensor) -> torch.Tensor:
+    limit = form.gate_limit or math.inf
+    if form.mode == "tanh":
+        return _tanh_capped(gate, limit) * (form.alpha * gate).sigmoid()
+    if form.mode == "before":
+        gate = gate.clamp(max=limit)
+    return (gate * (form.alpha * gate).sigmoid()).clamp(max=limit)
+
+
+def _of_value(form: SwiGLU, value: torch.Tensor) -> torch.Tensor:
+    limit = form.value_limit or math.inf
+    return _tanh_capped(value, limit) if form.mode == "tanh" else value.clamp(-limit, limit)
+
+
+def _tanh_capped(values: torch.Tensor, limit: float) -> torch.Tensor:
+    return torch.tanh(values / limit) * limit if math.isfinite(limit) else values
 
 
 def _minifloat(bits: int, mantissa_bits: int, bias: int) -> float:
@@ -188,21 +224,13 @@ def exact_experts(
     return expected
 
 
-def _activated(sums: Expected, activation: str) -> Expected:
-    if activation == "relu2":
-        positive = sums.values.relu()
-        return Expected(positive**2, 2 * (positive + 2.0**-18 * sums.magnitudes) * sums.magnitudes)
-    gelu = functools.partial(torch.nn.functional.gelu, approximate="tanh")
-    return sums.gated(gelu) if activation == "gelu_tanh" else sums.gated()
-
-
 def exact_moe(
     x: torch.Tensor,
     gate_up: NVFP4Tensor,
     down: NVFP4Tensor,
     ids: torch.Tensor,
     weights: torch.Tensor,
-    activation: str = "silu",
+    activation: str | SwiGLU = "silu",
     biases: Sequence[torch.Tensor | None] = (None, None),
     clamp: float = math.inf,
 ) -> Expected:
@@ -217,7 +245,7 @@ def exact_moe(
         tokens, slots = (ids == expert).nonzero().T
         up_bias, down_bias = (None if bias is None else bias[expert] for bias in biases)
         sums = exact_linear(x[tokens], expert_of(gate_up, expert), up_bias)
-        hidden = _activated(sums.clamped(clamp), activation)
+        hidden = sums.activated(activation, clamp)
         own, factors = expert_of(down, expert), weights[tokens, slots, None].double()
         result = exact_linear(hidden.values, own, down_bias)
         magnitudes = rounded(result) + exact_linear(rounded(hidden), own).magnitudes

@@ -28,7 +28,18 @@ def terms_for(tokens, n, device):
         "gated": {"gated": True, "activation": Activation.GELU_TANH},
         "activation": {"activation": Activation.SQUARED_RELU},
         "clamp": {"clamp": 0.25, "gated": True},
+        "gate_clamp": {"gate_clamp": 0.5, "gated": True},
+        "slope": {"slope": 1.702, "gated": True},
+        "offset": {"offset": 1.0, "clamp": 0.25, "gated": True},
     }
+
+
+SOFT = {"gated": True, "activation": Activation.SOFT_CAPPED}
+SOFT_CAPS = {
+    "both soft caps": SOFT | {"gate_clamp": 0.5, "clamp": 2.0, "slope": 1.5, "offset": -0.5},
+    "the gate's soft cap": SOFT | {"gate_clamp": 0.5},
+    "the value's soft cap": SOFT | {"clamp": 0.5},
+}
 
 
 def test_each_term_has_a_case():
@@ -69,7 +80,7 @@ def check_each_term(backend, tokens):
         "gemv": Gemv(tokens, K),
     }[op]
     plan, refused = dispatch.plan(problem, device, backend.kernel), set()
-    for name, terms in terms_for(tokens, n, device).items():
+    for name, terms in (terms_for(tokens, n, device) | SOFT_CAPS).items():
         if n == 1 and "gated" in terms:
             continue
         out = random_values((tokens, n >> ("gated" in terms)), torch.bfloat16, device)
