@@ -98,7 +98,7 @@ def has_gate(name: str | None) -> bool:
     return name not in (None, "relu2")
 
 
-def _gate_that_gives(limit: float, alpha: float) -> float:
+def gate_that_gives(limit: float, alpha: float) -> float:
     """Solves `gate * sigmoid(alpha * gate) = limit`. Each round divides the error by e or more."""
     gate = limit
     for _ in range(40):
@@ -114,7 +114,7 @@ def nonlinearity(name: str | None, terms: Sequence[float]) -> Nonlinearity:
         return _BY_NAME[name]
     gate_limit, value_limit, alpha, offset = terms
     if name == "after":  # SiLU rises wherever it is positive, so a limit on its gate does the same
-        gate_limit = _gate_that_gives(gate_limit, alpha)
+        gate_limit = gate_that_gives(gate_limit, alpha)
     kinds = {"gelu_tanh": Activation.GELU_TANH, "tanh": Activation.SOFT_CAPPED}
     clamp, gate_clamp = (x if x <= _LARGEST else math.inf for x in (value_limit, gate_limit))
     return Nonlinearity(True, kinds.get(name, Activation.SILU), clamp, gate_clamp, alpha, offset)

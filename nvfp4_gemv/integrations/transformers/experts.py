@@ -8,16 +8,15 @@ from typing import Any
 import torch
 
 from ...core.problems import MAX_EXPERTS
+from ...core.swiglu import flattened, nonlinearity
 from ...core.tensor import NVFP4Tensor
 from ...nn import PackedModule
 from ...ops.grouped_linear import grouped_linear
 from ...ops.linear import follow_autocast
 from ...ops.moe import moe
+from .expert_activation import moe_activation
 from .experts_gradient import WithGradient
-from .fusion import ALTERNATE_ROWS, copy_rows, empty_weight, is_silu, largest, rows_of
-
-# transformers' classes for one formula.
-_TANH_GELUS = ("GELUTanh", "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation")
+from .fusion import ALTERNATE_ROWS, copy_rows, empty_weight, largest, rows_of
 
 
 def expert_parts(module: Any) -> dict[str, torch.Tensor]:
@@ -38,19 +37,6 @@ def require_packable_experts(name: str, module: Any) -> None:
     """For use before any layer is read or changed. Other modules than experts pass."""
     if (parts := expert_parts(module)) and (count := len(parts["down_proj"])) > MAX_EXPERTS:
         raise ValueError(f"{name} has {count:,} experts; NVFP4 layers take at most {MAX_EXPERTS:,}")
-
-
-def _moe_activation(original: Any, has_gate: bool) -> str | None:
-    """`moe`'s name for what the experts do between their layers, if it has one."""
-    function = getattr(original, "act_fn", None)
-    if not has_gate:
-        return "relu2" if type(function).__name__ == "ReLUSquaredActivation" else None
-    if original._apply_gate.__name__ != "_default_apply_gate":
-        return None
-    if is_silu(function):
-        return "silu"
-    is_tanh = isinstance(function, torch.nn.GELU) and function.approximate == "tanh"
-    return "gelu_tanh" if is_tanh or type(function).__name__ in _TANH_GELUS else None
 
 
 class NVFP4Experts(torch.nn.Module):
@@ -75,7 +61,7 @@ class NVFP4Experts(torch.nn.Module):
         for expert, part, place in self.weights():
             copy_rows(place, weight_of(expert, part))
 
-        self.activation: Any = _moe_activation(original, self.has_gate)
+        self.activation = moe_activation(original, self.has_gate, parts["down_proj"].shape[-1])
         for name in list(original._parameters):
             delattr(original, name)
         # It stays for its activation, which is the architecture's own code.
@@ -122,13 +108,11 @@ class NVFP4Experts(torch.nn.Module):
 
     def activate(self, x: torch.Tensor) -> Any:
         """What `down_proj` reads, from the result of `up_proj`."""
+        if self.activation:
+            return nonlinearity(*flattened(self.activation)).apply(x.float()).to(x.dtype)
         if not self.has_gate:
-            return x.relu().square() if self.activation else self.original.act_fn(x)
+            return self.original.act_fn(x)
         gate, value = (x[:, rows] for rows in ALTERNATE_ROWS)
-        if self.activation == "silu":
-            return torch.nn.functional.silu(gate) * value
-        if self.activation == "gelu_tanh":
-            return torch.nn.functional.gelu(gate, approximate="tanh") * value
         return self.original._apply_gate(torch.cat([gate, value], 1))
 
     def mix(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
