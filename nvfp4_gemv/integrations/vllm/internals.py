@@ -19,6 +19,7 @@ import torch
 
 from ...checkpoint.files import MODELOPT_CONFIG, read_json
 from .environment import SWITCH
+from .expert_activation import ACTIVATION_OPTIONS, moe_activation
 
 TESTED_VERSIONS = ("0.36.0",)
 # Under vLLM's logger, whose handler and level then apply.
@@ -57,12 +58,18 @@ FusedMoEMethodBase = _find(
     "FusedMoEMethodBase",
     "create_weights apply maybe_roundup_sizes uses_weight_scale_2_pattern",
 )
-_find(f"{_LAYERS}.fused_moe", "FusedMoEConfig", "activation w13_num_shards tp_shard_with_padding")
+_find(
+    f"{_LAYERS}.fused_moe",
+    "FusedMoEConfig",
+    "activation w13_num_shards tp_shard_with_padding tp_size has_bias qat_activation_key "
+    + " ".join(ACTIVATION_OPTIONS),
+)
 _find(
     f"{_LAYERS}.fused_moe",
     "FusedMoEParallelConfig",
     "enable_eplb use_all2all_kernels use_ag_rs_all2all_kernels use_passthrough_all2all",
 )
+_SCALE_FOR_EACH_TOKEN = _find(f"{_LAYERS}.quantization.utils.quant_utils", "kNvfp4DynamicToken")
 
 ModelOptLinearMethod = _find(_MODELOPT, "ModelOptLinearMethod")
 ModelOptNvFp4Config = _find(_MODELOPT, "ModelOptNvFp4Config", "is_layer_excluded")
@@ -103,10 +110,10 @@ _SHARING_LOAD_FORMATS = ("ipc_cache", "modelexpress")
 _MODELS_THAT_ALTER_EXPERTS = ("vllm.models.ergo.", "vllm.models.inkling.")
 # Other subclasses compute in ways of their own.
 _PLAIN_EXPERTS = ("RoutedExperts", "TransformersRoutedExperts")
-_MOE_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_tanh", "relu2_no_mul": "relu2"}
-# Options of FusedMoEConfig that ask nothing more of the experts' method. Any other must have its
-# default, so that one which a later vLLM adds is never ignored.
-_HARMLESS_MOE_OPTIONS = {
+# Options of FusedMoEConfig that the experts' method follows, or that ask nothing of it. Any other
+# must have its default, so that one which a later vLLM adds is never ignored.
+_KNOWN_MOE_OPTIONS = {
+    *(*ACTIVATION_OPTIONS, "has_bias", "qat_activation_key"),
     *("router_logits_dtype", "max_num_tokens", "max_capture_size", "elastic_ep_max_dp_size"),
     *("hidden_dim_unpadded", "intermediate_size_per_partition", "shared_expert_prefix"),
     *("intermediate_size_per_partition_unpadded", "skip_final_all_reduce", "has_hash_routing"),
@@ -196,9 +203,9 @@ def linear_refusal(layer: Any, name: str, is_w4a4: bool) -> str | None:
     return None
 
 
-def moe_activation(moe_config: Any) -> Any:
-    """As `moe` names it, or None."""
-    return _MOE_ACTIVATIONS.get(moe_config.activation.value)
+def scales_each_token(moe_config: Any) -> bool:
+    """Whether the experts were trained so. The first input scale is then a placeholder."""
+    return bool(moe_config.qat_activation_key == _SCALE_FOR_EACH_TOKEN)
 
 
 def experts_refusal(layer: Any) -> str | None:
@@ -208,7 +215,11 @@ def experts_refusal(layer: Any) -> str | None:
     if _is_built_by(*_MODELS_THAT_ALTER_EXPERTS):
         return "the model alters them, and expects vLLM's method"
     if moe_activation(config) is None:
-        return f"their activation is {config.activation.value}"
+        given = [x for x in ACTIVATION_OPTIONS if getattr(config, x) is not None]
+        options = "".join(f", {name}={getattr(config, name)}" for name in given)
+        return f"their activation is {config.activation.value}{options}"
+    if config.qat_activation_key is not None and not scales_each_token(config):
+        return f"they were trained for activations in {config.qat_activation_key}"
     if layer.apply_router_weight_on_input:
         return "the router weighs their input"
     if parallel.enable_eplb:
@@ -220,6 +231,6 @@ def experts_refusal(layer: Any) -> str | None:
     for option in dataclasses.fields(config):
         value = getattr(config, option.name)
         is_set = option.default is not dataclasses.MISSING and value not in (option.default, None)
-        if is_set and option.name not in _HARMLESS_MOE_OPTIONS:
+        if is_set and option.name not in _KNOWN_MOE_OPTIONS:
             return f"they have {option.name}={value}"
     return None

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from ...core.formats import BLOCK, ceil_div
+from ...core.swiglu import flattened
 from . import environment, gating, internals, summary
+from .expert_activation import is_interleaved, moe_activation
 from .operators import linear_op, moe_op
 from .parameters import COMPRESSED, MODELOPT, Dialect, PackedWeight, alternate_rows
 
@@ -64,7 +66,7 @@ class Nvfp4GemvExperts(internals.FusedMoEMethodBase):
     def __init__(self, name: str, moe_config: Any) -> None:
         super().__init__(moe_config)
         self.activations = environment.activations()
-        self.activation = internals.moe_activation(moe_config)
+        self.activation = flattened(moe_activation(moe_config))
         self.up = PackedWeight(name, self.dialect, self.activations, "w13_")
         self.down = PackedWeight(name, self.dialect, self.activations, "w2_")
         summary.note(self, name)
@@ -73,6 +75,13 @@ class Nvfp4GemvExperts(internals.FusedMoEMethodBase):
         """Where an even cut would split a block, ranks take whole ones and the last is padded."""
         hidden, inner = super().maybe_roundup_sizes(*arguments)
         self.moe.tp_shard_with_padding = inner % BLOCK != 0
+        if (self.moe.has_bias and inner % BLOCK) or (
+            is_interleaved(self.moe) and self.moe.tp_size > 1
+        ):
+            raise ValueError(
+                f"{self.up.layer_name}: over {self.moe.tp_size} ranks, vLLM would cut the experts' "
+                "biases or interleaved rows at the wrong places. Pass --enable-expert-parallel"
+            )
         return hidden, ceil_div(inner, BLOCK) * BLOCK
 
     def create_weights(
@@ -81,6 +90,7 @@ class Nvfp4GemvExperts(internals.FusedMoEMethodBase):
         num_experts: int,
         hidden_size: int,
         intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
         *unused: object,
         weight_loader: Any,
         **others: object,
@@ -89,12 +99,16 @@ class Nvfp4GemvExperts(internals.FusedMoEMethodBase):
         parts = [inner] * self.moe.w13_num_shards
         self.up.create(layer, experts, parts, hidden_size, (*experts, len(parts)), weight_loader)
         self.down.create(layer, experts, [hidden_size], inner, experts, weight_loader)
+        if self.moe.has_bias:
+            for weight in (self.up, self.down):
+                weight.create_bias(layer, params_dtype, weight_loader)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """That configures vLLM's own kernels."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self.up.prepare(layer, alternate=len(self.up.parts) == 2)
+        alternate = len(self.up.parts) == 2 and not is_interleaved(self.moe)
+        self.up.prepare(layer, alternate, calibrated=not internals.scales_each_token(self.moe))
         self.down.prepare(layer, alternate=False)
 
     def apply(
@@ -110,8 +124,9 @@ class Nvfp4GemvExperts(internals.FusedMoEMethodBase):
         if layer.expert_map is not None:  # -1 is another rank's expert there, and padding here
             topk_ids = layer.expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
         weights = (*self.up.operands(layer), *self.down.operands(layer))
+        biases = self.up.bias(layer), self.down.bias(layer)
         result: torch.Tensor = moe_op(
-            x, topk_ids, topk_weights, *weights, self.activations, self.activation
+            x, topk_ids, topk_weights, *weights, *biases, self.activations, *self.activation
         )
         return result
 

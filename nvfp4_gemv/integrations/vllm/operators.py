@@ -5,10 +5,12 @@ vLLM traces a model once for every token count, so a choice by that count has to
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ...core.swiglu import SwiGLU
 from ...core.tensor import NVFP4Tensor
 from ...nn import MAX_EXACT_TOKENS
 from ...ops.linear import linear
@@ -66,17 +68,24 @@ def moe_op(
     down_scales: torch.Tensor,
     down_row_scales: torch.Tensor,
     down_input_scale: torch.Tensor | None,
+    up_bias: torch.Tensor | None,
+    down_bias: torch.Tensor | None,
     activations: str | None,
     activation: str,
+    terms: Sequence[float],
 ) -> torch.Tensor:
+    """The last two are as `flattened` gives them."""
     chosen = _activations_for(x, activations)
     function: Any = activation
+    if terms:
+        function = SwiGLU(terms[0], terms[1], mode=function, alpha=terms[2], offset=terms[3])
     return moe(
         x,
         _weight(up_codes, up_scales, up_row_scales),
         _weight(down_codes, down_scales, down_row_scales),
         expert_ids,
         expert_weights,
+        biases=(up_bias, down_bias),
         activation=function,
         activations=chosen,
         input_scales=(up_input_scale, down_input_scale) if chosen else (None, None),

@@ -41,7 +41,7 @@ class PackedWeight:
         self.layer_name, self.dialect, self.prefix = layer_name, dialect, prefix
         self.activations = activations
         self.parts: list[int] = []
-        self.has_input_scale = False
+        self.has_input_scale = self.has_bias = False
 
     def create(
         self,
@@ -86,10 +86,19 @@ class PackedWeight:
         else:  # any that are stored are dropped, and a reload has nothing to wait for
             add_numbers(self.dialect.input_scale, (0,), lambda *arguments, **keywords: None)
 
-    def prepare(self, layer: torch.nn.Module, alternate: bool) -> None:
+    def create_bias(self, layer: torch.nn.Module, dtype: torch.dtype, loader: Any) -> None:
+        """For experts. A linear layer makes its own."""
+        shape = self._get(layer, self.dialect.codes).shape[:-1]
+        bias: Any = torch.nn.Parameter(torch.full(shape, math.nan, dtype=dtype), False)
+        bias.weight_loader = loader
+        layer.register_parameter(self.prefix + "bias", bias)
+        self.has_bias = True
+
+    def prepare(self, layer: torch.nn.Module, alternate: bool, calibrated: bool = True) -> None:
         """Checks what was loaded, and lays it out for the kernels.
 
         With `alternate`, the two parts are a gate and its value, whose rows then take turns.
+        Unless it is `calibrated`, the input scale is passed over.
         """
         codes, scales = (self._get(layer, x).data for x in (self.dialect.codes, "weight_scale"))
         if as_bytes(scales).max() > _LARGEST_SCALE:
@@ -98,18 +107,22 @@ class PackedWeight:
         if not by_part.all():
             problem = "is missing for a part, or is not a positive, finite number"
             raise self._error(self.dialect.global_scale, problem)
+        biases = [self._get(layer, "bias").data[..., None]] if self.has_bias else []
+        if not all(bias.isfinite().all() for bias in biases):
+            raise self._error("bias", "is missing for a part, or is not finite")
         row_scales = by_part[..., None]
         if len(self.parts) > 1:
             repeats = torch.tensor(self.parts, device=codes.device)
             row_scales = row_scales.repeat_interleave(repeats, dim=-2)
         if alternate:
-            for tensor in (as_bytes(codes), as_bytes(scales), row_scales):
+            for tensor in (as_bytes(codes), as_bytes(scales), row_scales, *biases):
                 alternate_rows(tensor)
         self._set(layer, "row_scales", row_scales)
         if self.activations == "nvfp4":
             stored = NVFP4Tensor(codes, scales, scale_layout="linear")
             self._set(layer, "weight_scale", stored.to_layout("blocked").scales)
-            self._prepare_input_scale(layer, codes)
+            if calibrated:
+                self._prepare_input_scale(layer, codes)
         if codes.is_cuda:
             torch.cuda.synchronize(codes.device)  # from here on, the weight is static
 
@@ -139,6 +152,9 @@ class PackedWeight:
             self._get(layer, "row_scales"),
             self._get(layer, "activation_scale") if self.has_input_scale else None,
         )
+
+    def bias(self, layer: torch.nn.Module) -> torch.Tensor | None:
+        return self._get(layer, "bias") if self.has_bias else None
 
     def _get(self, layer: torch.nn.Module, name: str) -> torch.Tensor:
         tensor: torch.Tensor = getattr(layer, self.prefix + name)
