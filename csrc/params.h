@@ -98,7 +98,12 @@ struct Epilogue {
 
   // Whether anything comes between the bias and the gating or the store.
   NVFP4_ANYWHERE bool has_late_terms() const {
-    return beta != 0 || has_limits || activation == Activation::kSquaredRelu;
+    return (beta != 0) | has_limits | (activation == Activation::kSquaredRelu);
+  }
+
+  // Than row scales and a bias.
+  NVFP4_ANYWHERE bool has_more_terms() const {
+    return (token_scales.data != nullptr) | has_late_terms() | gated;
   }
 };
 
@@ -166,8 +171,8 @@ struct MoeParams {
   DenseMatrix weights;
 
   void pass_through(void* hidden, int64_t row_stride) {
-    first.out = {hidden, first.x.type, row_stride, 1};
-    second.x = {hidden, first.x.type, row_stride};
+    first.out = {hidden, first.x.type, row_stride, 1, 0};
+    second.x = {hidden, first.x.type, row_stride, 0};
   }
 };
 

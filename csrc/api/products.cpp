@@ -86,12 +86,13 @@ void launch_moe(int64_t kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_
               weight_params(down_codes, down_scales, tokens.rows), routing_ids(ids, x)};
   LinearParams &first = p.first, &second = p.second;
   first.x = dense_matrix(x, tokens);
+  first.x.batch_stride = 0;
   first.gated = e.gated;
   second.out = {e.out.mutable_data_ptr(), first.x.type, second.n, 1};
   second.row_scales = row_scales(down_row_scales, second.n, second.batches, x);
   second.bias = row_values(down_bias, second.n, second.batches, x);
   p.weights = {weights.const_data_ptr(), float_type(weights), p.routing.top_k};
-  require(first.k == tokens.columns && second.k << e.gated == first.n &&
+  require(x.dim() == 2 && first.k == tokens.columns && second.k << e.gated == first.n &&
               first.batches == second.batches && float_type(e.out) == first.x.type &&
               compact_bytes(e.out) == 2 * second.tokens * second.n &&
               aligned_to(16, second.out.data) &&

@@ -9,8 +9,8 @@ import torch
 
 from .._native import ARCHITECTURES, ops
 from ..core.epilogue import Epilogue
-from ..core.operands import Layer, Product, Routed
-from ..core.problems import MAX_ROUTED_PAIRS, Experts, Gemv, Linear, RoutedExperts
+from ..core.operands import Layer, MoeOperands, Product, Routed
+from ..core.problems import MAX_ROUTED_PAIRS, Experts, Gemv, Linear, Moe, RoutedExperts
 from .kernel import Config, Kernel
 from .target import Target
 
@@ -85,6 +85,21 @@ class RoutedKernel(Kernel[Experts, Routed, Config]):
     def launch(self, operands: Routed, config: Config) -> None:
         (x, (_, codes, scales), epilogue, _, offsets), ids, places = operands
         bound("routed", self.name, config)(x, codes, scales, ids, offsets, places, *epilogue)
+
+
+def launch_moe(name: str, operands: MoeOperands, config: tuple[int, ...]) -> None:
+    (x, up, first, *_), (_, down, second, *_), ids, weights = operands
+    bound("moe", name, config)(
+        *(x, ids, weights, up.codes, up.scales, down.codes, down.scales),
+        *(*second.only("row_scales", "bias"), second.out, *first[1:]),
+    )
+
+
+class MoeKernel(Kernel[Moe, MoeOperands, Config]):
+    op = Moe.op
+
+    def launch(self, operands: MoeOperands, config: Config) -> None:
+        launch_moe(self.name, operands, config)
 
 
 def alpha_lists(

@@ -47,7 +47,7 @@ enum class Terms { kAll, kOfLayers, kOfExperts, kOfGroups };
 inline void check_terms(const Epilogue& e, Terms terms) {
   require(terms != Terms::kOfLayers || !e.has_limits, "only experts have limits and an offset");
   require(terms != Terms::kOfExperts || e.beta == 0, "experts have no beta");
-  require(terms != Terms::kOfGroups || !(e.gated || e.token_scales.data || e.has_late_terms()),
+  require(terms != Terms::kOfGroups || !e.has_more_terms(),
           "groups have only row scales and a bias");
 }
 
@@ -84,14 +84,13 @@ class Fragment {
   __device__ void store(RowTerms first, RowTerms second = {}, Pairs pairs = Pairs::kNone) {
     rows_[0] = first;
     rows_[1] = second;
+    if (Layout::kGateLanes == 0 && pairs == Pairs::kOfRows && !(kHasMore && e_.has_more_terms()))
+      return store_pairs_of_rows();  // first, since a jump over a pass misses the instruction cache
     if (kHasMore && e_.token_scales.data) scale_tokens();
-    if (Layout::kGateLanes == 0 && at_.rows <= 0) return;
     if (kHasMore && e_.has_late_terms()) apply_late_terms();
     if (kHasMore && e_.gated) return store_gated();
     if constexpr (Layout::kGateLanes == 0) {
-      if (pairs == Pairs::kOfRows && e_.out.type == FloatType::kFloat16)
-        return store_pairs_of_rows<FloatType::kFloat16>();
-      if (pairs == Pairs::kOfRows) return store_pairs_of_rows<FloatType::kBFloat16>();
+      if (kHasMore && pairs == Pairs::kOfRows) return store_pairs_of_rows();
       if constexpr (kTokens > 1 && Layout::token(1) == 1 && kTerms != Terms::kOfExperts) {
         if (pairs == Pairs::kOfTokens) return store_pairs_of_tokens();
       }
@@ -185,12 +184,13 @@ class Fragment {
   }
 
   // The usual case: a whole sector for each token and warp.
-  template <FloatType kOutput>
   __device__ void store_pairs_of_rows() const {
+    if (!has_row(0)) return;
+    const FloatType type = e_.out.type;
     const int64_t stride = e_.out.row_stride;
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      const uint32_t pair = round_pair(kOutput, value(i, 0), value(i, 1));
+      const uint32_t pair = round_pair(type, value(i, 0), value(i, kRows - 1));
       if (has_token(Layout::token(i)))
         *reinterpret_cast<uint32_t*>(first_ + Layout::token(i) * stride) = pair;
     }

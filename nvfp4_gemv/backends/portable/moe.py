@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...core.formats import ceil_div
-from ...core.operands import MoeOperands
 from ...core.problems import MAX_ROUTED_PAIRS, Experts, Moe
 from .. import expert_load
 from ..cost import WEIGHT_BYTES, Step, pass_over
-from ..native import bound
+from ..native import MoeKernel
 from ..target import Target
 from .base import Portable
 
@@ -54,9 +53,7 @@ def summing_step(second: Experts) -> Step:
     return pass_over("moe.sums", 2 * second.tokens * second.n)
 
 
-class PortableMoe(Portable):
-    op = Moe.op
-
+class PortableMoe(Portable, MoeKernel[MoeConfig]):
     def refusal(self, problem: Moe, target: Target) -> str | None:
         fits = all(x.k % 32 == 0 and x.n * x.k < 1 << 31 for x in (problem.first, problem.second))
         if fits and problem.first.tokens <= MAX_ROUTED_PAIRS:
@@ -88,10 +85,3 @@ class PortableMoe(Portable):
         serial = {"launch": 1.0, "microsecond_of_reading_again": again}
         model = f"portable.moe.{config.widest_ctas}"
         return [Step(model, WEIGHT_BYTES * values * busy, streaming, serial)]
-
-    def launch(self, operands: MoeOperands, config: MoeConfig) -> None:
-        (x, up, first, *_), (_, down, second, *_), ids, weights = operands
-        bound("moe", self.name, config)(
-            *(x, ids, weights, up.codes, up.scales, down.codes, down.scales),
-            *(*second.only("out", "row_scales", "bias"), *first),
-        )

@@ -55,7 +55,7 @@ def _wide_step(model: str, problem: Experts, target: Target) -> Step:
 
 class WideExperts(Wide, ExpertsKernel[WgmmaConfig]):
     def configs(self, problem: Experts, target: Target) -> list[WgmmaConfig]:
-        return [WgmmaConfig(0)]
+        return [WgmmaConfig(min(ceil_div(8, ceil_div(problem.k, 256)), max(1, int(_tile_count(problem, 256) / 132 / 4))), 96, 6, 0, 0)]
 
     def steps(self, problem: Experts, config: WgmmaConfig, target: Target) -> list[Step]:
         return [_wide_step("wgmma.experts", problem, target)]
