@@ -16,13 +16,12 @@ namespace nvfp4::sm80 {
 
 // Shuffling the tokens to suit the shorter dequantiser pays while they are few beside a warp's
 // rows.
-template <FloatType kType, class Shape>
-using DequantizerFor = std::conditional_t<Shape::kOctets <= Shape::kRowTiles,
+template <FloatType kType, class Shape, int kOctets>
+using DequantizerFor = std::conditional_t<kOctets <= Shape::kRowTiles,
                                           AnyOrderDequantizer<kType>, InOrderDequantizer<kType>>;
 
 template <FloatType kType, class Shape>
 class StageReader {
-  using Dequantizer = DequantizerFor<kType, Shape>;
   static constexpr int kRowTiles = Shape::kRowTiles;
 
  public:
@@ -37,9 +36,10 @@ class StageReader {
     }
   }
 
-  // With the warp's first kOctets octets of tokens.
+  // With the first kOctets octets of tokens. It returns the factor that the sums lack.
   template <int kOctets>
-  __device__ void multiply(const uint8_t* stage, TileSums<Shape>& sums) const {
+  __device__ float multiply(const uint8_t* stage, TileSums<Shape>& sums) const {
+    using Dequantizer = DequantizerFor<kType, Shape, kOctets>;
 #pragma unroll
     for (int step = 0; step < Shape::kWarpSteps; ++step) {
       uint2 codes[kRowTiles][2];
@@ -77,6 +77,17 @@ class StageReader {
         }
       }
     }
+    return Dequantizer::kRescale;
+  }
+
+  // The same with the fewest octets that hold `tokens`, in quarters of the tile.
+  template <int kOctets = ceil_div(Shape::kOctets, 4)>
+  __device__ float multiply_some(const uint8_t* stage, TileSums<Shape>& sums, int tokens) const {
+    if constexpr (kOctets < Shape::kOctets) {
+      if (tokens > 8 * kOctets)
+        return multiply_some<kOctets + ceil_div(Shape::kOctets, 4)>(stage, sums, tokens);
+    }
+    return multiply<kOctets>(stage, sums);
   }
 
  private:
@@ -87,23 +98,33 @@ class StageReader {
                            2 * (Shape::warp_step() * kStepK + threadIdx.x % 4 * kBlockSize));
 };
 
+// Those of a lane that stores.
+template <class Shape>
+struct LaneTerms {
+  RawRowPair of_tiles[Shape::kRowTiles];
+
+  __device__ void load(const Segment& segment) {
+#pragma unroll
+    for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
+      if (threadIdx.x < Shape::kOwners && segment.begin == 0)
+        of_tiles[tile] = RawRowPair::load(segment.problem->params, segment.batch,
+                                          segment.row + Shape::lane_row() + 16 * tile);
+    }
+  }
+};
+
 // `stage` is the segment's last, which is not yet released.
-template <FloatType kType, class Shape, Terms kTerms, class Pipe>
-__device__ void finish_segment(const Segment& segment, TileSums<Shape>& sums, Pipe& pipe,
+template <class Shape, Terms kTerms, class Pipe>
+__device__ void finish_segment(const Segment& segment, TileSums<Shape>& sums,
+                               RawRowPair (&terms)[Shape::kRowTiles], float rescale, Pipe& pipe,
                                uint8_t* stage, const Shares& shares, uint8_t* workspace) {
   const LinearParams& p = segment.problem->params;
   const int row = segment.row + Shape::lane_row();
-  const bool stores = threadIdx.x < Shape::kOwners && segment.begin == 0;
-  RawRowPair terms[Shape::kRowTiles];
-#pragma unroll
-  for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
-    if (stores) terms[tile] = RawRowPair::load(p, segment.batch, row + 16 * tile);
-  }
   sums.add_across_warps(stage, segment.tokens);
   pipe.release();
   if (threadIdx.x >= Shape::kOwners) return;
   const Handoff<Shape> handoff(workspace);
-  if (!stores) return handoff.send(sums, segment.tokens);
+  if (segment.begin > 0) return handoff.send(sums, segment.tokens);
   if (const int stages_left = segment.problem->stages - segment.end)
     handoff.collect(sums, segment.tokens, shares, stages_left);
 
@@ -115,10 +136,9 @@ __device__ void finish_segment(const Segment& segment, TileSums<Shape>& sums, Pi
     const int own_row = row + 16 * tile;
     const Corner corner{segment.batch, segment.token + token, own_row, int(p.n) - own_row,
                         segment.tokens - token};
-    constexpr float kRescale = DequantizerFor<kType, Shape>::kRescale;
     constexpr bool kHasRoom = Shape::kOctets > 2 && Shape::kCtasPerSm == 1;  // in its registers
     Fragment<MmaLayout, 4 * Shape::kOctets, kTerms, kHasRoom>(p, corner, sums.values[0])
-        .store(terms[0].finish(p, 0, kRescale), terms[0].finish(p, 1, kRescale),
+        .store(terms[0].finish(p, 0, rescale), terms[0].finish(p, 1, rescale),
                segment.problem->pairs);
 #pragma unroll
     for (int i = 1; i < Shape::kRowTiles; ++i) {
@@ -138,22 +158,29 @@ __device__ void multiply_tiles(const Tiles& tiles, const Shares& shares, uint8_t
 #pragma unroll 1
   while (!walk.done()) {
     const Segment segment = walk.next();
-    if (segment.begin == 0 && threadIdx.x < Shape::kRows)
+    // Experts' tiles are often too short to hide a late load.
+    constexpr bool kLoadsEarly = kTerms == Terms::kOfExperts;
+    LaneTerms<Shape> terms;
+    if (kLoadsEarly)
+      terms.load(segment);
+    else if (segment.begin == 0 && threadIdx.x < Shape::kRows)
       RowTerms::prefetch(segment.problem->params, segment.batch, segment.row + threadIdx.x);
     const StageReader<kType, Shape> reader(segment);
     TileSums<Shape> sums;
     uint8_t* stage;
+    float rescale;
 #pragma unroll 1
     for (int left = segment.end - segment.begin;; pipe.release()) {
       stage = pipe.take();
-      if (kTerms == Terms::kOfExperts && Shape::kOctets > 2 && segment.tokens <= 16) {
-        reader.template multiply<std::min(Shape::kOctets, 2)>(stage, sums);
+      if constexpr (kTerms == Terms::kOfExperts) {
+        rescale = reader.multiply_some(stage, sums, segment.tokens);
       } else {
-        reader.template multiply<Shape::kOctets>(stage, sums);
+        rescale = reader.template multiply<Shape::kOctets>(stage, sums);
       }
       if (--left == 0) break;
     }
-    finish_segment<kType, Shape, kTerms>(segment, sums, pipe, stage, shares, workspace);
+    if (!kLoadsEarly) terms.load(segment);
+    finish_segment<Shape, kTerms>(segment, sums, terms.of_tiles, rescale, pipe, stage, shares, workspace);
   }
 }
 

@@ -6,12 +6,9 @@
 
 namespace nvfp4::sm90a {
 
-// In 128-byte steps of x. Pieces of any size then fit a slot of 32 KB.
-template <FloatType kType>
-__host__ __device__ constexpr int piece_steps(int tile) {
-  return tile > 128 ? 1 : tile > 64 || kType == FloatType::kFloat8 ? 2 : 4;
-}
-
+#ifndef STAGE_LIGHT
+#define STAGE_LIGHT 0
+#endif
 constexpr int kOctetStepBytes = step_bytes(8);
 constexpr int kBoxTokens = 32;      // of one store
 constexpr int kStagedTokens = 128;  // at a time, or twice as many if gated
@@ -41,26 +38,49 @@ struct alignas(1024) ExpertBarriers {
   PipeBarriers tokens;
 };
 
+// The kernel's two forms. A warp takes longer over a stage than memory does, even with few tokens.
+// So the light form has small pieces, and twice the warps: two CTAs an SM.
+template <class WeightReader, bool kLight>
+struct ExpertForm {
+  using Reader = WeightReader;
+  static constexpr bool kIsLight = kLight, kIsFp8 = Reader::kType == FloatType::kFloat8;
+  static constexpr int kCtasPerSm = kIsLight ? 2 : 1;
+  static constexpr int kLargestTile = kIsLight ? kLargestLightPiece : kLargestPiece;
+  static constexpr int kStageSteps = kIsFp8 ? 2 : 4;  // of 128 bytes of x
+
+  // The most tokens with which a slot holds so many steps.
+  static constexpr int tokens_with(int steps) {
+    return steps > kStageSteps ? 0 : !kIsLight ? kLargestPiece / steps : steps == 4 ? 16 : kLargestTile;
+  }
+
+  static constexpr int slot_steps(int tile) {
+    return tile <= tokens_with(4) ? 4 : kIsLight || tile <= tokens_with(2) ? 2 : 1;
+  }
+
+  static constexpr int slots_of_stage(int tile) { return kStageSteps >> slot_steps(tile) / 2; }
+};
+
 // The smaller the launch's largest piece, the more room is left for deep queues.
-template <FloatType kType>
+template <class Form>
 struct ExpertMemory {
-  int staging_bytes;  // for each consumer warpgroup
+  int staging_bytes = 0;  // for each consumer warpgroup
   int slot_bytes;
   int token_slots;
   int weight_slots;
 
-  __device__ ExpertMemory(const ExpertJob& job, int largest_tile) {
-    staging_bytes = min(ceil_div(largest_tile, kBoxTokens) * kBoxTokens, kStagedTokens) * 128;
-    slot_bytes = min(piece_steps<kType>(8) * step_bytes(largest_tile), step_bytes(kLargestPiece));
-    token_slots = largest_tile > 128 ? 4 : min(kMaxSlots, job.knobs[0] * 1024 / slot_bytes);
-    const int rest =
-        job.shared_bytes - sizeof(ExpertBarriers) - 2 * staging_bytes - token_slots * slot_bytes;
-    weight_slots = min(job.knobs[1], unsigned(rest) / job.stage_bytes);
+  __device__ ExpertMemory(const ExpertJob& job, int tile) {
+    if (!Form::kIsLight || STAGE_LIGHT)
+      staging_bytes = min(ceil_div(tile, kBoxTokens) * kBoxTokens, kStagedTokens) * 128;
+    slot_bytes = step_bytes(max(max(4 * min(tile, Form::tokens_with(4)), 2 * min(tile, Form::tokens_with(2))), tile));
+    const int room = job.shared_bytes - sizeof(ExpertBarriers) - 2 * staging_bytes;
+    weight_slots = job.knobs[1];
+    while (weight_slots > 2 && weight_slots * job.stage_bytes + 4 * slot_bytes > room) --weight_slots;
+    token_slots = min(kMaxSlots, unsigned(room - weight_slots * job.stage_bytes) / slot_bytes);
   }
 
-  // Whether the queue holds all of a piece's K. Its tokens then stay for a whole run.
+  // Where the queue holds all of a piece's K, its tokens stay for a whole run.
   __device__ int slots_to_keep(int tile, int stages) const {
-    const int slots = stages * (piece_steps<kType>(8) >> (piece_steps<kType>(tile) >> 1));
+    const int slots = stages * Form::slots_of_stage(tile);
     return slots <= token_slots ? slots : 0;
   }
 };

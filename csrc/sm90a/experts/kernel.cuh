@@ -30,17 +30,17 @@ __device__ __forceinline__ void with_tile(int tile, Body body) {
   }
 }
 
-template <class Reader>
+template <class Form>
 __device__ __forceinline__ void multiply_pieces(const ExpertJob& job,
-                                                const ExpertMemory<Reader::kType>& memory,
+                                                const ExpertMemory<Form>& memory,
                                                 int pieces, Mainloop mainloop, uint8_t* staging) {
-  constexpr bool kIsFp8 = Reader::kType == FloatType::kFloat8;
+  using Reader = typename Form::Reader;
+  constexpr bool kIsFp8 = Form::kIsFp8;
   const LinearParams& p = job.problem.params;
   const LaneRows rows = rows_for_output(job);
-  const StagedOutput output(job, staging);
+  const std::conditional_t<Form::kIsLight && !STAGE_LIGHT, DirectOutput, StagedOutput> output(job, staging);
   const int stages = ceil_div(int(p.k), kStageK);
   Reader reader(rows, job.problem.forms.paired_codes);
-  if (job.knobs[2] && warp_index() >= 4) __nanosleep(job.knobs[2]);
   for_each_unit(job, pieces, [&](const Unit& unit) __attribute__((always_inline)) {
     const int size = tile_of_piece(unit.tokens), kept_slots = memory.slots_to_keep(size, stages);
     // Only FP8 tokens always have scales, and leave registers for them.
@@ -62,10 +62,10 @@ __device__ __forceinline__ void multiply_pieces(const ExpertJob& job,
         const int again = tile.row + kTileRows < unit.row_end ? kept_slots : 0;
         float sums[kMost / 2];
         with_tile<decltype(least)::kValue, kMost>(size, [&](auto own) __attribute__((always_inline)) {
-          constexpr int kSize = decltype(own)::kValue, kSteps = piece_steps<Reader::kType>(kSize);
+          constexpr int kSize = decltype(own)::kValue, kSteps = Form::slot_steps(kSize);
           using Slot = TokenSlot<kSteps, kOctetStepBytes, kSteps * kOctetStepBytes>;
           float own_sums[kSize / 2];
-          mainloop.multiply<kSize, Slot>(tile, reader, own_sums, again);
+          mainloop.multiply<kSize, Slot, true>(tile, reader, own_sums, again);
 #pragma unroll
           for (int i = 0; i < kMost / 2; ++i) sums[i] = i < kSize / 2 ? own_sums[i] : 0;
         });
@@ -74,15 +74,20 @@ __device__ __forceinline__ void multiply_pieces(const ExpertJob& job,
                      [&] { return kIsFp8 ? scales : StagedOutput::scales_of(p.token_scales, unit); });
       }
     };
-    if (size <= 32) return take_run(TileSize<8>{}, TileSize<32>{});
-    if (size <= 96) return take_run(TileSize<40>{}, TileSize<96>{});
-    take_run(TileSize<112>{}, TileSize<kLargestPiece>{});
+    if constexpr (Form::kIsLight) {
+      if (size <= 16) return take_run(TileSize<8>{}, TileSize<16>{});
+      take_run(TileSize<24>{}, TileSize<kLargestLightPiece>{});
+    } else {
+      if (size <= 32) return take_run(TileSize<8>{}, TileSize<32>{});
+      if (size <= 96) return take_run(TileSize<40>{}, TileSize<96>{});
+      take_run(TileSize<112>{}, TileSize<kLargestPiece>{});
+    }
   });
   wait_until_stores_have_read();
 }
 
-template <class Reader>
-__global__ void __launch_bounds__(kThreads, 1)
+template <class Form>
+__global__ void __launch_bounds__(kThreads, Form::kCtasPerSm)
     experts_wgmma_kernel(const __grid_constant__ ExpertJob job) {
   extern __shared__ __align__(1024) uint8_t expert_memory[];
   uint8_t* shared = kept_shared(expert_memory);
@@ -96,7 +101,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (!job.follows_experts) wait_for_earlier_kernels();
   let_next_kernel_start();
   const int pieces = __shfl_sync(kWholeWarp, load_bytes<4>(&job.list.counts->pieces), 0);
-  const ExpertMemory<Reader::kType> memory(
+  const ExpertMemory<Form> memory(
       job, __shfl_sync(kWholeWarp, load_bytes<4>(&job.list.counts->largest_tile), 0));
   uint8_t* staging = shared + sizeof(ExpertBarriers);
   uint8_t* slots = staging + 2 * memory.staging_bytes;
@@ -106,14 +111,14 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const int producer = warp_index() - kConsumerWarps;
   if (producer >= 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Form::kIsLight ? 48 : 56));
     if (producer == 0)
       load_weights(job, pieces, weights);
     else
       gather_tokens(job, memory, pieces, producer - 1, tokens);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    multiply_pieces<Reader>(job, memory, pieces, {weights, tokens},
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Form::kIsLight ? 96 : 224));
+    multiply_pieces<Form>(job, memory, pieces, {weights, tokens},
                             staging + warp_index() / 4 * memory.staging_bytes);
   }
 }
@@ -129,9 +134,10 @@ struct ExpertPlace {
 inline int g_knobs[4];
 
 // Tokens that are `permuted` fill their padded rows.
-template <class Reader>
+template <class Reader, bool kIsLight = false>
 void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPlace& place, int run,
                    cudaStream_t stream) {
+  using Form = ExpertForm<Reader, kIsLight>;
   check_experts({p});
   const int64_t pitch = p.x.row_stride << (Reader::kType != FloatType::kFloat8);
   const int64_t runs = ceil_div(ceil_div(p.n, kTileRows), run);
@@ -142,6 +148,7 @@ void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPla
           "experts' outputs have the type of their tokens");
   Problem problem = weight_problem(p, {kLargestPiece}, kLargestPiece, true);
   if (Reader::kTakesPairedRows) problem = with_paired_rows(problem);
+  if (place.shuffles_output) problem.pairs = Pairs::kOfRows;
   problem.fp8_row_factors = place.fp8_row_factors;
   const int columns = place.shuffles_output ? p.out.row_stride : p.n >> p.gated;
   const bool maps_output = p.out.column_stride == 1 && p.out.row_stride >= columns &&
@@ -161,10 +168,11 @@ void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPla
                       run,
                       Divisor(runs),
                       int(sizeof(WeightStage::scales)) + problem.code_bytes(),
-                      device.shared_bytes_per_cta,
+                      // The system keeps 1 KB for each CTA.
+                      (device.shared_bytes_per_cta + 1024) / Form::kCtasPerSm - 1024,
                       {g_knobs[0], g_knobs[1], g_knobs[2], g_knobs[3]}};
-  const unsigned ctas = std::min<int64_t>(units, device.sm_count);
-  launch_dependent<experts_wgmma_kernel<Reader>>({ctas, kThreads, job.shared_bytes}, stream, job);
+  const unsigned ctas = std::min<int64_t>(units, Form::kCtasPerSm * device.sm_count);
+  launch_dependent<experts_wgmma_kernel<Form>>({ctas, kThreads, job.shared_bytes}, stream, job);
 }
 
 }  // namespace nvfp4::sm90a

@@ -47,10 +47,10 @@ __device__ inline void load_weights(const ExpertJob& job, int pieces, Pipe pipe)
 
 // A slot has octet after octet, each with all its steps. The warps take the octets in turn, and
 // eight lanes copy a step of one token. Rows past a piece's end stay stale, and are not stored.
-template <int kSteps>
+template <class Form, int kSteps>
 __device__ void gather_piece(const ExpertJob& job, const Unit& unit, int warp, int passes,
                              int slots, Pipe& pipe) {
-  constexpr int kOctets = ceil_div(kLargestPiece / 8 / kSteps, kGatherWarps);
+  constexpr int kOctets = ceil_div(Form::tokens_with(kSteps) / 8, kGatherWarps);
   const int piece = threadIdx.x % 8, first = 8 * warp + threadIdx.x % 32 / 8;
   int tokens[kOctets][2];
 #pragma unroll
@@ -86,19 +86,21 @@ __device__ void gather_piece(const ExpertJob& job, const Unit& unit, int warp, i
   }
 }
 
-template <FloatType kType>
-__device__ void gather_tokens(const ExpertJob& job, const ExpertMemory<kType>& memory, int pieces,
+template <class Form>
+__device__ void gather_tokens(const ExpertJob& job, const ExpertMemory<Form>& memory, int pieces,
                               int warp, Pipe pipe) {
   const int stages = ceil_div(int(job.problem.params.k), kStageK);
   wait_for_earlier_kernels();
   for_each_unit(job, pieces, [&](const Unit& unit) {
-    const int tile = tile_of_piece(unit.tokens), steps = piece_steps<kType>(tile);
+    const int tile = tile_of_piece(unit.tokens), steps = Form::slot_steps(tile);
     const int passes =
         memory.slots_to_keep(tile, stages) ? 1 : ceil_div(unit.row_end - unit.row, kTileRows);
-    constexpr int kStageSteps = piece_steps<kType>(8);
-    if (steps == 1) return gather_piece<1>(job, unit, warp, passes, stages * kStageSteps, pipe);
-    if (steps == 2) return gather_piece<2>(job, unit, warp, passes, stages * kStageSteps / 2, pipe);
-    if (kStageSteps == 4) gather_piece<4>(job, unit, warp, passes, stages, pipe);
+    const int slots = stages * Form::slots_of_stage(tile);
+    if constexpr (!Form::kIsFp8) {
+      if (steps == 4) return gather_piece<Form, 4>(job, unit, warp, passes, slots, pipe);
+    }
+    if (steps == 2) return gather_piece<Form, 2>(job, unit, warp, passes, slots, pipe);
+    gather_piece<Form, 1>(job, unit, warp, passes, slots, pipe);
   });
   wait_for_own_copies();
 }

@@ -25,16 +25,14 @@ void launch(const MoeParams& params, const Call& call) {
   const auto [pieces, indices, hidden, reused] = call.workspaces(
       PieceList::bytes(first), 12 * pairs, 2 * pairs * hidden_pitch,
       std::max(kFp8 ? fp8_operand_bytes(unsorted) : 2 * tokens * pitch, 2 * pairs * second.n));
-  const PieceList list(pieces);
+  const PieceList list(pieces, a == 2);
   Routing routing = params.routing;
   routing.places = reinterpret_cast<int32_t*>(indices);
   RoutedRows rows{routing.places + pairs};
   p.pass_through(hidden, hidden_pitch);
   second.tokens = pairs;
   second.out.data = reused;
-  const auto multiply = first.x.type == FloatType::kFloat16
-                            ? launch_pieces<ShuffledReader<FloatType::kFloat16, false>>
-                            : launch_pieces<ShuffledReader<FloatType::kBFloat16, false>>;
+  const auto multiply = list.is_light ? launch_pieces<ShuffledReader<FloatType::kBFloat16, false>, true> : launch_pieces<ShuffledReader<FloatType::kBFloat16, false>>;
   if constexpr (kFp8) {
     Fp8Operands operands = prepare_fp8_operands(unsorted, reused, call.stream);
     rows.scales = {operands.token_scales, reinterpret_cast<float*>(rows.tokens + pairs)};

@@ -26,19 +26,47 @@ __device__ inline LaneRows rows_for_output(const ExpertJob& job) {
   return {64 * group + 16 * warp + quad / 4 * 8 + quad % 4, 4};
 }
 
+// Where the lane's first output lies in its warpgroup's part of a row, in bytes.
+__device__ inline int output_byte(const ExpertJob& job) {
+  const int warp = threadIdx.x / 32 % 4, quad = threadIdx.x / 4 % 8;
+  const bool gated = job.problem.params.gated;
+  if (!job.shuffles_output) return (32 * warp + 4 * quad) >> gated;
+  return gated ? quad % 4 * 16 + 4 * warp + quad / 4 * 2 : 16 * quad + 4 * warp;
+}
+
+// For light pieces, whose few outputs are not worth the barriers.
+class DirectOutput {
+ public:
+  __device__ DirectOutput(const ExpertJob& job, uint8_t*)
+      : job_(job),
+        place_(kept(threadIdx.x / 128 * 64 + (output_byte(job) / 2 << job.problem.params.gated))) {}
+
+  template <int kCount, class GetScales>
+  __device__ void store(const Unit& unit, int row, FloatType, float (&sums)[kCount], RowTerms first,
+                        RowTerms second, GetScales) const {
+    const LinearParams& p = job_.problem.params;
+    const int own = threadIdx.x % 4 * 2;
+    const Corner corner{0, unit.token + own, row + place_,
+                        (job_.out_columns << p.gated) - row - place_, unit.tokens - own};
+    Fragment<MmaLayout, kCount, Terms::kOfExperts, false>(p, corner, sums)
+        .store(first, second, job_.problem.pairs);
+    __syncwarp();
+  }
+
+ private:
+  const ExpertJob& job_;
+  const int place_;  // as a row of the tile, were the output in the natural order
+};
+
 class StagedOutput {
  public:
   using Scales = TokenScales<MmaLayout, kLargestPiece / 4>;
 
   __device__ StagedOutput(const ExpertJob& job, uint8_t* staging) : job_(job), staging_(staging) {
-    const int warp = threadIdx.x / 32 % 4, quad = threadIdx.x / 4 % 8;
-    const bool gated = job.problem.params.gated;
-    const int natural = (32 * warp + 4 * quad) >> gated;
-    const int shuffled = gated ? quad % 4 * 16 + 4 * warp + quad / 4 * 2 : 16 * quad + 4 * warp;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       places_[i] = kept(shared_address(staging) +
-                        offset_of(threadIdx.x % 4 * 2 + i, job.shuffles_output ? shuffled : natural));
+                        offset_of(threadIdx.x % 4 * 2 + i, output_byte(job)));
     }
   }
 

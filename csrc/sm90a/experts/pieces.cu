@@ -90,7 +90,8 @@ __device__ int best_limit(int tokens, const Grid& grid, Tallies& tallies) {
 // Called by every thread, with its expert's rows. Those are cut evenly.
 __device__ void write_pieces(int first, int tokens, const Grid& grid, Tallies& tallies,
                              const PieceList& list) {
-  const unsigned limit = best_limit(tokens, grid, tallies), count = tokens;
+  const unsigned limit = list.is_light ? kLargestLightPiece : best_limit(tokens, grid, tallies);
+  const unsigned count = tokens;
   int parts = tokens > 0, tile = tile_of_piece(tokens);
   if (count > limit) {
     tile = tile_of_piece(ceil_div(count, ceil_div(count, limit)));
@@ -102,7 +103,7 @@ __device__ void write_pieces(int first, int tokens, const Grid& grid, Tallies& t
   const int own = tallies.of_sizes[threadIdx.x % 32];
   const int ends = scan_warp(own, [](int a, int b) { return a + b; });
   const unsigned sizes = __ballot_sync(kWholeWarp, own > 0);
-  if (threadIdx.x == 31) *list.counts = {ends, kLargestPiece - 8 * max(__ffs(sizes) - 1, 0)};
+  if (threadIdx.x == 31) *list.counts = {ends, sizes ? kLargestPiece - 8 * (__ffs(sizes) - 1) : 8};
   place += __shfl_sync(kWholeWarp, ends - own, size);
 #pragma unroll 1
   for (int done = 0; done < tokens; done += tile)

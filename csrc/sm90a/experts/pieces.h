@@ -10,6 +10,7 @@
 namespace nvfp4::sm90a {
 
 constexpr int kLargestPiece = 256;
+constexpr int kLargestLightPiece = 48;  // where two CTAs share an SM
 constexpr int kPieceLimitStep = 32;  // a launch's pieces are held to some multiple of this
 
 // The tokens of the smallest wgmma that the kernel has for so many.
@@ -32,14 +33,16 @@ struct alignas(8) PieceCounts {
 struct PieceList {
   PieceCounts* counts;
   Piece* pieces;
+  bool is_light;
 
   static int64_t bytes(const LinearParams& p) {
     return sizeof(PieceCounts) + sizeof(Piece) * (p.batches + p.tokens / kPieceLimitStep);
   }
 
-  explicit PieceList(uint8_t* memory)
+  explicit PieceList(uint8_t* memory, bool is_light = false)
       : counts(reinterpret_cast<PieceCounts*>(memory)),
-        pieces(reinterpret_cast<Piece*>(counts + 1)) {}
+        pieces(reinterpret_cast<Piece*>(counts + 1)),
+        is_light(is_light) {}
 };
 
 // For tokens that are sorted already. It also zeroes the output's rows past the last offset.

@@ -54,7 +54,10 @@ class Mainloop {
 
   // While the tensor cores work on one step, the next is dequantised into other registers, and the
   // one after that is loaded. The next tile takes `kept_slots` of tokens again: none, or all.
-  template <int kTokens, class Slot = SlotOfBoxes<kTokens>, class Reader>
+  //
+  // A wgmma that runs on into the loop's next turn holds its registers throughout any outer loop.
+  // So a kernel that switches between sizes needs kDrains, which costs 2%.
+  template <int kTokens, class Slot = SlotOfBoxes<kTokens>, bool kDrains = false, class Reader>
   __device__ __forceinline__ void multiply(const Tile& tile, const Reader& reader,
                                            float (&sums)[kTokens / 2], int kept_slots = 0) {
     constexpr int kSteps = Reader::kType == FloatType::kFloat8 ? kStageSteps / 2 : kStageSteps;
@@ -99,16 +102,15 @@ class Mainloop {
       pin(a);
       if (!kTakesTokensFirst) take_tokens(step);
     };
-    // Only wgmma reads a slot, so one lane arrives for the warp.
-    const auto release = [&](int index) { tokens_.empty_barrier(index).arrive_if(arrives); };
 
     if (kLooksAhead) next = reader.read(*(stage = take_stage()), 0);
-    prepare(0);
+    if (kDrains) prepare(0);
+    bool releases = kDrains && arrives;
 #pragma unroll 1
     while (true) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        if (step > 0) prepare(step);
+        if (step > 0 || !kDrains) prepare(step);
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -116,18 +118,21 @@ class Mainloop {
           wgmma<Reader::kType>(sums, a[i], x + offset / 16);
         }
         wgmma_commit();
-        if (step > 0) wgmma_wait<1>();
-        if (step > 0 && step % kSlotSteps == 0) release(older_slot);
+        if (step == 0 && kDrains) continue;
+        wgmma_wait<1>();
+        // Only wgmma reads a slot, so one lane arrives for the warp.
+        if (step % kSlotSteps == 0) tokens_.empty_barrier(older_slot).arrive_if(releases);
+        releases = arrives;
       }
       if (--stages == 0) break;
+      if (!kDrains) continue;
       prepare(0);
-      // A wgmma that ran on into the next turn would hold its registers throughout the kernel.
       wgmma_wait<0>();
-      release(older_slot);
+      tokens_.empty_barrier(older_slot).arrive_if(arrives);
     }
     wgmma_wait<0>();
     pin(sums);
-    release(slot);
+    tokens_.empty_barrier(slot).arrive_if(arrives);
     if (kept_slots > 0) tokens_.go_back(kept_slots);
   }
 
