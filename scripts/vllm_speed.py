@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import json
+import math
 import multiprocessing
 import os
 import signal
@@ -12,10 +14,11 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
-from vllm_timed_engine import BATCHES, PREFILL, serve
+from vllm_timed_engine import BATCHES, CONTEXT, PREFILL, serve
 
 from nvfp4_gemv.bench.decode import LLAMA_8B
 from nvfp4_gemv.checkpoint.writing import quantization_config
@@ -39,7 +42,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3moe": _QWEN3_30B | {"num_hidden_layers": 12},
     "qwen3moe-whole": _QWEN3_30B | {"num_hidden_layers": 48},
 }
-DEFAULT_SHAPES = ["llama", "qwen3moe"]  # an H100 cannot hold the third beside them
+DEFAULT_SHAPES = ["llama", "qwen3moe"]  # an H100 holds only three engines of the third
 _EVERY_SHAPE = {
     "head_dim": 128,
     "max_position_embeddings": 4096,
@@ -47,9 +50,17 @@ _EVERY_SHAPE = {
     "dtype": "bfloat16",
     "quantization_config": quantization_config(["lm_head", "re:.*mlp.gate$"]),
 }
-# NVFP4_GEMV_VLLM and NVFP4_GEMV_ACTIVATIONS.
-MODES = {"stock": ("0", ""), "plug-in": ("1", ""), "fp8": ("1", "fp8")}
+# NVFP4_GEMV_VLLM, NVFP4_GEMV_ACTIVATIONS, and vLLM's back end. On Hopper its own choice is Humming.
+MODES = {
+    "stock": ("0", "", "auto"),
+    "marlin": ("0", "", "marlin"),
+    "plug-in": ("1", "", "auto"),
+    "fp8": ("1", "fp8", "auto"),
+}
+STOCK = ("stock", "marlin")
 SIZES = (*BATCHES, PREFILL)
+
+Record = dict[str, Any]
 
 
 class Contender:
@@ -59,14 +70,15 @@ class Contender:
         self.shape, self.mode, self.folder = shape, mode, root / f"{shape}-{mode}"
         (self.folder / "config.json").write_text(json.dumps(_EVERY_SHAPE | SHAPES[shape]))
         names = ("NVFP4_GEMV_VLLM", "NVFP4_GEMV_ACTIVATIONS")
-        variables = dict(zip(names, MODES[mode], strict=True))
+        *values, backend = MODES[mode]
+        variables = dict(zip(names, values, strict=True))
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(self.folder, variables, theirs))
+        self.process = context.Process(target=serve, args=(self.folder, variables, backend, theirs))
         self.process.start()
         theirs.close()
         self.has_failed = False
-        self.record: dict[str, Any] = {"seconds": {size: [] for size in SIZES}, "kernels": {}}
+        self.record: Record = {"seconds": {size: [] for size in SIZES}, "kernels": {}}
 
     def stop(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -91,55 +103,62 @@ class Contender:
         self.connection.send(request)
         return self.answer(120)
 
-    def median(self, size: int) -> float:
-        return float(statistics.median(self.record["seconds"][size] or [float("nan")]))
+
+def _clock(record: Record, size: int) -> float:
+    return float(statistics.median(record["seconds"][size] or [math.nan]))
 
 
-def table(contenders: list[Contender]) -> str:
+def _busy(record: Record, size: int) -> float:
+    return sum(seconds for _, seconds in record["kernels"].get(size, {}).values()) or math.nan
+
+
+def table(records: dict[str, dict[str, Record]]) -> str:
+    """`records` are by shape, and then by mode."""
     batches = " | ".join(f"Batch {batch}" for batch in BATCHES)
-    lines = [f"| Shape | Engine | {batches} | Prefill of {PREFILL:,} |", "|---" * 6 + "|"]
-    stock = {each.shape: each for each in contenders if each.mode == "stock"}
-    for each in contenders:
-        cells = [f"{batch / each.median(batch):,.0f}/s" for batch in BATCHES]
-        cells.append(f"{each.median(PREFILL) * 1e3:.1f} ms")
-        if each.mode != "stock":
-            gains = (stock[each.shape].median(size) / each.median(size) for size in SIZES)
-            cells = [f"{cell} ({gain:.3f})" for cell, gain in zip(cells, gains, strict=True)]
-        lines.append(f"| {each.shape} | {each.mode} | {' | '.join(cells)} |")
+    lines = [
+        f"Milliseconds a step, with contexts of {CONTEXT[0]} to {CONTEXT[1]} tokens when decoding.",
+        "In brackets is the speed-up on the faster of stock vLLM's back ends.",
+        "",
+        f"| Shape | Engine | Time | {batches} | Prefill of {PREFILL:,} |",
+        "|---" * (3 + len(SIZES)) + "|",
+    ]
+    for shape, modes in records.items():
+        for (kind, seconds), mode in itertools.product(
+            (("Clock", _clock), ("GPU busy", _busy)), modes
+        ):
+            cells = []
+            for size in SIZES:
+                own, stock = seconds(modes[mode], size), [seconds(modes[x], size) for x in STOCK]
+                best = math.nan if any(map(math.isnan, stock)) else min(stock)
+                cells.append(f"{own * 1e3:.2f}" + ("" if mode in STOCK else f" ({best / own:.3f})"))
+            lines.append(f"| {shape} | {mode} | {kind} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
-def measure(contenders: list[Contender], options: argparse.Namespace) -> None:
-    def save() -> None:
-        records = {f"{each.shape}, {each.mode}": each.record for each in contenders}
-        (options.out / "results.json").write_text(json.dumps(records, indent=1))
-        (options.out / "table.md").write_text(table(contenders) + "\n")
-
+def measure(
+    contenders: list[Contender], options: argparse.Namespace, save: Callable[[], None]
+) -> None:
     started = time.monotonic()
     for each in contenders:  # nothing is timed until every engine has started
         each.record["methods"] = each.answer(started + options.start_seconds - time.monotonic())
         waited = time.monotonic() - started
         print(f"{each.shape}, {each.mode}, by {waited:.0f} s: {each.record['methods']}", flush=True)
     for _ in range(options.rounds):  # in turns, so that a drift in the clock meets all alike
-        for size in SIZES:
-            for each in contenders:
-                if (seconds := each.ask("step_seconds", size)) is not None:
-                    each.record["seconds"][size].append(seconds)
+        for size, each in itertools.product(SIZES, contenders):
+            if (seconds := each.ask("step_seconds", size)) is not None:
+                each.record["seconds"][size].append(seconds)
         save()
-    print(table(contenders), flush=True)
-    for size in SIZES if options.profile else ():
-        for each in contenders:
-            each.record["kernels"][size] = each.ask("kernels", size)
+    for size, each in itertools.product(SIZES, contenders):  # last, as the profiler slows the host
+        each.record["kernels"][size] = each.ask("kernels", size) or {}
         save()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=DEFAULT_SHAPES)
-    parser.add_argument("--no-fp8", action="store_true", help="start two engines for each shape")
+    parser.add_argument("--no-fp8", action="store_true", help="start three engines for each shape")
     parser.add_argument("--rounds", type=int, default=5, help="timings of each size")
     parser.add_argument("--start-seconds", type=float, default=1800, help="for engines to start")
-    parser.add_argument("--profile", action="store_true", help="also record each kernel's time")
     parser.add_argument("--out", type=Path, help="the folder for logs and results")
     parser.add_argument("--force", action="store_true", help="replace those of an earlier run")
     options = parser.parse_args()
@@ -154,13 +173,24 @@ def main() -> int:
             require_writable(file, options.force)
     except OSError as error:
         parser.error(str(error))
-    contenders = [Contender(shape, mode, options.out) for shape in options.shapes for mode in modes]
-    try:
-        measure(contenders, options)
-    finally:
-        for each in contenders:
-            each.stop()
-    return any(each.has_failed for each in contenders)
+    records: dict[str, dict[str, Record]] = {}
+
+    def save() -> None:
+        (options.out / "results.json").write_text(json.dumps(records, indent=1))
+        (options.out / "table.md").write_text(table(records) + "\n")
+
+    has_failed = False
+    for shape in options.shapes:  # one at a time, since a shape's engines can fill the GPU
+        contenders = [Contender(shape, mode, options.out) for mode in modes]
+        records[shape] = {each.mode: each.record for each in contenders}
+        try:
+            measure(contenders, options, save)
+        finally:
+            for each in contenders:
+                each.stop()
+        has_failed |= any(each.has_failed for each in contenders)
+    print(table(records))
+    return has_failed
 
 
 if __name__ == "__main__":

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import json
+import math
 import os
+import signal
 import time
+import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
 
-BATCHES = (1, 16, 64)
+BATCHES = (1, 16, 64, 256)
 PREFILL = 2048
 PROMPT, FIRST_STEPS, TIMED_STEPS = 32, 4, 64
+CONTEXT = (PROMPT + FIRST_STEPS, PROMPT + FIRST_STEPS + TIMED_STEPS)  # over the timed steps
 _KV_BLOCK = 64
-_PROFILED_STEPS = 20
+
+Kernels = dict[str, tuple[float, float]]  # by name: launches, and seconds
 
 
 def _greedy(tokens: int, streams: bool = False) -> Any:
@@ -27,8 +32,32 @@ def _greedy(tokens: int, streams: bool = False) -> Any:
     )
 
 
+def kernel_times(launches: list[tuple[int, int, str]]) -> Kernels:
+    """From starts and ends in nanoseconds. An overlap counts once, for the earlier launch."""
+    totals: Kernels = {}
+    busy_until = 0
+    for start, end, name in sorted(launches):
+        count, seconds = totals.get(name, (0, 0))
+        totals[name] = count + 1, seconds + max(0, end - max(start, busy_until)) / 1e9
+        busy_until = max(busy_until, end)
+    return totals
+
+
+def per_timed_step(whole: Kernels, start: Kernels) -> Kernels:
+    """What a run adds to its own start, which holds the prompts."""
+    added = {}
+    for name, (count, seconds) in whole.items():
+        first_count, first_seconds = start.get(name, (0, 0))
+        if count > first_count:
+            added[name] = (
+                (count - first_count) / TIMED_STEPS,
+                (seconds - first_seconds) / TIMED_STEPS,
+            )
+    return added
+
+
 class Engine:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, backend: str) -> None:
         from vllm import LLM
 
         config = json.loads((folder / "config.json").read_text())
@@ -36,8 +65,9 @@ class Engine:
         token_bytes = 4 * config["num_hidden_layers"] * config["num_key_value_heads"]
         token_bytes *= config["head_dim"]
         # With too little, a request is preempted and finishes alone, which spoils the timing.
-        cached_tokens = (max(BATCHES) + 8) * (PROMPT + FIRST_STEPS + TIMED_STEPS + _KV_BLOCK)
+        cached_tokens = (max(BATCHES) + 8) * math.ceil((CONTEXT[1] + 2) / _KV_BLOCK) * _KV_BLOCK
         checks = dict.fromkeys(("size_asserts", "alignment_asserts", "scalar_asserts"), False)
+        backends = dict.fromkeys(("linear_backend", "moe_backend"), backend)
         self.llm = LLM(
             str(folder),
             load_format="random",
@@ -45,11 +75,11 @@ class Engine:
             skip_tokenizer_init=True,
             max_model_len=PREFILL + 256,
             max_num_seqs=max(BATCHES),
-            max_num_batched_tokens=PREFILL,
+            max_num_batched_tokens=max(BATCHES) * PROMPT,  # all prompts in one step
             kv_cache_memory_bytes=cached_tokens * token_bytes,
             gpu_memory_utilization=0.02,  # with the cache's size given, only what must be free
             enable_prefix_caching=False,
-            kernel_config={"enable_jit_warmup": False},
+            kernel_config={"enable_jit_warmup": False, **backends},
             compilation_config={
                 "cudagraph_capture_sizes": list(BATCHES),
                 "inductor_compile_config": checks,
@@ -93,27 +123,38 @@ class Engine:
         ends = self._step_ends(tokens, PROMPT, FIRST_STEPS + TIMED_STEPS + 1)
         return (ends[-2] - ends[-2 - TIMED_STEPS]) / TIMED_STEPS
 
-    def kernels(self, tokens: int) -> Any:
-        run = (1, PREFILL, 1) if tokens == PREFILL else (tokens, 1, _PROFILED_STEPS)
-        self._step_ends(*run)
+    def _recorded(self, batch: int, prompt: int, steps: int) -> Kernels:
         self.in_worker("start_recording")
-        self._step_ends(*run)
-        return self.in_worker("recorded_kernels", run[2])
+        self._step_ends(batch, prompt, steps)
+        kernels: Kernels = self.in_worker("recorded_kernels")
+        return kernels
 
-    def in_worker(self, method: str, *arguments: object) -> Any:
-        return self.llm.collective_rpc(method, args=arguments)[0]
+    def kernels(self, tokens: int) -> Kernels:
+        """In one step of those that `step_seconds` times."""
+        if tokens == PREFILL:
+            return self._recorded(1, PREFILL, 1)
+        start = self._recorded(tokens, PROMPT, FIRST_STEPS)
+        whole = self._recorded(tokens, PROMPT, FIRST_STEPS + TIMED_STEPS)
+        return per_timed_step(whole, start)
+
+    def in_worker(self, method: str) -> Any:
+        return self.llm.collective_rpc(method)[0]
 
 
-def serve(folder: Path, variables: dict[str, str], connection: Connection) -> None:
+def serve(folder: Path, variables: dict[str, str], backend: str, connection: Connection) -> None:
     """Starts an engine on `folder`, says so, and then calls the methods that it is asked to."""
     os.setpgrp()  # so that vLLM's own process can be stopped with this one
     os.environ.update(variables)
     with (folder / "log.txt").open("w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
-    engine = Engine(folder)
-    answer: Any = engine.in_worker("serving_methods")
-    while True:
-        connection.send(answer)
-        name, *arguments = connection.recv()
-        answer = getattr(engine, name)(*arguments)
+    try:
+        engine = Engine(folder, backend)
+        answer: Any = engine.in_worker("serving_methods")
+        while True:
+            connection.send(answer)
+            name, *arguments = connection.recv()
+            answer = getattr(engine, name)(*arguments)
+    finally:  # an ordinary exit would wait for vLLM's process, and so hide the failure
+        traceback.print_exc()
+        os.killpg(0, signal.SIGKILL)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import collections
+import zlib
 from typing import Any
 
 import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm_timed_engine import Kernels, kernel_times
 
 
 @register_model_loader("random")
 class RandomLoader(DummyModelLoader):
     def load_weights(self, model: torch.nn.Module, model_config: object) -> None:
         """Of a usual size, so that activations stay finite and routing is spread."""
-        torch.manual_seed(0)
         for name, parameter in model.named_parameters():
+            torch.manual_seed(zlib.crc32(name.encode()))  # every engine gets the same routers
             values = parameter.data
             if values.dtype == torch.uint8:
                 values.random_(0, 256)
@@ -45,16 +46,10 @@ class Probe:
         self.recording = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self.recording.start()
 
-    def recorded_kernels(self, steps: int) -> dict[str, list[float]]:
-        """Each one's launches and microseconds a step. An overlap counts for the earlier one."""
+    def recorded_kernels(self) -> Kernels:
         self.recording.stop()
-        launches = [x for x in self.recording.events() if x.device_type.name == "CUDA"]
-        totals: dict[str, list[float]] = collections.defaultdict(lambda: [0, 0])
-        last_end = 0
-        for launch in sorted(launches, key=lambda x: x.time_range.end):
-            start, end = launch.time_range.start, launch.time_range.end
-            total = totals[launch.name]
-            total[0] += 1 / steps
-            total[1] += (end - max(start, last_end)) / steps
-            last_end = end
-        return dict(sorted(totals.items(), key=lambda item: -item[1][1]))
+        events = self.recording.profiler.kineto_results.events()  # far quicker than `events()`
+        on_gpu = (
+            x for x in events if x.device_type().name == "CUDA" and not x.is_user_annotation()
+        )
+        return kernel_times([(x.start_ns(), x.end_ns(), x.name()) for x in on_gpu])

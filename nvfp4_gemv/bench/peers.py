@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.util
 import json
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,17 @@ from ..core.tensor import NVFP4Tensor
 from ..testing.reference import Expected
 from . import timing
 
+# Peers round more often than this library, so they are held only to being the same product.
+DISTANCE = 0.02
+
+
+def require_near(
+    what: str, expected: Expected, result: torch.Tensor, limit: float = DISTANCE
+) -> None:
+    distance = (result - expected.values).norm() / expected.values.norm()
+    if not distance < limit:
+        raise RuntimeError(f"{what}'s result is off by {float(distance):.3g}")
+
 
 def humming_layers(weights: Sequence[NVFP4Tensor]) -> list[Any]:
     """Humming's repacked form of each weight; none where it is not installed."""
@@ -22,23 +34,22 @@ def humming_layers(weights: Sequence[NVFP4Tensor]) -> list[Any]:
         return []
     layers = []
     for weight in weights:
-        layer = (
-            importlib.import_module("humming.layer")
-            .HummingLayer(
-                shape_n=weight.shape[0],
-                shape_k=weight.shape[1],
+        *experts, n, k = weight.shape
+        with weight.device:
+            layer = importlib.import_module("humming.layer").HummingLayer(
+                shape_n=n,
+                shape_k=k,
+                num_experts=experts[0] if experts else None,
                 torch_dtype=torch.bfloat16,
                 weight_config={"quant_method": "modelopt", "quant_algo": "nvfp4"},
                 pad_n_to_multiple=256,
                 pad_k_to_multiple=128,
             )
-            .to(weight.device)
-        )
         layer.load_from_tensors(
             {
                 "weight": weight.data,
                 "weight_scale": weight.scales.view(torch.float8_e4m3fn),
-                "weight_scale_2": weight.scale_or_one().view(1),
+                "weight_scale_2": weight.scale_or_one().repeat(math.prod(experts)),
             }
         )
         layer.transform()
@@ -46,10 +57,16 @@ def humming_layers(weights: Sequence[NVFP4Tensor]) -> list[Any]:
     return layers
 
 
+def humming_config(layer: Any, rows: int, gemm_type: str = "dense") -> dict[str, Any]:
+    """Its own choice for this many rows."""
+    choose = importlib.import_module("humming.tune").get_heuristics_config
+    table = choose(layer.humming_config, gemm_type=gemm_type)
+    return next(config for low, high, config in table if low < rows <= high)
+
+
 def humming_settings(layer: Any, tokens: int) -> list[str]:
-    """Its own choice for this many tokens, and the same with dependent launch."""
-    table = importlib.import_module("humming.tune").get_heuristics_config(layer.humming_config)
-    config = next(config for low, high, config in table if low < tokens <= high)
+    """Its own choice, and the same with dependent launch."""
+    config = humming_config(layer, tokens)
     return list(dict.fromkeys(json.dumps(c) for c in (config, config | {"use_pdl": True})))
 
 
@@ -72,9 +89,6 @@ def humming_time(
     times = []
     for setting in settings(layers[0], len(x)):
         calls = [functools.partial(layer.forward, x, tuning_config=setting) for layer in layers]
-        # It rounds more often than this library, so it is held only to being the same product.
-        distance = (calls[0]() - expected.values).norm() / expected.values.norm()
-        if not distance < 0.02:
-            raise RuntimeError(f"Humming's result is off by {float(distance):.3g}")
+        require_near("Humming", expected, calls[0]())
         times.append(timer(calls))
     return min(times)

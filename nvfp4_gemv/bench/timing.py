@@ -24,6 +24,7 @@ REST_SECONDS = 0.02
 BRIEF_ROTATION_BYTES = 200_000_000
 BRIEF_COPIES = 64
 BRIEF_MICROSECONDS = 1500
+_SPARE_BYTES = 2 << 30
 
 # Threads, loads in flight, and CTAs an SM (0: as many as cover the data).
 _READ_CONFIGS = [
@@ -91,10 +92,19 @@ def brief_time(calls: Sequence[Call]) -> float:
     return graph_time(some, 5, min(max(count, 2), MIN_CALLS), 0.002 if count >= 8 else REST_SECONDS)
 
 
-def in_turns(contestants: Sequence[Sequence[Call]]) -> list[float]:
-    """Each one's median of three brief times, taken in turns, since the GPU's clock drifts."""
-    turns = [[brief_time(calls) for calls in contestants] for _ in range(3)]
+def in_turns(
+    contestants: Sequence[Sequence[Call]], timer: Callable[[Sequence[Call]], float] = brief_time
+) -> list[float]:
+    """Each one's median of three times, taken in turns, since the GPU's clock drifts."""
+    turns = [[timer(calls) for calls in contestants] for _ in range(3)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
+
+
+def release_memory() -> None:
+    """Frees the scratch of earlier graphs once it has grown large, which a capture cannot do."""
+    if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _SPARE_BYTES:
+        torch.cuda.empty_cache()
+        time.sleep(0.15)  # for so long after gigabytes are freed, memory is slower
 
 
 @contextmanager

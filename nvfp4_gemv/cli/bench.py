@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -52,7 +53,8 @@ def _run_suite(name: str, suite: Suite) -> list[Row]:
     rows = []
     for index, case in enumerate(suite.cases):
         print(f"\r{name}: {index + 1}/{len(suite.cases)}", end="", file=sys.stderr, flush=True)
-        result = case()
+        with contextlib.redirect_stdout(sys.stderr):  # vLLM's log would spoil the JSON
+            result = case()
         rows += result if isinstance(result, list) else [result]
     print(file=sys.stderr, flush=True)
     return rows
