@@ -44,10 +44,9 @@ class GemvKernel(Kernel[Gemv, Product, Config]):
     op = Gemv.op
 
     def launch(self, operands: Product, config: Config) -> None:
-        a, b, epilogue = operands
-        bound("gemv", self.name, config)(
-            a.codes, b.codes, a.scales, b.scales, *epilogue.as_product()
-        )
+        (_, a, sfa), (_, b, sfb), epilogue = operands
+        out, scale, alpha = epilogue.as_product()
+        bound("gemv", self.name, config)(a, b, sfa, sfb, out, scale, alpha)
 
 
 def launch_layer(

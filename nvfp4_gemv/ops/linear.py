@@ -13,7 +13,7 @@ from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_tensor
 from ..core.epilogue import Epilogue, silu_mul
 from ..core.formats import BLOCK, FLOAT_DTYPES, as_bytes
-from ..core.operands import Layer, Operand
+from ..core.operands import Layer, Operand, make_tuple
 from ..core.problems import Linear
 from ..core.tensor import NVFP4Tensor, ScaleLayout, require_nvfp4
 from .checks import (
@@ -79,7 +79,7 @@ def linear(
         input_scale = checked_input_scale(input_scale, activations, x)
     needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
     needs_grad = needs_grad and torch.is_grad_enabled()
-    gates_afterwards = gated and needs_grad
+    gates_afterwards, gated = gated and needs_grad, gated and not needs_grad
     codes, scales = weight.data, raw_scales(weight)
     if weight.scale_layout == "blocked" and not weight.scales.is_contiguous():
         static_weight = False  # that may have been a copy
@@ -87,9 +87,9 @@ def linear(
     if needs_grad or torch.compiler.is_compiling():
         run, codes, scales = _linear_op, as_bytes(codes), as_bytes(scales)
     result: torch.Tensor = run(
-        *(x, codes, scales, weight.global_scale, bias, static_weight),
-        *(gated and not needs_grad, kernel, activations, input_scale),
-    )
+        x, codes, scales, weight.global_scale, bias, static_weight, gated, kernel, activations,
+        input_scale,
+    )  # fmt: skip
     return _gate_afterwards(result) if gates_afterwards else result
 
 
@@ -134,7 +134,7 @@ def _run(
         kernel,
         activations,
     )
-    out = x.new_empty(shape)
+    out = x.new_empty(*shape)  # torch parses a tuple half a microsecond slower
     if tokens == 0 or weight.rows == 0:
         return out
     if weight.k == 0:
@@ -144,9 +144,8 @@ def _run(
     static_weight = bool(static_weight) and not (weight.copy_codes or weight.copy_scales)
     rows = out if len(shape) == 2 else out.view(tokens, -1)
     epilogue = Epilogue(rows, 1.0, global_scale, input_scale, bias, 0.0, bool(gated))
-    plan.launch(
-        Layer(aligned_rows(x, tokens), weight.matrix(codes, scales), epilogue, static_weight)
-    )
+    x, matrix = aligned_rows(x, tokens), weight.matrix(codes, scales)
+    plan.launch(make_tuple(Layer, (x, matrix, epilogue, static_weight, None)))
     return out
 
 
