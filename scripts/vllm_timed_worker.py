@@ -42,11 +42,11 @@ class Probe:
                 names.add((getattr(method, "experts_cls", None) or type(kernel or method)).__name__)
         return sorted(names)
 
-    def start_recording(self) -> None:
+    def start_recording(self: Any) -> None:
         self.recording = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self.recording.start()
 
-    def recorded_kernels(self) -> Kernels:
+    def recorded_kernels(self: Any) -> Kernels:
         self.recording.stop()
         events = self.recording.profiler.kineto_results.events()  # far quicker than `events()`
         on_gpu = (

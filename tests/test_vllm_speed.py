@@ -8,7 +8,7 @@ from vllm_timed_engine import TIMED_STEPS, kernel_times, per_timed_step
 def record(clock, busy):
     return {
         "seconds": {size: [ms / 1e3 for ms in clock] for size in SIZES},
-        "kernels": {size: {"a": (1, ms / 1e3) for ms in busy} for size in SIZES},
+        "kernels": {size: {f"kernel {ms}": (1, ms / 1e3) for ms in busy} for size in SIZES},
     }
 
 

@@ -88,8 +88,9 @@ def _calls(layer: MoeLayer, mixture: Mixture, batch: Batch, tokens: int) -> list
 
 
 def _ours(mixture: Mixture, **options: Any) -> MoeLayer:
-    run = functools.partial(moe, activation=mixture.activation, **options)
-    return lambda x, ids, weights: run(x, *_weights(mixture), ids, weights)
+    gate_up, down = _weights(mixture)
+    options["activation"] = mixture.activation
+    return lambda x, ids, weights: moe(x, gate_up, down, ids, weights, **options)
 
 
 def _check(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
@@ -30,7 +31,6 @@ def _in_halves(gate_up: NVFP4Tensor) -> NVFP4Tensor:
 def _humming_moe(
     layers: list[Any], use_pdl: bool, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
-    from humming.forward import may_process_input
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
     from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
     from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
@@ -54,7 +54,7 @@ def _humming_moe(
         )
 
     gate_up, down = layers
-    hidden, _, _ = may_process_input(
+    hidden, _, _ = import_module("humming.forward").may_process_input(
         down.humming_config,
         inputs=product(gate_up, x, ids.shape[1]),
         use_pdl=use_pdl,

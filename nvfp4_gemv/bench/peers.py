@@ -61,7 +61,7 @@ def humming_config(layer: Any, rows: int, gemm_type: str = "dense") -> dict[str,
     """Its own choice for this many rows."""
     choose = importlib.import_module("humming.tune").get_heuristics_config
     table = choose(layer.humming_config, gemm_type=gemm_type)
-    return next(config for low, high, config in table if low < rows <= high)
+    return next(dict(config) for low, high, config in table if low < rows <= high)
 
 
 def humming_settings(layer: Any, tokens: int) -> list[str]:
