@@ -63,7 +63,7 @@ def errors_of(op: str, kernel: str) -> Iterator[float]:
         call: Any = case.run
         arguments, options = tree_map_only(torch.Tensor, to_gpu, (call.args, call.keywords))
         run = functools.partial(call.func, *arguments, **options)
-        results = (x for _, x in in_each_config(run)) if op in PRODUCTS else [run()]
+        results = (x for _, x in in_each_config(run)) if op in (*PRODUCTS, "moe") else [run()]
         yield from (case.expected.error(result.cpu()) for result in results)
 
 

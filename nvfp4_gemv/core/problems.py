@@ -103,7 +103,7 @@ class RoutedExperts(Experts):
 
 
 @dataclass(frozen=True)
-class Moe:
+class Moe(_Layer):
     """All of `moe`."""
 
     op: ClassVar[str] = "moe"
@@ -117,6 +117,10 @@ class Moe:
     @property
     def tokens(self) -> int:
         return self.first.tokens // max(1, self.first.top_k)
+
+
+class Fp8Moe(Moe):
+    op = "moe_fp8"
 
 
 Problem = Gemv | Gemm | GroupedGemm | Linear | Experts | Moe

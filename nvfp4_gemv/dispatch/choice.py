@@ -52,7 +52,7 @@ def _with_no_empty_size(problem: Any) -> Any:
     if isinstance(problem, GroupedGemm):
         return problem if problem.groups else GroupedGemm((Gemm(1, 1, 64),))
     if isinstance(problem, Moe):
-        return Moe(*map(_with_no_empty_size, (problem.first, problem.second)))
+        return type(problem)(*map(_with_no_empty_size, (problem.first, problem.second)))
     least = {"m": 1, "n": 1, "k": 64, "batches": 1, "experts": 1}
     least["tokens"] = getattr(problem, "top_k", 0) or 1
     empty = {name: size for name, size in least.items() if getattr(problem, name, None) == 0}

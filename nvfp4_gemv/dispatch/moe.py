@@ -9,13 +9,13 @@ import torch
 from ..backends.cost import microseconds
 from ..backends.portable.moe import sorting_step, summing_step
 from ..backends.rounding import Rounding
-from ..backends.target import target_of
+from ..backends.target import Target, target_of
 from ..core import routing
 from ..core.activations import Activations
 from ..core.operands import MoeOperands, Routed
-from ..core.problems import Moe, RoutedExperts
+from ..core.problems import Fp8Moe, Moe, RoutedExperts
 from ..core.token_rounding import rounded_tokens
-from .plans import Plan, plan, plan_layer, short_cut
+from .plans import FP8_WORTHWHILE, Plan, plan, plan_layer, short_cut
 
 
 class MoePlan(NamedTuple):
@@ -46,19 +46,41 @@ class MoePlan(NamedTuple):
         routing.weighted_sums(rows, places, weights, out)
 
 
+class _Way(NamedTuple):
+    microseconds: float
+    plan: MoePlan
+
+
+def _in_parts(problem: Moe, first: Plan, second: Plan, sorts: bool, target: Target) -> _Way:
+    passes = [summing_step(problem.second), *[sorting_step(problem.first)] * sorts]
+    time = first.microseconds + second.microseconds + microseconds(passes, target)
+    return _Way(time, MoePlan(first, second, sorts))
+
+
+def _whole(problem: Moe, device: torch.device, kernel: str) -> list[_Way]:
+    whole = short_cut(problem, device, kernel)
+    return [_Way(whole.microseconds, MoePlan(whole, None))] if whole else []
+
+
+def _fastest(ways: list[_Way]) -> _Way:
+    return min(ways, key=lambda way: way.microseconds)
+
+
 def plan_moe(problem: Moe, device: torch.device, kernel: str, activations: Activations) -> MoePlan:
-    first, second = (
-        plan_layer(part, device, kernel, activations) for part in (problem.first, problem.second)
-    )
-    if first.case.problem != problem.first:  # rounding needs sorted tokens
-        rounds = isinstance(first.choice.kernel, Rounding)
-        return MoePlan(first, second, True, plan(problem.first, device, kernel) if rounds else None)
-    target = target_of(device)
-    sorting = microseconds([sorting_step(problem.first)], target)
-    rest = second.microseconds + microseconds([summing_step(problem.second)], target)
-    ways = {MoePlan(first, second, sorts=True): sorting + first.microseconds + rest}
+    target, parts = target_of(device), (problem.first, problem.second)
+    first, second = (plan(part, device, kernel) for part in parts)
+    if activations is not None:
+        rounded = [plan_layer(part, device, kernel, activations) for part in parts]
+        # Rounding needs sorted tokens. Under a named kernel, FP8 is taken wherever it can be.
+        if activations == "nvfp4" or (kernel != "auto" and rounded != [first, second]):
+            rounds = isinstance(rounded[0].choice.kernel, Rounding)
+            return MoePlan(rounded[0], rounded[1], True, first if rounds else None)
+    ways = [_in_parts(problem, first, second, True, target), *_whole(problem, device, kernel)]
     if routed := short_cut(problem.first.as_kind(RoutedExperts), device, kernel):
-        ways[MoePlan(routed, second)] = routed.microseconds + rest
-    if whole := short_cut(problem, device, kernel):
-        ways[MoePlan(whole, None)] = whole.microseconds
-    return min(ways, key=ways.__getitem__)
+        ways.append(_in_parts(problem, routed, second, False, target))
+    exact = _fastest(ways)
+    if activations is None:
+        return exact.plan
+    ways = _whole(problem.as_kind(Fp8Moe), device, kernel)
+    fp8 = _fastest([*ways, _in_parts(problem, rounded[0], rounded[1], True, target)])
+    return (fp8 if fp8.microseconds < FP8_WORTHWHILE * exact.microseconds else exact).plan

@@ -16,7 +16,7 @@ from .._native import require_real_timings
 from ..backends.target import target_of
 from ..core.problems import Problem
 from . import race, tuning_file
-from .choice import Choice, choose, estimates
+from .choice import Choice, candidates, choose
 
 VARIABLE = "NVFP4_GEMV_TUNING"
 # A challenger has to win by more than the noise of the timing.
@@ -131,7 +131,7 @@ def _stored_winner(case: Case) -> Choice | None:
             tuning_file.ignore(path, f"it was tuned on {'; '.join(winners)}, and this is {gpu}")
             winners[gpu] = {}
         if stored := winners.get(gpu, {}).get(str(case.problem)):
-            known = {str(x): x for x in estimates(case.problem, target_of(case.device))}
+            known = {str(x): x for x in candidates(case.problem, target_of(case.device))}
             if stored in known:
                 return known[stored]
             tuning_file.ignore(path, f"its {stored} is no candidate for {case.problem}")
@@ -140,7 +140,7 @@ def _stored_winner(case: Case) -> Choice | None:
 
 def _race(case: Case, operands: Any, timer: race.Timer, report: list[Tuned]) -> Choice:
     problem, target = case.problem, target_of(case.device)
-    times = race.race(problem, list(estimates(problem, target)), operands, timer)
+    times = race.race(problem, candidates(problem, target), operands, timer)
     default = choose(problem, target)
     best = min(times, key=lambda choice: times[choice] * (MARGIN if choice == default else 1))
     by_kernel = {x.kernel.name: times[x] for x in sorted(times, key=lambda x: -times[x])}

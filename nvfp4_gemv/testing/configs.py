@@ -11,7 +11,7 @@ import torch
 
 from ..backends.target import target_of
 from ..dispatch import Plan
-from ..dispatch.choice import Choice, estimates
+from ..dispatch.choice import Choice, candidates
 
 Result = TypeVar("Result")
 
@@ -27,14 +27,17 @@ def dirty_memory() -> Iterator[None]:
 
 
 def in_each_config(call: Callable[[], Result]) -> Iterator[tuple[Choice, Result]]:
-    """`call` makes one product. No other thread may make any meanwhile."""
+    """Only the first product that `call` makes varies. No other thread may make any meanwhile."""
     choices: list[Choice] = []
+    varied: list[Plan] = []
 
     def launch(plan: Plan, operands: Any) -> None:
-        if not choices:
+        if not varied:
+            varied.append(plan)
             problem, target = plan.case.problem, target_of(plan.case.device)
-            choices.extend(estimates(problem, target, plan.choice.kernel.name))
-        choices[0].kernel.launch(operands, choices[0].config)
+            choices.extend(candidates(problem, target, plan.choice.kernel.name))
+        kernel, config = choices[0] if plan == varied[0] else plan.choice
+        kernel.launch(operands, config)
 
     while True:
         with mock.patch.object(Plan, "launch", launch):

@@ -12,6 +12,7 @@ from nvfp4_gemv.core.problems import (
     Experts,
     Fp8Experts,
     Fp8Linear,
+    Fp8Moe,
     Gemm,
     Gemv,
     GroupedGemm,
@@ -63,7 +64,7 @@ def _moe_of(
 def _parts(layer: Moe) -> list[Problem]:
     """Every way in which `moe` may do it."""
     if layer.first.tokens > MAX_ROUTED_PAIRS:
-        return [layer.first, layer.second]
+        return [layer.first, layer.second, layer]
     return [layer.first, layer.second, layer.first.as_kind(RoutedExperts), layer]
 
 
@@ -103,6 +104,11 @@ def _fp8_experts(rng: random.Random) -> list[Problem]:
     return [x, x.as_kind(Fp8Experts)]
 
 
+def _fp8_moe(rng: random.Random) -> list[Problem]:
+    x = _moe(rng, 128, 8192)
+    return [x, x.as_kind(Fp8Moe)]
+
+
 _SHARES: dict[Callable[[random.Random], list[Problem]], int] = {
     lambda rng: [_layer(rng)]: 50,
     lambda rng: _parts(_moe(rng)): 11,
@@ -111,7 +117,8 @@ _SHARES: dict[Callable[[random.Random], list[Problem]], int] = {
     _gemv: 11,
     _groups: 4,
     _fp8_layer: 5,
-    _fp8_experts: 4,
+    _fp8_experts: 3,
+    _fp8_moe: 3,
 }
 
 
@@ -158,5 +165,8 @@ def published_problems() -> Iterator[Problem]:
     for experts, n, k in (*routing.SHAPES, *routing.TAIL_SHAPES):
         yield from (Experts(rows, n, k, experts) for rows in routing.ROWS[:-1])
     for shape in (*moe.SHAPES, *moe.OTHER_SHAPES):
-        for tokens in moe.TOKENS[:-1]:
+        for tokens in moe.FEWER_TOKENS[:-1]:
             yield from _parts(_moe_of(*shape, tokens))
+    for shape in moe.SHAPES:
+        for layer in (_moe_of(*shape, tokens) for tokens in moe.FEWER_TOKENS[-2:]):
+            yield from (layer, layer.as_kind(Fp8Moe))

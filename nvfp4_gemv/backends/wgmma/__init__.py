@@ -2,16 +2,19 @@
 
 from ..dequantizing import DequantizingGemm
 from .dense import Fp8WideLinear, NarrowLinear, WideGemm, WideLinear
-from .experts import Fp8WideExperts, NarrowExperts, NarrowRouted, WideExperts
+from .experts import Fp8WideExperts, Fp8WideMoe, WideExperts, WideMoe
 from .groups import WideGroups
+from .narrow_experts import NarrowExperts, NarrowRouted
 
 KERNELS = (
     WideLinear(),
     WideGemm(WideLinear()),
     WideGroups(),
     WideExperts(),
+    WideMoe(),
     Fp8WideLinear(),
     Fp8WideExperts(),
+    Fp8WideMoe(),
     NarrowLinear(),
     DequantizingGemm(NarrowLinear()),
     NarrowExperts(),

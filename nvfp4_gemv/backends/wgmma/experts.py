@@ -1,95 +1,131 @@
-"""Experts on wgmma."""
+"""Experts in pieces of any size (csrc/sm90a/experts): one product, or a whole MoE layer."""
 
 from __future__ import annotations
 
-import math
+from typing import NamedTuple
 
 from ...core.formats import ceil_div
-from ...core.operands import Layer
-from ...core.problems import Experts, Fp8Experts
+from ...core.operands import Layer, MoeOperands
+from ...core.problems import Experts, Fp8Experts, Fp8Moe, Moe
 from .. import expert_load
-from ..cost import Step, start_terms
-from ..native import ExpertsKernel, RoutedKernel, launch_layer
+from ..cost import Step, pass_over, start_terms
+from ..native import ExpertsKernel, MoeKernel, launch_layer, launch_moe
 from ..target import Target
 from .dense import fp8_operands_step
-from .tiles import (
-    NARROW_TILES,
-    STAGE_K,
-    TILE_ROWS,
-    WIDE_TILES,
-    Narrow,
-    WgmmaConfig,
-    Wide,
-    stage_terms,
-    tile_for,
-)
+from .tiles import STAGE_K, TILE_ROWS, Wide, stage_terms
+
+# As in csrc/sm90a/experts/pieces.h.
+LIMITS = range(32, 257, 32)
+LIGHT_LIMIT = 48
+UNIT_STAGES = 8  # past which a longer run saves little, and evens out less well
+LEAST_TURNS = 6
 
 
-def _tile_count(problem: Experts, tile_tokens: int) -> float:
-    return expert_load.pieces(problem, tile_tokens) * ceil_div(problem.n, TILE_ROWS)
+class ExpertsConfig(NamedTuple):
+    run: int  # tiles of rows that a CTA takes with the same tokens
 
 
-def _step(model: str, problem: Experts, tile: int, target: Target) -> Step:
-    count, depth = _tile_count(problem, tile), ceil_div(problem.k, STAGE_K)
-    tiles = expert_load.rounds_of(count, target.sm_count, problem)
-    filled = problem.tokens / (tile * expert_load.pieces(problem, tile))
-    streaming = stage_terms(problem, tiles * depth, count * depth / target.sm_count, filled)
-    streaming["stage_of_first_tile"] = depth
-    streaming["tile"] = tiles
-    if tile in NARROW_TILES:  # two CTAs share an SM, and each waits for its own loads
-        turns = expert_load.rounds_of(count, 2 * target.sm_count, problem)
-        streaming |= {"stage_of_cta": turns * depth, "tile_of_cta": turns}
-    serial = {**start_terms(count, target), "tile_end": tiles}
+class MoeConfig(NamedTuple):
+    first_run: int
+    second_run: int
+    light: bool = False
+
+
+def _pieces(problem: Experts, light: bool, target: Target) -> float:
+    """The device cuts the experts as little as it can, unless that leaves SMs idle."""
+    if light:
+        return expert_load.pieces(problem, LIGHT_LIMIT)
+    counts = (expert_load.pieces(problem, limit) for limit in LIMITS)
+    fitting = (x for x in counts if x * ceil_div(problem.n, TILE_ROWS) <= target.sm_count)
+    return next(fitting, None) or expert_load.pieces(problem, LIMITS[-1])
+
+
+def _run(problem: Experts, light: bool, target: Target) -> int:
+    row_tiles, ctas = ceil_div(problem.n, TILE_ROWS), target.sm_count << light
+    spare = int(_pieces(problem, light, target) * row_tiles / (LEAST_TURNS * ctas))
+    longest = max(1, min(ceil_div(UNIT_STAGES, ceil_div(problem.k, STAGE_K)), spare))
+    return ceil_div(row_tiles, ceil_div(row_tiles, longest))
+
+
+def _step(
+    model: str, problem: Experts, run: int, pieces: float, light: bool, target: Target
+) -> Step:
+    row_tiles, depth = ceil_div(problem.n, TILE_ROWS), ceil_div(problem.k, STAGE_K)
+    runs, tokens = ceil_div(row_tiles, run), problem.tokens / pieces
+    units = expert_load.rounds_of(pieces * runs, target.sm_count, problem)
+    turns = expert_load.rounds_of(pieces * runs, target.sm_count << light, problem)
+    tiles, mean_stages = units * row_tiles / runs, pieces * row_tiles * depth / target.sm_count
+    streaming = stage_terms(problem, tiles * depth, mean_stages, tokens / LIMITS[-1]) | {
+        "token_of_stage_of_mean_sm": mean_stages * tokens,
+        "stage_of_cta": turns * row_tiles / runs * depth,
+        "stage_of_first_tile": depth,
+        "tile": tiles,
+        "token_of_tile": tiles * tokens,
+        "unit": turns,
+    }
+    serial = {**start_terms(pieces * runs, target), "token_of_last_tile": tokens}
     return Step(model, expert_load.expert_bytes(problem), streaming, serial)
 
 
-def _wide_step(model: str, problem: Experts, target: Target) -> Step:
-    """The device picks the tile. It is likely to hold an expert, unless that leaves SMs idle."""
-    largest = tile_for(math.ceil(expert_load.usual_tokens(problem)), WIDE_TILES[-1])
-    tile = next(x for x in WIDE_TILES if x == largest or _tile_count(problem, x) <= target.sm_count)
-    step = _step(model, problem, tile, target)
-    step.streaming["token_of_stage"] = step.streaming["stage"] * tile
-    step.serial["token_of_tile_end"] = step.serial["tile_end"] * tile
-    return step
+def _rounding_step(problem: Experts, tokens: int) -> Step:
+    step = fp8_operands_step(tokens, problem.k, problem.experts * problem.n * problem.k)
+    rows = {"thousand_rows": problem.experts * problem.n / 1e3, "thousand_tokens": tokens / 1e3}
+    return step._replace(model="fp8_operands.experts", streaming=step.streaming | rows)
 
 
-class WideExperts(Wide, ExpertsKernel[WgmmaConfig]):
-    def configs(self, problem: Experts, target: Target) -> list[WgmmaConfig]:
-        return [WgmmaConfig(min(ceil_div(8, ceil_div(problem.k, 256)), max(1, int(_tile_count(problem, 256) / 132 / 4))), 96, 6, 0, 0)]
+class WideExperts(Wide, ExpertsKernel[ExpertsConfig]):
+    model = "wgmma.pieces"
 
-    def steps(self, problem: Experts, config: WgmmaConfig, target: Target) -> list[Step]:
-        return [_wide_step("wgmma.experts", problem, target)]
+    def configs(self, problem: Experts, target: Target) -> list[ExpertsConfig]:
+        return [ExpertsConfig(_run(problem, False, target))]
+
+    def steps(self, problem: Experts, config: ExpertsConfig, target: Target) -> list[Step]:
+        pieces = _pieces(problem, False, target)
+        return [_step(self.model, problem, config.run, pieces, False, target)]
 
 
 class Fp8WideExperts(WideExperts):
     op = Fp8Experts.op
+    model = "wgmma.fp8.pieces"
 
-    def steps(self, problem: Experts, config: WgmmaConfig, target: Target) -> list[Step]:
-        values = problem.experts * problem.n * problem.k
-        rounding = fp8_operands_step(problem.tokens, problem.k, values)
-        return [rounding, _wide_step("wgmma.fp8.experts", problem, target)]
+    def steps(self, problem: Experts, config: ExpertsConfig, target: Target) -> list[Step]:
+        return [_rounding_step(problem, problem.tokens), *super().steps(problem, config, target)]
 
-    def launch(self, operands: Layer, config: WgmmaConfig) -> None:
+    def launch(self, operands: Layer, config: ExpertsConfig) -> None:
         launch_layer("wgmma_fp8", operands, config)
 
 
-def _narrow_config(problem: Experts, tile: int, target: Target) -> WgmmaConfig:
-    return WgmmaConfig(tile, ctas_per_sm=1 + (_tile_count(problem, tile) > target.sm_count))
+def _layer_config(problem: Moe, light: bool, target: Target) -> MoeConfig:
+    return MoeConfig(*(_run(x, light, target) for x in (problem.first, problem.second)), light)
 
 
-class NarrowExperts(Narrow, ExpertsKernel[WgmmaConfig]):
-    def configs(self, problem: Experts, target: Target) -> list[WgmmaConfig]:
-        return [_narrow_config(problem, tile, target) for tile in NARROW_TILES]
+class WideMoe(Wide, MoeKernel[MoeConfig]):
+    def configs(self, problem: Moe, target: Target) -> list[MoeConfig]:
+        return [_layer_config(problem, light, target) for light in (False, True)]
 
-    def steps(self, problem: Experts, config: WgmmaConfig, target: Target) -> list[Step]:
-        return [_step(f"wgmma.experts.{config.tile_tokens}", problem, config.tile_tokens, target)]
+    def steps(self, problem: Moe, config: MoeConfig, target: Target) -> list[Step]:
+        """The launches that shuffle the tokens and add up the rows count as one."""
+        (first_run, second_run, light), first, second = config, problem.first, problem.second
+        model, pieces = f"wgmma.moe{'.light' * light}", _pieces(first, light, target)
+        return [
+            _step(model, first, first_run, pieces, light, target),
+            _step(model, second, second_run, pieces, light, target),
+            pass_over("wgmma.moe.passes", 2 * (3 * problem.tokens + first.tokens) * first.k),
+        ]
 
 
-class NarrowRouted(Narrow, RoutedKernel[WgmmaConfig]):
-    def configs(self, problem: Experts, target: Target) -> list[WgmmaConfig]:
-        return [_narrow_config(problem, NARROW_TILES[0], target)]
+class Fp8WideMoe(WideMoe):
+    """Only the first product is in FP8: its tokens are rounded once, and not for each id."""
 
-    def steps(self, problem: Experts, config: WgmmaConfig, target: Target) -> list[Step]:
-        step = _step("wgmma.routed", problem, config.tile_tokens, target)
-        step.serial["sorted_id"] = problem.tokens
-        return [step]
+    op = Fp8Moe.op
+
+    def configs(self, problem: Moe, target: Target) -> list[MoeConfig]:
+        return [_layer_config(problem, False, target)]
+
+    def steps(self, problem: Moe, config: MoeConfig, target: Target) -> list[Step]:
+        first, *others = super().steps(problem, config, target)
+        rounding = _rounding_step(problem.first, problem.tokens)
+        return [rounding, first._replace(model="wgmma.fp8.moe"), *others]
+
+    def launch(self, operands: MoeOperands, config: MoeConfig) -> None:
+        launch_moe("wgmma_fp8", operands, config)

@@ -20,14 +20,14 @@ SHUFFLED_RUN = 64  # kShuffledRun in csrc/common/format/shuffled_tokens.cuh
 
 
 class WgmmaConfig(NamedTuple):
-    tile_tokens: int  # for groups, the largest; for experts, 0 lets the device pick
+    tile_tokens: int  # for groups, the largest
     splits: int = 1
     stream_k: bool = False
     token_order: int = NATURAL
     ctas_per_sm: int = 1
 
 
-class Wide(Kernel[Any, Any, WgmmaConfig]):
+class Wide(Kernel[Any, Any, Any]):
     name = "wgmma"
 
     def runs_on(self, target: Target) -> bool:
