@@ -1,0 +1,40 @@
+// The operator for the gradient of experts' input. The weight is batch last.
+#include "api/tensors.h"
+#include "common/math.h"
+#include "sm80/gradient/transposed_experts.h"
+
+namespace nvfp4::api {
+namespace {
+
+void transposed(Tensor x, Tensor codes, Tensor scales, MaybeTensor global_scales, Tensor offsets,
+                Tensor out) {
+  require_same_device(x, codes);
+  require_same_device(x, out);
+  const MatrixView tokens = matrix_view(x);
+  LinearParams p = weight_params(codes, scales, tokens.rows);
+  std::swap(p.n, p.k);
+  require(tokens.batches == 1 && tokens.columns == 8 * ceil_div(p.k, 8) &&
+              out.scalar_type() == x.scalar_type() && compact_bytes(out) == 2 * p.tokens * p.n &&
+              aligned_to(8, out.const_data_ptr()),
+          "the shapes of x, the weight and out do not match");
+  p.x = dense_matrix(x, tokens);
+  p.x.batch_stride = 0;
+  p.row_scales = row_scales(global_scales, p.k, p.batches, x);
+  p.out = {out.mutable_data_ptr(), p.x.type, p.n, 1, 0};
+  const LaunchScope scope(x);
+  transposed_experts({p, int32s(offsets, p.batches, x)}, scope.stream());
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
+  m.def(
+      "transposed_experts(Tensor x, Tensor codes, Tensor scales, Tensor? global_scales, "
+      "Tensor offsets, Tensor(a!) out) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
+  m.impl("transposed_experts", TORCH_BOX(&transposed));
+}
+
+}  // namespace nvfp4::api
