@@ -38,6 +38,8 @@ def grouped_linear(
 ) -> torch.Tensor:
     """Each expert's rows of `x` times its weight. Only experts that have tokens are read.
 
+    Gradients reach `x` and `bias`.
+
     Args:
         x: [T, K], bfloat16 or float16, sorted by expert.
         weight: [E, N, K], in either scale layout, with one global scale, one for each expert, or
@@ -67,9 +69,8 @@ def grouped_linear(
         raise ValueError("gated and activation are both given; expected one of them")
     name, terms = flattened("silu" if gated else activation, clamp)
     run: Any = _run
-    # There is no gradient, and as an operator it says so when one is asked for.
     if torch.compiler.is_compiling() or needs_grad(x, bias):
-        run, codes, scales = _experts_op, as_bytes(codes), as_bytes(scales)
+        run, codes, scales = experts_op, as_bytes(codes), as_bytes(scales)
     result: torch.Tensor = run(
         *(x, codes, scales, weight.global_scale, offsets, name, terms, kernel),
         *(activations, input_scale, bias),
@@ -196,10 +197,10 @@ def plan_experts(
     return weight, nonlinearity(activation, terms), plan
 
 
-_experts_op = torch.library.custom_op("nvfp4_gemv::grouped_linear", _run, mutates_args=())
+experts_op = torch.library.custom_op("nvfp4_gemv::grouped_linear", _run, mutates_args=())
 
 
-@_experts_op.register_fake
+@experts_op.register_fake
 def _(x: torch.Tensor, codes: torch.Tensor, *others: Any) -> torch.Tensor:
     gated = has_gate(others[3])
     return x.new_empty((x.shape[0], codes.shape[1] // (1 + gated)))

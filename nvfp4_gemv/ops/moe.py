@@ -44,6 +44,8 @@ def moe(
 ) -> torch.Tensor:
     """For each token, the weighted sum of its experts' `down(activation(gate_up(x)))`.
 
+    Gradients reach `x`, `expert_weights` and `biases`.
+
     Args:
         x: [T, H], bfloat16 or float16.
         gate_up: [E, 2I, H], with rows paired as for `linear`'s `gated`; [E, I, H] for "relu2".
@@ -83,9 +85,8 @@ def moe(
         second = checked_input_scale(second, activations, x, experts, "input_scales[1]")
     packed: Sequence[torch.Tensor] = gate_up.data, raw_scales(gate_up), down.data, raw_scales(down)
     run: Any = _run
-    # There is no gradient, and as an operator it says so when one is asked for.
     if needs_grad(x, expert_weights, *biases) or torch.compiler.is_compiling():
-        run, packed = _moe_op, tuple(map(as_bytes, packed))
+        run, packed = moe_op, tuple(map(as_bytes, packed))
     result: torch.Tensor = run(
         *(x, *packed[:2], gate_up.global_scale, first, *packed[2:], down.global_scale, second),
         *(expert_ids, expert_weights, *function, activations, kernel, *biases),
@@ -198,9 +199,9 @@ def _run(
     return out
 
 
-_moe_op = torch.library.custom_op("nvfp4_gemv::moe", _run, mutates_args=())
+moe_op = torch.library.custom_op("nvfp4_gemv::moe", _run, mutates_args=())
 
 
-@_moe_op.register_fake
+@moe_op.register_fake
 def _(x: torch.Tensor, *others: Any) -> torch.Tensor:
     return x.new_empty(x.shape)

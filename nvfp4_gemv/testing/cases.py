@@ -36,6 +36,7 @@ from ..ops.norm import rms_norm
 from ..ops.product import gemm, gemv
 from ..ops.quantize import quantize
 from .fp8_reference import exact_fp8_linear
+from .gradient_reference import exact_input_gradient
 from .reference import (
     Expected,
     Operands,
@@ -232,6 +233,23 @@ def _expert_cases(scope: Scope, kind: type[Experts] = Experts) -> Iterator[Case]
             yield from _plain_and_gated(Case(label, run, expected))
 
 
+def _input_gradient(grad: torch.Tensor, weight: NVFP4Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    x = grad.new_zeros((len(grad), weight.shape[-1]), requires_grad=True)
+    return torch.autograd.grad(grouped_linear(x, weight, offsets), x, grad)[0]
+
+
+def _gradient_cases(scope: Scope) -> Iterator[Case]:
+    for (counts, n, k), dtype in itertools.product(_SMALL_EXPERTS, HALF_DTYPES):
+        is_half = dtype == torch.float16
+        weight = random_weight((len(counts), n, k), scope.device, per_row=is_half)
+        offsets = torch.tensor(counts, device=scope.device).cumsum(0, dtype=torch.int32)
+        grad = random_values((sum(counts) + 2, n), dtype, scope.device)
+        given = weight if is_half else weight.to_layout("blocked")
+        run = functools.partial(_input_gradient, grad, given, offsets)
+        label = f"tokens={counts} N={n} K={k} {dtype}"
+        yield Case(label, run, exact_input_gradient(grad, weight, offsets))
+
+
 # T, top_k, E, H, I, and the activation.
 _MOE_LAYERS: list[tuple[int, int, int, int, int, str | SwiGLU]] = [
     (1, 2, 4, 512, 96, "silu"),
@@ -297,6 +315,7 @@ CASES: dict[str, Callable[[Scope], Iterator[Case]]] = {
     Fp8Linear.op: functools.partial(_linear_cases, kind=Fp8Linear),
     Fp8Experts.op: functools.partial(_expert_cases, kind=Fp8Experts),
     "moe": _moe_cases,
+    "gradients": _gradient_cases,
     "conversions": _conversion_cases,
     "rms_norm": _norm_cases,
 }

@@ -1,0 +1,138 @@
+"""The backward pass of `moe`, which importing this registers. It goes as `grouped_linear`'s does.
+
+Rows are weighted last, as they are going forward. So the gradient of a pair's weight is that of its
+hidden row times the row itself, and the second product need not be repeated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..core import routing
+from ..core.activation_gradient import activation_gradient
+from ..core.epilogue import Epilogue, Nonlinearity
+from ..core.operands import Layer
+from ..core.swiglu import nonlinearity
+from .experts_gradient import (
+    ExpertWeights,
+    bias_zeros,
+    by_argument,
+    chunks,
+    is_wanted,
+    sums_by_expert,
+)
+from .linear import aligned_rows
+from .moe import moe_op
+
+_X, _WEIGHTS, _UP_BIAS, _DOWN_BIAS = 0, 10, 15, 16  # among the forward operator's arguments
+
+
+class _Gradients(NamedTuple):
+    x: torch.Tensor
+    weights: torch.Tensor
+    up_bias: torch.Tensor
+    down_bias: torch.Tensor
+
+
+def _backward_of_chunk(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    up: ExpertWeights,
+    down: ExpertWeights,
+    function: Nonlinearity,
+    out: _Gradients,
+) -> None:
+    """Writes the gradients of these tokens, and adds to those of the biases."""
+    experts, pairs = len(up.codes), ids.numel()
+    offsets = ids.new_empty(experts, dtype=torch.int32)
+    places, matrix = offsets.new_empty(ids.shape), up.matrix()
+
+    def sort(tokens: torch.Tensor) -> torch.Tensor:
+        layer = Layer(aligned_rows(tokens, len(x)), matrix, Epilogue(tokens), offsets=offsets)
+        return routing.sort_tokens(layer, ids, places, scaled=False).x
+
+    sums, rows = up.product(sort(x), offsets), sort(grad)
+    grad_hidden = x.new_empty((pairs, 2 * down.codes.shape[2]))
+    down.transposed(rows, offsets, grad_hidden)
+    grad_sums, hidden = activation_gradient(function, sums, grad_hidden)
+
+    by_pair = hidden.mul_(grad_hidden).sum(1)[places]
+    if down.bias is not None:
+        by_expert = by_pair.new_zeros((len(x), experts)).addmm_(grad.float(), down.bias.float().T)
+        by_pair += by_expert.gather(1, ids.long().clamp(0, experts - 1))
+    out.weights.copy_(by_pair.masked_fill_(places < 0, 0))
+    for total, terms in ((out.up_bias, grad_sums), (out.down_bias, rows)):
+        if total.numel():
+            # A place of -1 names the last row, which no expert has if there is such a place.
+            row_weights = weights.new_zeros(pairs).index_put_((places,), weights)
+            total += sums_by_expert(terms.float().mul_(row_weights[:, None]), offsets)
+
+    up.transposed(grad_sums, offsets, rows)
+    routing.weighted_sums(rows, places, weights, out.x)
+
+
+@torch.library.custom_op("nvfp4_gemv::moe_backward", mutates_args=())
+def _backward_op(
+    grad: torch.Tensor,
+    of_biases: Sequence[bool],
+    ids: torch.Tensor,
+    up_codes: torch.Tensor,
+    down_codes: torch.Tensor,
+    up_scales: torch.Tensor,
+    down_scales: torch.Tensor,
+    up_global_scale: torch.Tensor | None,
+    down_global_scale: torch.Tensor | None,
+    up_bias: torch.Tensor | None,
+    down_bias: torch.Tensor | None,
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    activation: str,
+    terms: Sequence[float],
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    up = ExpertWeights(up_codes, up_scales, up_global_scale, up_bias)
+    down = ExpertWeights(down_codes, down_scales, down_global_scale, down_bias)
+    out = _new_gradients(grad, of_biases, ids, up_codes, down_codes)
+    if 0 in (ids.numel(), len(up_codes), x.shape[1]):
+        return out.x.zero_(), out.weights.zero_(), out.up_bias, out.down_bias
+    function = nonlinearity(activation, terms)
+    ids, weights = ids.contiguous(), weights.float().contiguous()
+    for chunk in chunks(len(x), ids.shape[1] * up.row_bytes()):
+        part = out._replace(x=out.x[chunk], weights=out.weights[chunk])
+        tokens = grad[chunk], x[chunk], ids[chunk], weights[chunk]
+        _backward_of_chunk(*tokens, up, down, function, part)
+    return out
+
+
+def _new_gradients(
+    grad: torch.Tensor,
+    of_biases: Sequence[bool],
+    ids: torch.Tensor,
+    up_codes: torch.Tensor,
+    down_codes: torch.Tensor,
+    *others: Any,
+) -> _Gradients:
+    biases = map(bias_zeros, (up_codes, down_codes), of_biases)
+    return _Gradients(
+        grad.new_empty(grad.shape), ids.new_empty(ids.shape, dtype=torch.float32), *biases
+    )
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, up, down, (ids, weights, *ctx.function) = inputs[0], inputs[1:4], inputs[5:8], inputs[9:13]
+    parts = (part for pair in zip(up, down, strict=True) for part in pair)
+    ctx.save_for_backward(ids, *parts, inputs[_UP_BIAS], inputs[_DOWN_BIAS], x, weights)
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    of_biases = is_wanted(ctx, _UP_BIAS), is_wanted(ctx, _DOWN_BIAS)
+    gradients = _backward_op(grad, of_biases, *ctx.saved_tensors, *ctx.function)
+    return by_argument(ctx, dict(zip((_X, _WEIGHTS, _UP_BIAS, _DOWN_BIAS), gradients, strict=True)))
+
+
+_backward_op.register_fake(_new_gradients)
+moe_op.register_autograd(_backward, setup_context=_keep_for_backward)
