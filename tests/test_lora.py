@@ -297,6 +297,21 @@ def test_training_rounds_the_experts_activations_as_inference_does(device):
     assert not torch.equal(logits_of(model), exact)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", ["silu", "gelu"])  # `moe` lacks the second
+def test_the_experts_gradients_never_sync(activation):
+    model = tiny_model("mixtral", num_local_experts=4, hidden_act=activation)
+    block = nv.quantize_model(model.cuda(), search=False).model.layers[0].mlp
+    shape = (1, 40, model.config.hidden_size)
+    x = torch.randn(shape, dtype=model.dtype, device="cuda", requires_grad=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        block(x).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert x.grad.any() and block.gate.weight.grad.any()
+
+
 def test_the_example(tmp_path, monkeypatch, capsys):
     folder, text, adapter = (tmp_path / name for name in ("model", "text", "adapter"))
     nv.save_model(nv.load_model(DENSE), folder, tokenizer=word_tokenizer())

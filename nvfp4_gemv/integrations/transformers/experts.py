@@ -8,14 +8,12 @@ from typing import Any
 import torch
 
 from ...core.problems import MAX_EXPERTS
-from ...core.swiglu import flattened, nonlinearity
 from ...core.tensor import NVFP4Tensor
 from ...nn import PackedModule
 from ...ops.grouped_linear import grouped_linear
 from ...ops.linear import follow_autocast
 from ...ops.moe import moe
 from .expert_activation import moe_activation
-from .experts_gradient import WithGradient
 from .fusion import ALTERNATE_ROWS, copy_rows, empty_weight, largest, rows_of
 
 
@@ -98,25 +96,17 @@ class NVFP4Experts(torch.nn.Module):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        x = follow_autocast(hidden_states)
-        if torch.is_grad_enabled() and (x.requires_grad or top_k_weights.requires_grad):
-            mix: Callable[..., torch.Tensor] = WithGradient.apply
-            result = mix(self, x, top_k_index, top_k_weights)
-        else:
-            result = self.mix(x, top_k_index, top_k_weights)
+        result = self.mix(follow_autocast(hidden_states), top_k_index, top_k_weights)
         return result.to(hidden_states.dtype)
 
     def activate(self, x: torch.Tensor) -> Any:
-        """What `down_proj` reads, from the result of `up_proj`."""
-        if self.activation:
-            return nonlinearity(*flattened(self.activation)).apply(x.float()).to(x.dtype)
+        """What `down_proj` reads, from the result of `up_proj`, where `moe` lacks the activation."""
         if not self.has_gate:
             return self.original.act_fn(x)
         gate, value = (x[:, rows] for rows in ALTERNATE_ROWS)
         return self.original._apply_gate(torch.cat([gate, value], 1))
 
     def mix(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """The result, with no gradient."""
         up, down = (layer.activation_options(x) for layer in (self.up_proj, self.down_proj))
         if self.activation:
             return moe(
