@@ -19,6 +19,7 @@ from ..bench import (
     gemm,
     gemv,
     linear,
+    lora,
     moe,
     odd_shapes,
     routing,
@@ -30,7 +31,7 @@ from .outputs import require_writable
 
 SUITES = {
     name: suite
-    for module in (gemv, linear, gemm, moe, activations, ampere, odd_shapes, routing, decode)
+    for module in (gemv, linear, gemm, moe, activations, ampere, odd_shapes, routing, decode, lora)
     for name, suite in module.SUITES.items()
 }
 
