@@ -100,7 +100,7 @@ class NVFP4Experts(torch.nn.Module):
         return result.to(hidden_states.dtype)
 
     def activate(self, x: torch.Tensor) -> Any:
-        """What `down_proj` reads, from the result of `up_proj`, where `moe` lacks the activation."""
+        """An activation that `moe` lacks, on the result of `up_proj`."""
         if not self.has_gate:
             return self.original.act_fn(x)
         gate, value = (x[:, rows] for rows in ALTERNATE_ROWS)
