@@ -42,4 +42,5 @@ def test_the_readmes_two_products_agree():
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.M)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        anchors = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
+        assert not anchor or anchor in anchors

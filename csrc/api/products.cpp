@@ -74,8 +74,8 @@ void launch_routed(int64_t kernel, Tensor x, Tensor codes, Tensor scales, Tensor
   launch(kernel, RoutedParams{p, pairs}, x);
 }
 
-// The epilogue is the first product's, with the layer's `out`. The second's comes before its experts
-// are added up, so it has few terms.
+// The epilogue is the first product's, with the layer's `out`. The second's comes before its
+// experts are added up, so it has few terms.
 void launch_moe(int64_t kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes,
                 Tensor up_scales, Tensor down_codes, Tensor down_scales,
                 MaybeTensor down_row_scales, MaybeTensor down_bias, EpilogueArguments e) {

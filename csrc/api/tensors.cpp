@@ -169,7 +169,13 @@ DenseMatrix dense_matrix(const Tensor& x, const MatrixView& view) {
 LinearParams weight_params(const Tensor& codes, const Tensor& scales, int64_t tokens) {
   const MatrixView weight = matrix_view(codes);
   require(tokens > 0 && weight.rows > 0 && weight.batches > 0, "expected no size of 0");
-  return {{}, {}, fp4_matrix(codes, weight, scales), tokens, weight.rows, 2 * weight.columns, weight.batches};
+  return {{},
+          {},
+          fp4_matrix(codes, weight, scales),
+          tokens,
+          weight.rows,
+          2 * weight.columns,
+          weight.batches};
 }
 
 // All but the tokens' memory. `tokens` is changed to what kernels see.

@@ -87,10 +87,10 @@ class RoutedKernel(Kernel[Experts, Routed, Config]):
 
 
 def launch_moe(name: str, operands: MoeOperands, config: tuple[int, ...]) -> None:
-    (x, up, first, *_), (_, down, second, *_), ids, weights = operands
+    x, up, down, first, second, ids, weights = operands
     bound("moe", name, config)(
         *(x, ids, weights, up.codes, up.scales, down.codes, down.scales),
-        *(*second.only("row_scales", "bias"), second.out, *first[1:]),
+        *(*second.only("row_scales", "bias"), *first),
     )
 
 

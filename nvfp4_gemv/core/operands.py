@@ -93,9 +93,12 @@ class Routed(NamedTuple):
 
 
 class MoeOperands(NamedTuple):
-    """For all of `moe`. `first` writes a row for each id, in order, and `second` the result."""
+    """For all of `moe`. Both products' epilogues have the layer's result as their `out`."""
 
-    first: Layer
-    second: Layer
+    x: torch.Tensor
+    up: Matrix
+    down: Matrix
+    up_epilogue: Epilogue
+    down_epilogue: Epilogue
     ids: torch.Tensor
     weights: torch.Tensor

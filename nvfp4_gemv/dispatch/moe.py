@@ -12,7 +12,8 @@ from ..backends.rounding import Rounding
 from ..backends.target import Target, target_of
 from ..core import routing
 from ..core.activations import Activations
-from ..core.operands import MoeOperands, Routed
+from ..core.epilogue import Epilogue
+from ..core.operands import Layer, MoeOperands, Routed
 from ..core.problems import Fp8Moe, Moe, RoutedExperts
 from ..core.token_rounding import rounded_tokens
 from .plans import FP8_WORTHWHILE, Plan, plan, plan_layer, short_cut
@@ -27,10 +28,10 @@ class MoePlan(NamedTuple):
     def launch(self, operands: MoeOperands) -> None:
         if self.second is None:
             return self.first.launch(operands)
-        first, second, ids, weights = operands
-        offsets = ids.new_empty(first.weight.info.batches, dtype=torch.int32)
-        places = offsets.new_empty(ids.shape)
-        first = first._replace(offsets=offsets)
+        x, up, down, up_epilogue, down_epilogue, ids, weights = operands
+        offsets = ids.new_empty(up.info.batches, dtype=torch.int32)
+        places, hidden = offsets.new_empty(ids.shape), x.new_empty((ids.numel(), down.info.k))
+        first = Layer(x, up, Epilogue(hidden, *up_epilogue[1:]), False, offsets)
         if self.after_rounding and first.epilogue.token_scales is None:
             rounded, epilogue = rounded_tokens(first)  # each token once, and not for each id
             first = first._replace(x=rounded, epilogue=epilogue)
@@ -39,11 +40,9 @@ class MoePlan(NamedTuple):
             self.first.launch(routing.sort_tokens(first, ids, places, scaled=False))
         else:
             self.first.launch(Routed(first, ids, places))
-        out = second.epilogue.out
-        rows = out.new_empty((ids.numel(), out.shape[1]))
-        epilogue = second.epilogue._replace(out=rows)
-        self.second.launch(second._replace(epilogue=epilogue, offsets=offsets))
-        routing.weighted_sums(rows, places, weights, out)
+        rows = x.new_empty((ids.numel(), down.info.rows))
+        self.second.launch(Layer(hidden, down, Epilogue(rows, *down_epilogue[1:]), False, offsets))
+        routing.weighted_sums(rows, places, weights, down_epilogue.out)
 
 
 class _Way(NamedTuple):

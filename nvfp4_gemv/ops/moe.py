@@ -13,7 +13,7 @@ from ..core.activations import Activations, checked_input_scale, require_activat
 from ..core.arguments import require_device, require_dtype, require_tensor
 from ..core.epilogue import Nonlinearity
 from ..core.formats import FLOAT_DTYPES, as_bytes
-from ..core.operands import Layer, MoeOperands, Operand
+from ..core.operands import MoeOperands, Operand
 from ..core.problems import Experts, Moe
 from ..core.swiglu import SwiGLU, flattened, nonlinearity
 from ..core.tensor import NVFP4Tensor, require_nvfp4
@@ -189,13 +189,11 @@ def _run(
         return _run(x, *stand_ins, ids, weights, activation, terms, None, "auto", None, down_bias)
     x, ids = aligned_rows(x.detach(), tokens), ids.contiguous()
     weights = (weights if weights.dtype in FLOAT_DTYPES else weights.float()).detach().contiguous()
-    hidden = x.new_empty((pairs, down_info.k))
     out = x.new_empty((tokens, down_info.rows))
-    first_epilogue = experts_epilogue(hidden, up_global_scale, up_input_scale, up_bias, function)
+    first_epilogue = experts_epilogue(out, up_global_scale, up_input_scale, up_bias, function)
     second_epilogue = experts_epilogue(out, down_global_scale, down_input_scale, down_bias)
     up, down = up_info.matrix(*up_parts), down_info.matrix(*down_parts)
-    layers = Layer(x, up, first_epilogue), Layer(hidden, down, second_epilogue)
-    plan.launch(MoeOperands(*layers, ids, weights))
+    plan.launch(MoeOperands(x, up, down, first_epilogue, second_epilogue, ids, weights))
     return out
 
 

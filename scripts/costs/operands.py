@@ -88,13 +88,10 @@ class Operands:
                 return self.layer(problem, problem.tokens)._replace(offsets=offsets)
         assert isinstance(problem, Moe)
         first, second = self.layer(problem.first, len(ids)), self.layer(problem.second, len(ids))
-        hidden = self.tokens.new_empty((ids.numel(), problem.second.k))
-        return MoeOperands(
-            first._replace(epilogue=first.epilogue._replace(out=hidden, gated=True)),
-            second._replace(epilogue=self.epilogue(len(ids), problem.second.n)),
-            ids,
-            self.tokens[: ids.numel()].view(ids.shape),
-        )
+        epilogue = self.epilogue(len(ids), problem.second.n)
+        epilogues = epilogue._replace(gated=True), epilogue
+        weights = self.tokens[: ids.numel()].view(ids.shape)
+        return MoeOperands(first.x, first.weight, second.weight, *epilogues, ids, weights)
 
     def copies(self, problem: Problem, count: int, crowded: bool) -> list[Any]:
         """Each has other weights, and another random routing. If `crowded`, one expert gets all."""

@@ -139,9 +139,10 @@ __device__ inline void load_box(void* to, const CUtensorMap& map, BoxCorner corn
 }
 
 __device__ inline void store_box(const void* from, const CUtensorMap& map, BoxCorner corner) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
-               "r"(corner.word), "r"(corner.row), "r"(corner.batch), "r"(shared_address(from))
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+      "r"(corner.word), "r"(corner.row), "r"(corner.batch), "r"(shared_address(from))
+      : "memory");
 }
 
 __device__ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

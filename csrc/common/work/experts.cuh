@@ -39,7 +39,8 @@ __device__ inline void zero_rows_from(int first, const LinearParams& p) {
 #pragma unroll 1
     for (int i = threadIdx.x % 32; i < whole; i += 32) reinterpret_cast<uint4*>(row)[i] = {};
 #pragma unroll 1
-    for (int i = 8 * whole + threadIdx.x % 32; i < columns; i += 32) row[i * p.out.column_stride] = 0;
+    for (int i = 8 * whole + threadIdx.x % 32; i < columns; i += 32)
+      row[i * p.out.column_stride] = 0;
   }
   __syncwarp();
 }
@@ -57,8 +58,8 @@ class alignas(16) ExpertTable {
   }
 
   // Called by every thread. Waits for earlier kernels, and zeroes the rows past the last offset.
-  // It starts from a guess: the offsets as they are while earlier kernels still run. They are seldom
-  // written that late. `prepare` follows each attempt, and may do no more than prefetch.
+  // It starts from a guess: the offsets as they are while earlier kernels still run. They are
+  // seldom written that late. `prepare` follows each attempt, and may do no more than prefetch.
   template <class Prepare>
   __device__ void build_early(const LinearParams& p, const int32_t* offsets, int tile_tokens,
                               Prepare prepare) {

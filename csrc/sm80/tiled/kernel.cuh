@@ -17,8 +17,8 @@ namespace nvfp4::sm80 {
 // Shuffling the tokens to suit the shorter dequantiser pays while they are few beside a warp's
 // rows.
 template <FloatType kType, class Shape, int kOctets>
-using DequantizerFor = std::conditional_t<kOctets <= Shape::kRowTiles,
-                                          AnyOrderDequantizer<kType>, InOrderDequantizer<kType>>;
+using DequantizerFor = std::conditional_t<kOctets <= Shape::kRowTiles, AnyOrderDequantizer<kType>,
+                                          InOrderDequantizer<kType>>;
 
 template <FloatType kType, class Shape>
 class StageReader {
@@ -180,7 +180,8 @@ __device__ void multiply_tiles(const Tiles& tiles, const Shares& shares, uint8_t
       if (--left == 0) break;
     }
     if (!kLoadsEarly) terms.load(segment);
-    finish_segment<Shape, kTerms>(segment, sums, terms.of_tiles, rescale, pipe, stage, shares, workspace);
+    finish_segment<Shape, kTerms>(segment, sums, terms.of_tiles, rescale, pipe, stage, shares,
+                                  workspace);
   }
 }
 

@@ -13,8 +13,7 @@ void launch_fp8_pieces(const LinearParams& p, const Fp8Operands& operands, const
 
 static void launch(const ExpertParams& params, const Call& call) {
   const LinearParams& p = params.linear;
-  const auto [run, a, b, c, d] = call.config<5>();
-  g_knobs[0] = a, g_knobs[1] = b, g_knobs[2] = c, g_knobs[3] = d;
+  const auto [run] = call.config<1>();
   check_experts(params);
   const auto [pieces, rounded] = call.workspaces(PieceList::bytes(p), fp8_operand_bytes(p));
   const PieceList list(pieces);

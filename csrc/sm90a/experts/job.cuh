@@ -26,11 +26,10 @@ struct ExpertJob {
   // The kernel ahead was another of these, so only x may still be on its way.
   bool follows_experts;
   bool has_row_terms;  // and not only a scale for each expert
-  int run;       // tiles of rows in a unit of work
-  Divisor runs;  // of a piece
+  int run;             // tiles of rows in a unit of work
+  Divisor runs;        // of a piece
   int stage_bytes;
   int shared_bytes;
-  int knobs[4];
 };
 
 struct alignas(1024) ExpertBarriers {
@@ -50,7 +49,10 @@ struct ExpertForm {
 
   // The most tokens with which a slot holds so many steps.
   static constexpr int tokens_with(int steps) {
-    return steps > kStageSteps ? 0 : !kIsLight ? kLargestPiece / steps : steps == 4 ? 16 : kLargestTile;
+    return steps > kStageSteps ? 0
+           : !kIsLight         ? kLargestPiece / steps
+           : steps == 4        ? 16
+                               : kLargestTile;
   }
 
   static constexpr int slot_steps(int tile) {
@@ -71,10 +73,12 @@ struct ExpertMemory {
   __device__ ExpertMemory(const ExpertJob& job, int tile) {
     if (!Form::kIsLight || STAGE_LIGHT)
       staging_bytes = min(ceil_div(tile, kBoxTokens) * kBoxTokens, kStagedTokens) * 128;
-    slot_bytes = step_bytes(max(max(4 * min(tile, Form::tokens_with(4)), 2 * min(tile, Form::tokens_with(2))), tile));
+    slot_bytes = step_bytes(
+        max(max(4 * min(tile, Form::tokens_with(4)), 2 * min(tile, Form::tokens_with(2))), tile));
     const int room = job.shared_bytes - sizeof(ExpertBarriers) - 2 * staging_bytes;
-    weight_slots = job.knobs[1];
-    while (weight_slots > 2 && weight_slots * job.stage_bytes + 4 * slot_bytes > room) --weight_slots;
+    weight_slots = Form::kIsLight ? 3 : 4;
+    while (weight_slots > 2 && weight_slots * job.stage_bytes + 4 * slot_bytes > room)
+      --weight_slots;
     token_slots = min(kMaxSlots, unsigned(room - weight_slots * job.stage_bytes) / slot_bytes);
   }
 

@@ -1,8 +1,8 @@
 // Experts on wgmma, for any number of tokens each.
 //
 // Persistent CTAs take units of work in turn: a run of tiles of 128 rows, for one piece of an
-// expert's tokens (pieces.h, job.cuh). Each piece is multiplied by the smallest wgmma that holds it,
-// so an expert of up to 256 tokens is read once. One warpgroup loads the weight and gathers the
+// expert's tokens (pieces.h, job.cuh). Each piece is multiplied by the smallest wgmma that holds
+// it, so an expert of up to 256 tokens is read once. One warpgroup loads the weight and gathers the
 // tokens (loaders.cuh); two multiply (mainloop/mainloop.cuh), and store in the background
 // (output.cuh).
 #pragma once
@@ -32,13 +32,14 @@ __device__ __forceinline__ void with_tile(int tile, Body body) {
 
 template <class Form>
 __device__ __forceinline__ void multiply_pieces(const ExpertJob& job,
-                                                const ExpertMemory<Form>& memory,
-                                                int pieces, Mainloop mainloop, uint8_t* staging) {
+                                                const ExpertMemory<Form>& memory, int pieces,
+                                                Mainloop mainloop, uint8_t* staging) {
   using Reader = typename Form::Reader;
   constexpr bool kIsFp8 = Form::kIsFp8;
   const LinearParams& p = job.problem.params;
   const LaneRows rows = rows_for_output(job);
-  const std::conditional_t<Form::kIsLight && !STAGE_LIGHT, DirectOutput, StagedOutput> output(job, staging);
+  const std::conditional_t<Form::kIsLight && !STAGE_LIGHT, DirectOutput, StagedOutput> output(
+      job, staging);
   const int stages = ceil_div(int(p.k), kStageK);
   Reader reader(rows, job.problem.forms.paired_codes);
   for_each_unit(job, pieces, [&](const Unit& unit) __attribute__((always_inline)) {
@@ -61,17 +62,19 @@ __device__ __forceinline__ void multiply_pieces(const ExpertJob& job,
         }
         const int again = tile.row + kTileRows < unit.row_end ? kept_slots : 0;
         float sums[kMost / 2];
-        with_tile<decltype(least)::kValue, kMost>(size, [&](auto own) __attribute__((always_inline)) {
-          constexpr int kSize = decltype(own)::kValue, kSteps = Form::slot_steps(kSize);
-          using Slot = TokenSlot<kSteps, kOctetStepBytes, kSteps * kOctetStepBytes>;
-          float own_sums[kSize / 2];
-          mainloop.multiply<kSize, Slot, true>(tile, reader, own_sums, again);
+        with_tile<decltype(least)::kValue, kMost>(
+            size, [&](auto own) __attribute__((always_inline)) {
+              constexpr int kSize = decltype(own)::kValue, kSteps = Form::slot_steps(kSize);
+              using Slot = TokenSlot<kSteps, kOctetStepBytes, kSteps * kOctetStepBytes>;
+              float own_sums[kSize / 2];
+              mainloop.multiply<kSize, Slot, true>(tile, reader, own_sums, again);
 #pragma unroll
-          for (int i = 0; i < kMost / 2; ++i) sums[i] = i < kSize / 2 ? own_sums[i] : 0;
-        });
-        output.store(unit, tile.row, kIsFp8 ? p.out.type : Reader::kType, sums,
-                     terms.finish(p, 0, Reader::kRescale), terms.finish(p, 1, Reader::kRescale),
-                     [&] { return kIsFp8 ? scales : StagedOutput::scales_of(p.token_scales, unit); });
+              for (int i = 0; i < kMost / 2; ++i) sums[i] = i < kSize / 2 ? own_sums[i] : 0;
+            });
+        output.store(
+            unit, tile.row, kIsFp8 ? p.out.type : Reader::kType, sums,
+            terms.finish(p, 0, Reader::kRescale), terms.finish(p, 1, Reader::kRescale),
+            [&] { return kIsFp8 ? scales : StagedOutput::scales_of(p.token_scales, unit); });
       }
     };
     if constexpr (Form::kIsLight) {
@@ -119,7 +122,7 @@ __global__ void __launch_bounds__(kThreads, Form::kCtasPerSm)
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Form::kIsLight ? 96 : 224));
     multiply_pieces<Form>(job, memory, pieces, {weights, tokens},
-                            staging + warp_index() / 4 * memory.staging_bytes);
+                          staging + warp_index() / 4 * memory.staging_bytes);
   }
 }
 
@@ -131,18 +134,17 @@ struct ExpertPlace {
   const float* fp8_row_factors = nullptr;
 };
 
-inline int g_knobs[4];
-
-// Tokens that are `permuted` fill their padded rows.
 template <class Reader, bool kIsLight = false>
 void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPlace& place, int run,
                    cudaStream_t stream) {
   using Form = ExpertForm<Reader, kIsLight>;
   check_experts({p});
   const int64_t pitch = p.x.row_stride << (Reader::kType != FloatType::kFloat8);
-  const int64_t runs = ceil_div(ceil_div(p.n, kTileRows), run);
+  require(run >= 1 && run <= 64 && list.is_light == kIsLight,
+          "invalid configuration for the wgmma kernel");
+  const int64_t runs = ceil_div(p.n, run * kTileRows);
   const int64_t units = most_pieces(p, kPieceLimitStep) * runs;
-  require(run >= 1 && units <= 1 << 30 && p.k < 1 << 30 && pitch >> 32 == 0,
+  require(units <= 1 << 30 && p.k < 1 << 30 && pitch >> 32 == 0,
           "too many tiles, or too long rows, for the wgmma kernel");
   require(Reader::kType == FloatType::kFloat8 || p.out.type == Reader::kType,
           "experts' outputs have the type of their tokens");
@@ -154,23 +156,13 @@ void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPla
   const bool maps_output = p.out.column_stride == 1 && p.out.row_stride >= columns &&
                            aligned_to(16, p.out.data, 2 * p.out.row_stride, 2 * columns);
   const DeviceInfo& device = current_device();
-  const ExpertJob job{problem,
-                      maps_output ? map_output(p, columns) : CUtensorMap{},
-                      list,
-                      place.tokens,
-                      unsigned(pitch),
-                      int(Reader::kPermutes ? pitch : 2 * p.k),
-                      columns,
-                      maps_output,
-                      place.shuffles_output,
-                      place.follows_experts,
-                      p.bias.data || p.row_scales.row_stride != 0,
-                      run,
-                      Divisor(runs),
+  const ExpertJob job{problem, maps_output ? map_output(p, columns) : CUtensorMap{}, list,
+                      place.tokens, unsigned(pitch), int(Reader::kPermutes ? pitch : 2 * p.k),
+                      columns, maps_output, place.shuffles_output, place.follows_experts,
+                      p.bias.data || p.row_scales.row_stride != 0, run, Divisor(runs),
                       int(sizeof(WeightStage::scales)) + problem.code_bytes(),
                       // The system keeps 1 KB for each CTA.
-                      (device.shared_bytes_per_cta + 1024) / Form::kCtasPerSm - 1024,
-                      {g_knobs[0], g_knobs[1], g_knobs[2], g_knobs[3]}};
+                      (device.shared_bytes_per_cta + 1024) / Form::kCtasPerSm - 1024};
   const unsigned ctas = std::min<int64_t>(units, Form::kCtasPerSm * device.sm_count);
   launch_dependent<experts_wgmma_kernel<Form>>({ctas, kThreads, job.shared_bytes}, stream, job);
 }

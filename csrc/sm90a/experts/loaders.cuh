@@ -56,8 +56,8 @@ __device__ void gather_piece(const ExpertJob& job, const Unit& unit, int warp, i
 #pragma unroll
   for (int i = 0; i < 2 * kOctets; ++i) {
     const int row = first + i / 2 * 8 * kGatherWarps + i % 2 * 4;
-    tokens[i / 2][i % 2] =
-        job.tokens ? load_if<4>(job.tokens + unit.token + row, row < unit.tokens) : unit.token + row;
+    tokens[i / 2][i % 2] = job.tokens ? load_if<4>(job.tokens + unit.token + row, row < unit.tokens)
+                                      : unit.token + row;
   }
   const int own = warp * kSteps * kOctetStepBytes + first % 8 * 128 + (piece ^ first % 8) * 16;
 #pragma unroll 1

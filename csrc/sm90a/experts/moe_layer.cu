@@ -9,10 +9,15 @@
 namespace nvfp4::sm90a {
 namespace {
 
+template <FloatType kType>
+auto launcher_for(bool light) {
+  using Reader = ShuffledReader<kType, false>;
+  return light ? launch_pieces<Reader, true> : launch_pieces<Reader>;
+}
+
 template <bool kFp8>
 void launch(const MoeParams& params, const Call& call) {
-  const auto [first_run, second_run, a, b, c, d] = call.config<6>();
-  g_knobs[0] = a, g_knobs[1] = b, g_knobs[2] = c, g_knobs[3] = d;
+  const auto [first_run, second_run, light] = call.config<3>();
   MoeParams p = params;
   LinearParams &first = p.first, &second = p.second;
   check_experts({first});
@@ -25,14 +30,16 @@ void launch(const MoeParams& params, const Call& call) {
   const auto [pieces, indices, hidden, reused] = call.workspaces(
       PieceList::bytes(first), 12 * pairs, 2 * pairs * hidden_pitch,
       std::max(kFp8 ? fp8_operand_bytes(unsorted) : 2 * tokens * pitch, 2 * pairs * second.n));
-  const PieceList list(pieces, a == 2);
+  const PieceList list(pieces, light);
   Routing routing = params.routing;
   routing.places = reinterpret_cast<int32_t*>(indices);
   RoutedRows rows{routing.places + pairs};
   p.pass_through(hidden, hidden_pitch);
   second.tokens = pairs;
   second.out.data = reused;
-  const auto multiply = list.is_light ? launch_pieces<ShuffledReader<FloatType::kBFloat16, false>, true> : launch_pieces<ShuffledReader<FloatType::kBFloat16, false>>;
+  const auto multiply = first.x.type == FloatType::kFloat16
+                            ? launcher_for<FloatType::kFloat16>(light)
+                            : launcher_for<FloatType::kBFloat16>(light);
   if constexpr (kFp8) {
     Fp8Operands operands = prepare_fp8_operands(unsorted, reused, call.stream);
     rows.scales = {operands.token_scales, reinterpret_cast<float*>(rows.tokens + pairs)};
@@ -43,9 +50,8 @@ void launch(const MoeParams& params, const Call& call) {
     rows.shuffled = reinterpret_cast<uint4*>(reused);
     route_into_pieces(first, routing, list, rows, call.stream);
     first.x = {reused, first.x.type, pitch};
-    if (d < 2) multiply(first, list, {rows.tokens, true}, first_run, call.stream);
+    multiply(first, list, {rows.tokens, true}, first_run, call.stream);
   }
-  if (d) return;
   multiply(second, list, {nullptr, false, true}, second_run, call.stream);
   weighted_sums({{reused, second.out.type, second.n}, pairs, second.n}, routing.places, p.weights,
                 tokens, routing.top_k, params.second.out.data, call.stream);

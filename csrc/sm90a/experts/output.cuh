@@ -65,8 +65,8 @@ class StagedOutput {
   __device__ StagedOutput(const ExpertJob& job, uint8_t* staging) : job_(job), staging_(staging) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      places_[i] = kept(shared_address(staging) +
-                        offset_of(threadIdx.x % 4 * 2 + i, output_byte(job)));
+      places_[i] =
+          kept(shared_address(staging) + offset_of(threadIdx.x % 4 * 2 + i, output_byte(job)));
     }
   }
 
@@ -77,12 +77,10 @@ class StagedOutput {
 
   // `scales()` gives the tokens', if they have any.
   template <int kCount, class GetScales>
-  __device__ void store(const Unit& unit, int row, FloatType type, float (&sums)[kCount], RowTerms first,
-                        RowTerms second, GetScales scales) const {
+  __device__ void store(const Unit& unit, int row, FloatType type, float (&sums)[kCount],
+                        RowTerms first, RowTerms second, GetScales scales) const {
     const Epilogue& e = job_.problem.params;
-    const auto for_each = [&](auto body) {
-      for_each_token<0, kLargestPiece>(unit, sums, body);
-    };
+    const auto for_each = [&](auto body) { for_each_token<0, kLargestPiece>(unit, sums, body); };
     if (e.token_scales.data) {
       const Scales own = scales();
       for_each([&](int i, float& a, float& b) { a *= own[i], b *= own[i]; });
@@ -122,7 +120,8 @@ class StagedOutput {
  private:
   // Calls body(i, sum of the first row, of the second) for the lane's tokens, by whole boxes.
   template <int kBegin, int kEnd, int kCount, class Body>
-  __device__ __forceinline__ static void for_each_token(const Unit& unit, float (&sums)[kCount], Body body) {
+  __device__ __forceinline__ static void for_each_token(const Unit& unit, float (&sums)[kCount],
+                                                        Body body) {
 #pragma unroll
     for (int i = kBegin / 4; i < kEnd / 4 && i < kCount / 2; ++i) {
       if (4 * i % kBoxTokens == 0 && 4 * i > kBegin && 4 * i >= unit.tokens) break;

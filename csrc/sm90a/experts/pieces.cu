@@ -107,7 +107,8 @@ __device__ void write_pieces(int first, int tokens, const Grid& grid, Tallies& t
   place += __shfl_sync(kWholeWarp, ends - own, size);
 #pragma unroll 1
   for (int done = 0; done < tokens; done += tile)
-    list.pieces[place++] = {first + done, uint16_t(min(tile, tokens - done)), uint16_t(threadIdx.x)};
+    list.pieces[place++] = {first + done, uint16_t(min(tile, tokens - done)),
+                            uint16_t(threadIdx.x)};
 }
 
 __global__ void __launch_bounds__(kPlanThreads)

@@ -11,7 +11,7 @@ namespace nvfp4::sm90a {
 
 constexpr int kLargestPiece = 256;
 constexpr int kLargestLightPiece = 48;  // where two CTAs share an SM
-constexpr int kPieceLimitStep = 32;  // a launch's pieces are held to some multiple of this
+constexpr int kPieceLimitStep = 32;     // a launch's pieces are held to some multiple of this
 
 // The tokens of the smallest wgmma that the kernel has for so many.
 __host__ __device__ constexpr int tile_of_piece(int tokens) {

@@ -7,8 +7,7 @@ namespace {
 
 void launch(const ExpertParams& params, const Call& call) {
   const LinearParams& p = params.linear;
-  const auto [run, a, b, c, d] = call.config<5>();
-  g_knobs[0] = a, g_knobs[1] = b, g_knobs[2] = c, g_knobs[3] = d;
+  const auto [run] = call.config<1>();
   check_experts(params);
   const PieceList list(call.workspace(PieceList::bytes(p)));
   cut_into_pieces(params, list, call.stream);

@@ -38,7 +38,8 @@ __device__ int scales_in_stage(const Tile& tile, int row) {
 // How a slot holds its steps of x: the distances between steps, and between octets of tokens.
 template <int kStepCount, int kStepDistance, int kOctetDistance>
 struct TokenSlot {
-  static constexpr int kSteps = kStepCount, kStepBytes = kStepDistance, kOctetBytes = kOctetDistance;
+  static constexpr int kSteps = kStepCount, kStepBytes = kStepDistance,
+                       kOctetBytes = kOctetDistance;
 };
 
 template <int kTokens>

@@ -81,7 +81,8 @@ struct ScaleRow {
 // A thread copies whole rows, kCopiers apart, and `row_of(i)` gives its i-th. Scales past K become
 // zeros, so that no stale NaN meets TMA's zeros.
 template <bool kAligned, int kCopiers, class RowOf>
-__device__ void copy_scale_rows(CopyForms forms, WeightStage& stage, int quad_stride, RowOf row_of) {
+__device__ void copy_scale_rows(CopyForms forms, WeightStage& stage, int quad_stride,
+                                RowOf row_of) {
   const auto for_each_row = [&](int pitch, auto copy) {
     const uint32_t first = shared_address(stage.scales) + threadIdx.x % kCopiers * pitch;
 #pragma unroll

@@ -15,7 +15,9 @@ class StepScales {
   };
 
   __device__ void start(const Tile& tile, LaneRows rows = {}) {
-    const auto offset = [&](int r) { return scales_in_stage<kAligned>(tile, rows[r]) + threadIdx.x % 4; };
+    const auto offset = [&](int r) {
+      return scales_in_stage<kAligned>(tile, rows[r]) + threadIdx.x % 4;
+    };
     offsets_[0] = kept(offset(0));
     offsets_[1] = kAligned ? offsets_[0] + kScaleBytes : kept(offset(1));
   }

@@ -10,7 +10,9 @@ struct Cost {
   float fixed;
   float per_token;  // of the tile
 
-  NVFP4_ANYWHERE constexpr float operator()(float tokens) const { return fixed + per_token * tokens; }
+  NVFP4_ANYWHERE constexpr float operator()(float tokens) const {
+    return fixed + per_token * tokens;
+  }
 };
 
 // A stage takes the longer of these two.

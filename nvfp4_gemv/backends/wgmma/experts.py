@@ -96,7 +96,7 @@ class Fp8WideExperts(WideExperts):
 
 
 def _layer_config(problem: Moe, light: bool, target: Target) -> MoeConfig:
-    return MoeConfig(*(_run(x, light, target) for x in (problem.first, problem.second)), light)
+    return MoeConfig(_run(problem.first, light, target), _run(problem.second, light, target), light)
 
 
 class WideMoe(Wide, MoeKernel[MoeConfig]):

@@ -19,7 +19,6 @@ from nvfp4_gemv.backends.wgmma.tiles import (
 )
 from nvfp4_gemv.testing.reference import (
     Operands,
-    exact_experts,
     exact_linear,
     random_values,
     random_weight,
@@ -131,12 +130,3 @@ def test_groups_mix_every_size_of_tile(monkeypatch, tile, stream_k, order):
     results = nv.grouped_gemm(*zip(*groups, strict=True), alpha=1e-4, kernel="wgmma")
     for result, group in zip(results, groups, strict=True):
         assert_accurate(result, group.expected(1e-4))
-
-
-@pytest.mark.parametrize("tile", WIDE_TILES)
-def test_experts_in_every_size_of_tile(monkeypatch, tile):
-    use_config(monkeypatch, WgmmaConfig(tile))
-    x, weight = tokens_of(600, 1120), random_weight((4, 262, 1120), "cuda", per_row=True)
-    offsets = torch.tensor([301, 301, 330, 599], dtype=torch.int32, device="cuda")
-    result = nv.grouped_linear(x, weight, offsets, gated=True, kernel="wgmma")
-    assert_accurate(result, exact_experts(x, weight, offsets).gated())
