@@ -18,7 +18,7 @@ from ..core.layouts import from_blocked, padded_shapes
 from ..core.tensor import NVFP4Tensor
 from .files import CONFIG, MODELOPT_CONFIG, TensorFiles, locate, read_json
 from .finite import dense_problem, nvfp4_problem
-from .fp8 import USUAL_BLOCK
+from .fp8 import block_of
 from .gaps import GapWatch
 from .labels import foreign_variant, has_nvfp4_tensors, quantization_settings
 from .marks import SCALE_LAYOUT, Layout, stated_layout
@@ -234,7 +234,7 @@ class Checkpoint:
         if not bool((scales.isfinite() & (scales >= 0)).all()):
             raise self.files.error(name, "has a NaN, infinite or negative scale")
         scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
-        blocks = self._settings.get("weight_block_size") or USUAL_BLOCK
+        blocks = block_of(self._settings)
         if scales.dim() == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt's, for whole blocks
             scales = scales[:, 0, :, 0]
             pairs = list(zip(values.shape, scales.shape, blocks, strict=True))

@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from .writing import FP8_ARGUMENTS, Label, is_compressed
+from .labels import is_compressed
+from .writing import FP8_ARGUMENTS, Label
 
 _MODELOPTS_SCALE = re.compile(r"\.[kv]_proj(?=\.[kv]_scale$)")
 

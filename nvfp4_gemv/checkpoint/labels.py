@@ -67,11 +67,16 @@ def quantization_settings(files: TensorFiles, config: dict[str, Any]) -> dict[st
     return settings
 
 
+def is_compressed(label: dict[str, Any]) -> bool:
+    return "compressed" in str(label.get("quant_method"))
+
+
 def describes_nvfp4(label: dict[str, Any]) -> bool:
     """Whether a `quantization_config` says that some layers are stored as NVFP4."""
-    method = str(label.get("quant_method"))
-    if "compressed" not in method:
-        is_known = "quant_algo" in label or _KNOWN_PRODUCERS.fullmatch(method)
+    if not is_compressed(label):
+        is_known = "quant_algo" in label or _KNOWN_PRODUCERS.fullmatch(
+            str(label.get("quant_method"))
+        )
         return bool(is_known) and "nvfp4" in str(label).lower()
     groups = _object(label, "config_groups", Path(CONFIG)).values()
     weights = [_object(x, "weights", Path(CONFIG)) for x in groups if isinstance(x, dict)]

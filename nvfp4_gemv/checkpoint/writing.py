@@ -20,6 +20,7 @@ from ..core.tensor import NVFP4Tensor
 from .files import CONFIG, INDEX
 from .fp8 import FP8Weight, block_of
 from .gaps import note_of_zeros
+from .labels import is_compressed
 
 Label = dict[str, Any]
 
@@ -75,10 +76,6 @@ def stored_tensors(
 def _source_groups(source: Label) -> list[Label]:
     groups = (source.get("config_groups") or {}).values() if is_compressed(source) else ()
     return [group for group in groups if isinstance(group, dict)]
-
-
-def is_compressed(label: Label) -> bool:
-    return "compressed" in str(label.get("quant_method"))
 
 
 def _group(scheme: Scheme, source: Label) -> Label:
