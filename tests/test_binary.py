@@ -187,7 +187,7 @@ def test_descriptors_are_in_aligned_pairs_of_registers(arch):
 @pytest.mark.parametrize("arch", ["80", "90a", "100f", "120f"])
 def test_moe_with_few_tokens_does_not_spill(arch):
     roomy = [code for name, code in sass(arch).items() if re.search("_products_kernel.*Li2E", name)]
-    assert len(roomy) == 4 and not any("STL" in code for code in roomy)
+    assert len(roomy) == 6 and not any("STL" in code for code in roomy)
 
 
 def test_ampere_has_the_portable_kernel():

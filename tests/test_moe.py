@@ -1,5 +1,4 @@
 import functools
-import re
 
 import pytest
 import torch
@@ -113,14 +112,22 @@ def test_follows_late_ids_and_those_of_a_graph(experts_gpu, tokens):
 
 
 @pytest.mark.gpu
-def test_few_tokens_are_neither_sorted_nor_gathered():
-    arguments = mixture("cuda", 2, 8, 32, 1024, 512)
+@pytest.mark.parametrize("i", [512, 464, 16])
+def test_few_tokens_take_two_launches(i):
+    x, up, down, *routing = arguments = mixture("cuda", 2, 8, 32, 1024, i)
     first, second = launched_kernels(lambda: nv.moe(*arguments))
     assert "first_products" in first and "second_products" in second
-    if "ring" in nv.kernels("grouped_linear", "cuda"):
-        arguments = mixture("cuda", 32, 8, 128, 1024, 512)
-        first, _, third = launched_kernels(lambda: nv.moe(*arguments))
-        assert re.search("routed_ring|RoutedTable", first) and "weighted_sums" in third
+    assert_right(nv.moe(*arguments), arguments)
+    assert_right(nv.moe(x, up, blocked_with_nans(down), *routing), arguments)
+
+
+@pytest.mark.gpu
+def test_a_few_more_are_sorted_by_the_first_product():
+    if "ring" not in nv.kernels("grouped_linear", "cuda"):
+        pytest.skip("this GPU has no kernel that sorts")
+    arguments = mixture("cuda", 32, 8, 128, 1024, 512)
+    first, _, third = launched_kernels(lambda: nv.moe(*arguments, kernel="ring"))
+    assert "routed_ring" in first and "weighted_sums" in third
 
 
 def by_hand(x, up, down, ids, weights, activations, scales, kernel):

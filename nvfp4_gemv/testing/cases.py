@@ -256,6 +256,7 @@ _MOE_LAYERS: list[tuple[int, int, int, int, int, str | SwiGLU]] = [
     (9, 3, 11, 1088, 64, "gelu_tanh"),
     (150, 2, 3, 256, 160, "relu2"),
     (5, 2, 3, 48, 16, "silu"),
+    (1, 3, 4, 128, 208, "silu"),
     (2, 2, 4, 256, 64, SwiGLU(0.7, 0.9, alpha=1.702, offset=1.0)),
     (40, 2, 3, 256, 96, SwiGLU(0.7, 2.0, mode="tanh")),
 ]

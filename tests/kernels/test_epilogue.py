@@ -12,7 +12,6 @@ from nvfp4_gemv.core.problems import Experts, Gemm, Gemv, GroupedGemm, Linear
 from nvfp4_gemv.testing.reference import exact_values, random_values
 
 N, K = 138, 256
-REFUSES_NOTHING_BUT = {"linear": set(), "gemm": set(), "grouped_linear": {"beta"}}
 
 
 def terms_for(tokens, n, device):
@@ -40,6 +39,8 @@ SOFT_CAPS = {
     "the gate's soft cap": SOFT | {"gate_clamp": 0.5},
     "the value's soft cap": SOFT | {"clamp": 0.5},
 }
+LIMITS = {"clamp", "gate_clamp", "offset", *SOFT_CAPS}
+REFUSES_NOTHING_BUT = {"linear": LIMITS, "gemm": LIMITS, "grouped_linear": {"beta"}}
 
 
 def test_each_term_has_a_case():

@@ -18,6 +18,9 @@ struct DeviceInfo {
   int shared_bytes_per_cta;
   int minor;
   float memory_rate;  // at its peak, in bytes a microsecond
+
+  // With so many CTAs on an SM. The system keeps 1 KB for each.
+  int shared_bytes_of_one_in(int ctas) const { return (shared_bytes_per_cta + 1024) / ctas - 1024; }
 };
 
 inline const DeviceInfo& device_info(int index) {

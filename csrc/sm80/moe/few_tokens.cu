@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, kWidestCtas)
              {scales[threadIdx.x].y * rescale, bias_of(p.bias, expert, 1)});
 }
 
-template <FloatType kType, int kWidestCtas>
+template <FloatType kType, int kWidestCtas, bool kByBlocks>
 __global__ void __launch_bounds__(32 * kMaxWarps, kWidestCtas)
     second_products_kernel(const __grid_constant__ MoeParams params, const Strides strides,
                            const Divisor quads) {
@@ -83,7 +83,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps, kWidestCtas)
     const bool counts = slot < top_k && expert >= 0;
     if (!__any_sync(kWholeWarp, counts)) continue;
     const unsigned batch = max(expert, 0);
-    const Chunk<kType> chunk(p.weight, strides, batch, quad * kQuadK + threadIdx.x % 4 * 32);
+    const Chunk<kType, kByBlocks> chunk(p.weight, strides, batch,
+                                        quad * kQuadK + threadIdx.x % 4 * 32);
     __shared__ float2 all_scales[32 * kMaxWarps];
     float2& scales = all_scales[threadIdx.x];
     fetch_scales(scales, p.row_scales, batch);
@@ -120,12 +121,17 @@ void launch_as(const MoeParams& p, const Call& call) {
               std::max(first_warps, second_warps) <= kMaxWarps,
           "expected 1 to 1,024 ids, and 1 to 8 warps");
   check_terms(p.first, Terms::kOfExperts);
-  const Strides first_strides(p.first), second_strides(p.second);
+  const bool is_odd = p.second.k % 32 != 0;
+  const Strides first_strides(p.first, false), second_strides(p.second, is_odd);
   const LaunchShape first{{unsigned(p.first.n / kRows), top_k, tokens}, 32 * first_warps},
       second{{unsigned(p.second.n / kRows), tokens}, 32 * second_warps};
   launch_dependent<first_products_kernel<kType, kWidestCtas>>(first, call.stream, p, first_strides);
-  launch_dependent<second_products_kernel<kType, kWidestCtas>>(
-      second, call.stream, p, second_strides, Divisor(ceil_div(p.second.k, kQuadK)));
+  const auto launch_second =
+      is_odd ? launch_dependent<second_products_kernel<kType, kWidestCtas, true>, MoeParams,
+                                Strides, Divisor>
+             : launch_dependent<second_products_kernel<kType, kWidestCtas, false>, MoeParams,
+                                Strides, Divisor>;
+  launch_second(second, call.stream, p, second_strides, Divisor(ceil_div(p.second.k, kQuadK)));
 }
 
 template <FloatType kType>

@@ -24,7 +24,7 @@ struct Strides {
   unsigned scale_row;  // within an octet
   unsigned scale_octet, scale_32_rows, scale_band, scale_quad;
 
-  explicit Strides(const LinearParams& p) : k(p.k), code_row(p.weight.row_stride) {
+  Strides(const LinearParams& p, bool by_blocks) : k(p.k), code_row(p.weight.row_stride) {
     const unsigned step = p.weight.scale_row_stride;
     const bool linear = p.weight.scale_layout == ScaleLayout::kLinear;
     scale_row = linear ? step : kBlockedRowStride;
@@ -32,8 +32,9 @@ struct Strides {
     scale_32_rows = linear ? 32 * step : 4;
     scale_band = linear ? 128 * step : step;
     scale_quad = linear ? 4 : kBlockedQuadStride;
-    require(p.n % kRows == 0 && CopyForms(p.weight, p.k).wide_codes &&
-                aligned_to(2, p.weight.scales, step, p.weight.scale_batch_stride),
+    const bool is_aligned = CopyForms(p.weight, p.k).wide_codes &&
+                            aligned_to(2, p.weight.scales, step, p.weight.scale_batch_stride);
+    require(p.n % kRows == 0 && (is_aligned || by_blocks),
             "expected N a multiple of 8, K a multiple of 32, and aligned rows");
     const int64_t scale_rows = linear ? p.n : ceil_div(p.n, 128);
     require((p.n * p.weight.row_stride | scale_rows * p.weight.scale_row_stride) >> 32 == 0,
@@ -44,7 +45,8 @@ struct Strides {
 // The first of the two rows whose sums this lane ends with.
 __device__ inline int lane_row() { return blockIdx.x * kRows + threadIdx.x % 4 * 2; }
 
-template <FloatType kType>
+// kByBlocks loads a lane's two blocks apart, which a K that is an odd multiple of 16 needs.
+template <FloatType kType, bool kByBlocks = false>
 class Chunk {
   using Dequantizer = AnyOrderDequantizer<kType>;
 
@@ -53,8 +55,8 @@ class Chunk {
 
   // A lane past K loads the row's end again, and multiplies that by zeros.
   __device__ Chunk(const Fp4Matrix& weight, const Strides& strides, unsigned batch, unsigned lane_k)
-      : k_(lane_k), valid_(lane_k < strides.k) {
-    const unsigned octet = blockIdx.x, k = min(lane_k, strides.k - 32);
+      : k_(lane_k), valid_{lane_k < strides.k, lane_k + kByBlocks * kBlockSize < strides.k} {
+    const unsigned octet = blockIdx.x, k = min(lane_k, strides.k - (kByBlocks ? 16 : 32));
     const uint8_t* codes =
         weight.codes + batch * weight.batch_stride + (octet * kRows * strides.code_row + k / 2);
     const uint8_t* scales =
@@ -63,12 +65,22 @@ class Chunk {
          octet % 4 * strides.scale_octet + k / 64 * strides.scale_quad + k / 16 % 4);
 #pragma unroll
     for (auto& row : codes_) {
-      load_once(row, codes = kept(codes));
+      codes = kept(codes);
+      if constexpr (kByBlocks) {
+        auto& blocks = reinterpret_cast<uint32_t (&)[2][2]>(row);
+        load_shared_line(blocks[0], codes);
+        load_shared_line(blocks[1], codes + 8 * valid_[1]);
+      } else {
+        load_once(row, codes);
+      }
       codes += strides.code_row;
     }
 #pragma unroll
     for (uint32_t& pair : scales_) {
-      pair = load_bytes<2>(scales = kept(scales));
+      scales = kept(scales);
+      pair = kByBlocks
+                 ? multiply_add(load_bytes<1>(scales + valid_[1]), 1 << 8, load_bytes<1>(scales))
+                 : load_bytes<2>(scales);
       scales += strides.scale_row;
     }
   }
@@ -76,9 +88,11 @@ class Chunk {
   // Leaves in lane t of a quad that quad's sums of rows 2t and 2t + 1.
   __device__ float2 times(const uint16_t* token, bool wanted) const {
     uint32_t values[4][4] = {};
-    if (valid_ && wanted) {
+    if (valid_[0] && wanted) {
 #pragma unroll
-      for (int word = 0; word < 4; ++word) load_and_keep(values[word], token + k_ + 8 * word);
+      for (int word = 0; word < 4; ++word) {
+        if (!kByBlocks || valid_[word / 2]) load_and_keep(values[word], token + k_ + 8 * word);
+      }
     }
     __syncwarp();  // or the assembler puts off some loads, to spare registers
     uint4 x[4];
@@ -110,7 +124,7 @@ class Chunk {
 
  private:
   unsigned k_;
-  bool valid_;
+  bool valid_[2];  // each of the two blocks
   uint32_t codes_[kRows][4];
   uint32_t scales_[kRows];
 };

@@ -39,7 +39,7 @@ void launch_as(const ExpertParams& params, const Call& call) {
 
 void launch(const ExpertParams& params, const Call& call) {
   check_experts(params);
-  with_shape<Tile8x64, Tile16x128, Tile64x128>(call, [&](auto shape) {
+  with_shape<Tile8x64, Tile16x128, Tile16x256, Tile32x256, Tile64x256>(call, [&](auto shape) {
     const auto launcher = params.linear.x.type == FloatType::kFloat16
                               ? launch_as<FloatType::kFloat16, decltype(shape)>
                               : launch_as<FloatType::kBFloat16, decltype(shape)>;

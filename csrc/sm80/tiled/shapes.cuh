@@ -14,6 +14,10 @@ using Tile32x64 = TileShape<32, 64, 4, 2, 2, 3>;
 using Tile32x128 = TileShape<32, 128, 4, 2, 2, 2>;
 using Tile64x128 = TileShape<64, 128, 8, 1, 2, 3>;
 using Tile128x128 = TileShape<128, 128, 4, 1, 1, 2, 0>;
+// For experts, whose K is often short: no warps share rows, so a tile ends with no barrier.
+using Tile16x256 = TileShape<16, 256, 16, 1, 2, 3>;
+using Tile32x256 = TileShape<32, 256, 8, 1, 2, 3>;
+using Tile64x256 = TileShape<64, 256, 8, 1, 2, 2>;
 
 // Calls body(shape) with the one of `Shapes` that the configuration names.
 template <class... Shapes, class Body>

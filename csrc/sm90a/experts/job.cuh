@@ -6,9 +6,6 @@
 
 namespace nvfp4::sm90a {
 
-#ifndef STAGE_LIGHT
-#define STAGE_LIGHT 0
-#endif
 constexpr int kOctetStepBytes = step_bytes(8);
 constexpr int kBoxTokens = 32;      // of one store
 constexpr int kStagedTokens = 128;  // at a time, or twice as many if gated
@@ -18,8 +15,8 @@ struct ExpertJob {
   CUtensorMap out;  // output.cuh
   PieceList list;
   const int32_t* tokens;  // each row's in x; or null, if that is the row itself
-  unsigned x_pitch;       // in bytes
-  int x_bytes;            // of a row
+  int64_t x_pitch;        // in bytes
+  int x_pieces;           // of 16 bytes, in a row
   int out_columns;
   bool maps_output;
   bool shuffles_output;  // into the order of common/format/shuffled_tokens.cuh
@@ -29,6 +26,7 @@ struct ExpertJob {
   int run;             // tiles of rows in a unit of work
   Divisor runs;        // of a piece
   int stage_bytes;
+  int most_stages;
   int shared_bytes;
 };
 
@@ -71,12 +69,12 @@ struct ExpertMemory {
   int weight_slots;
 
   __device__ ExpertMemory(const ExpertJob& job, int tile) {
-    if (!Form::kIsLight || STAGE_LIGHT)
+    if (!Form::kIsLight)
       staging_bytes = min(ceil_div(tile, kBoxTokens) * kBoxTokens, kStagedTokens) * 128;
     slot_bytes = step_bytes(
         max(max(4 * min(tile, Form::tokens_with(4)), 2 * min(tile, Form::tokens_with(2))), tile));
     const int room = job.shared_bytes - sizeof(ExpertBarriers) - 2 * staging_bytes;
-    weight_slots = Form::kIsLight ? 3 : 4;
+    weight_slots = job.most_stages;
     while (weight_slots > 2 && weight_slots * job.stage_bytes + 4 * slot_bytes > room)
       --weight_slots;
     token_slots = min(kMaxSlots, unsigned(room - weight_slots * job.stage_bytes) / slot_bytes);

@@ -4,7 +4,7 @@
 // expert's tokens (pieces.h, job.cuh). Each piece is multiplied by the smallest wgmma that holds
 // it, so an expert of up to 256 tokens is read once. One warpgroup loads the weight and gathers the
 // tokens (loaders.cuh); two multiply (mainloop/mainloop.cuh), and store in the background
-// (output.cuh).
+// (output.cuh). The light form has small pieces, and two CTAs an SM.
 #pragma once
 
 #include "common/format/shuffled_tokens.cuh"
@@ -12,6 +12,7 @@
 #include "common/work/experts.cuh"
 #include "sm90a/experts/loaders.cuh"
 #include "sm90a/experts/output.cuh"
+#include "sm90a/mainloop/depth.cuh"
 
 namespace nvfp4::sm90a {
 
@@ -38,8 +39,7 @@ __device__ __forceinline__ void multiply_pieces(const ExpertJob& job,
   constexpr bool kIsFp8 = Form::kIsFp8;
   const LinearParams& p = job.problem.params;
   const LaneRows rows = rows_for_output(job);
-  const std::conditional_t<Form::kIsLight && !STAGE_LIGHT, DirectOutput, StagedOutput> output(
-      job, staging);
+  const std::conditional_t<Form::kIsLight, DirectOutput, StagedOutput> output(job, staging);
   const int stages = ceil_div(int(p.k), kStageK);
   Reader reader(rows, job.problem.forms.paired_codes);
   for_each_unit(job, pieces, [&](const Unit& unit) __attribute__((always_inline)) {
@@ -139,14 +139,13 @@ void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPla
                    cudaStream_t stream) {
   using Form = ExpertForm<Reader, kIsLight>;
   check_experts({p});
-  const int64_t pitch = p.x.row_stride << (Reader::kType != FloatType::kFloat8);
+  const int64_t pitch = p.x.row_stride << !Form::kIsFp8;
   require(run >= 1 && run <= 64 && list.is_light == kIsLight,
           "invalid configuration for the wgmma kernel");
   const int64_t runs = ceil_div(p.n, run * kTileRows);
   const int64_t units = most_pieces(p, kPieceLimitStep) * runs;
-  require(units <= 1 << 30 && p.k < 1 << 30 && pitch >> 32 == 0,
-          "too many tiles, or too long rows, for the wgmma kernel");
-  require(Reader::kType == FloatType::kFloat8 || p.out.type == Reader::kType,
+  require(units <= 1 << 30, "too many tiles for the wgmma kernel");
+  require(Form::kIsFp8 || p.out.type == Reader::kType,
           "experts' outputs have the type of their tokens");
   Problem problem = weight_problem(p, {kLargestPiece}, kLargestPiece, true);
   if (Reader::kTakesPairedRows) problem = with_paired_rows(problem);
@@ -156,13 +155,22 @@ void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPla
   const bool maps_output = p.out.column_stride == 1 && p.out.row_stride >= columns &&
                            aligned_to(16, p.out.data, 2 * p.out.row_stride, 2 * columns);
   const DeviceInfo& device = current_device();
-  const ExpertJob job{problem, maps_output ? map_output(p, columns) : CUtensorMap{}, list,
-                      place.tokens, unsigned(pitch), int(Reader::kPermutes ? pitch : 2 * p.k),
-                      columns, maps_output, place.shuffles_output, place.follows_experts,
-                      p.bias.data || p.row_scales.row_stride != 0, run, Divisor(runs),
+  const ExpertJob job{problem,
+                      maps_output ? map_output(p, columns) : CUtensorMap{},
+                      list,
+                      place.tokens,
+                      pitch,
+                      int((Reader::kPermutes ? pitch : 2 * p.k) / 16),
+                      columns,
+                      maps_output,
+                      place.shuffles_output,
+                      place.follows_experts,
+                      p.bias.data || p.row_scales.row_stride != 0,
+                      run,
+                      Divisor(runs),
                       int(sizeof(WeightStage::scales)) + problem.code_bytes(),
-                      // The system keeps 1 KB for each CTA.
-                      (device.shared_bytes_per_cta + 1024) / Form::kCtasPerSm - 1024};
+                      kIsLight ? 2 + has_fast_memory() : 4,
+                      device.shared_bytes_of_one_in(Form::kCtasPerSm)};
   const unsigned ctas = std::min<int64_t>(units, Form::kCtasPerSm * device.sm_count);
   launch_dependent<experts_wgmma_kernel<Form>>({ctas, kThreads, job.shared_bytes}, stream, job);
 }

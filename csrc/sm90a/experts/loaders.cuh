@@ -63,9 +63,9 @@ __device__ void gather_piece(const ExpertJob& job, const Unit& unit, int warp, i
 #pragma unroll 1
   for (; passes > 0; --passes) {
     const uint8_t* from = static_cast<const uint8_t*>(job.problem.params.x.data) + 16 * piece;
-    int left = job.x_bytes - 16 * piece;
+    int left = job.x_pieces - piece;
 #pragma unroll 1
-    for (int slot = slots; slot > 0; --slot, from += 128 * kSteps, left -= 128 * kSteps) {
+    for (int slot = slots; slot > 0; --slot, from += 128 * kSteps, left -= 8 * kSteps) {
       const uint32_t to = shared_address(pipe.wait_until_free()) + own;
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
@@ -76,8 +76,7 @@ __device__ void gather_piece(const ExpertJob& job, const Unit& unit, int warp, i
           const int offset = (octet * kGatherWarps * kSteps + step) * kOctetStepBytes + half * 512;
           copy_async_if((to ^ half * 64) + offset,
                         from + uint64_t{unsigned(tokens[octet][half])} * job.x_pitch + 128 * step,
-                        first + 8 * kGatherWarps * octet + 4 * half < unit.tokens,
-                        128 * step < left);
+                        first + 8 * kGatherWarps * octet + 4 * half < unit.tokens, 8 * step < left);
         }
       }
       pipe.full_barrier().arrive_after_copies();

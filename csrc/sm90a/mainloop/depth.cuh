@@ -27,18 +27,23 @@ inline Depth depth_for(const Problem& problem, int64_t stages) {
   return {stages <= 40 ? 3 : 4, 2, 1, 4};
 }
 
+// Whether memory outruns two slots in each of an SM's two CTAs, as an H200's does.
+inline bool has_fast_memory() {
+  constexpr float kRateOfAnSm = 27e3;  // bytes a microsecond
+  const DeviceInfo& device = current_device();
+  return device.memory_rate > kRateOfAnSm * device.sm_count;
+}
+
 // Narrow stages pass sooner, and two CTAs on an SM cover for each other. Small experts then gain 3%
-// from only two slots each, unless memory is faster than those can keep busy, as an H200's is.
+// from only two slots each.
 inline Depth narrow_depth_for(const Problem& problem, int64_t stages, const WgmmaConfig& config,
                               bool has_experts) {
   // A fifth slot would cost most of these 2%.
   if (config.stream_k) return stages <= 6 ? Depth{3, 2} : Depth{4, 3, 2};
   if (config.ctas_per_sm == 1) return stages <= 12 ? Depth{3, 2} : Depth{5, 3, 2};
-  constexpr float kRateOfTwoSlots = 27e3;  // bytes a microsecond, for one SM
-  const DeviceInfo& device = current_device();
   const bool is_streaming = problem.eviction == Eviction::kFirst && problem.params.k > kStageK;
-  const bool is_shallow = has_experts && is_streaming && problem.tile_tokens == 8 &&
-                          device.memory_rate <= kRateOfTwoSlots * device.sm_count;
+  const bool is_shallow =
+      has_experts && is_streaming && problem.tile_tokens == 8 && !has_fast_memory();
   return {is_shallow ? 2 : 3, kMaxSlots, stages <= 12 ? 1 : 2};
 }
 

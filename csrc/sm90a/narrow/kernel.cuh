@@ -110,9 +110,7 @@ void launch_narrow(const Schedule& schedule, int64_t work_tiles, const WgmmaConf
                    cudaStream_t stream) {
   require(config.tile_tokens == kTokens && (config.ctas_per_sm == 1 || config.ctas_per_sm == 2),
           "invalid configuration for the narrow wgmma kernel");
-  const DeviceInfo& device = current_device();
-  // The system keeps 1 KB for each CTA.
-  const int bytes = (device.shared_bytes_per_cta + 1024) / config.ctas_per_sm - 1024;
+  const int bytes = current_device().shared_bytes_of_one_in(config.ctas_per_sm);
   const int room = bytes - kHeaderBytes<Schedule> - inbox_bytes(config);
   const int stage_bytes = sizeof(WeightStage::scales) + schedule.problem.code_bytes();
   const dim3 grid = grid_of(schedule, work_tiles, config);

@@ -30,17 +30,11 @@ void launch_layer_as(const LinearParams& p, const WgmmaConfig& config, const Cal
 
 // Gathering 16 tokens takes so many instructions that it holds up the consumers. TMA saves up to 5%
 // where memory is faster than that allows, as an H200's is, but costs an H100 up to 3%.
-bool memory_outruns_gathering() {
-  constexpr float kRateWhileGathering = 27e3;  // bytes a microsecond, for one SM
-  const DeviceInfo& device = current_device();
-  return device.memory_rate > kRateWhileGathering * device.sm_count;
-}
-
 template <bool kStreamK>
 auto launcher_for(int tile_tokens) {
-  return tile_tokens == 8             ? launch_layer_as<kStreamK, 8, false>
-         : memory_outruns_gathering() ? launch_layer_as<kStreamK, 16, true>
-                                      : launch_layer_as<kStreamK, 16, false>;
+  return tile_tokens == 8    ? launch_layer_as<kStreamK, 8, false>
+         : has_fast_memory() ? launch_layer_as<kStreamK, 16, true>
+                             : launch_layer_as<kStreamK, 16, false>;
 }
 
 void launch(const LinearParams& p, const Call& call) {

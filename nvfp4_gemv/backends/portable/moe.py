@@ -55,8 +55,9 @@ def summing_step(second: Experts) -> Step:
 
 class PortableMoe(Portable, MoeKernel[MoeConfig]):
     def refusal(self, problem: Moe, target: Target) -> str | None:
-        fits = all(x.k % 32 == 0 and x.n * x.k < 1 << 31 for x in (problem.first, problem.second))
-        if fits and problem.first.tokens <= MAX_ROUTED_PAIRS:
+        first, second = problem.first, problem.second
+        fits = first.k % 32 == 0 and all(x.n * x.k < 1 << 31 for x in (first, second))
+        if fits and first.tokens <= MAX_ROUTED_PAIRS:
             return None
         return f"{problem} is for the kernels of grouped_linear"
 
@@ -79,6 +80,7 @@ class PortableMoe(Portable, MoeKernel[MoeConfig]):
         streaming = {
             "first_chunk": first_ctas * _chunks(first.k),
             "second_chunk": second_ctas * _chunks(joined_k),
+            "second_chunk_with_odd_k": second_ctas * _chunks(joined_k) * (second.k % 32 > 0),
             "cta": first_ctas + second_ctas,
         }
         again = WEIGHT_BYTES * values * max(0, first.tokens - busy) / target.memory_rate

@@ -53,7 +53,8 @@ TILES = {
     )
 }
 GROUP_TILES = [TILES[size] for size in ((16, 128), (64, 128), (128, 128))]
-EXPERT_TILES = [TILES[size] for size in ((8, 64), (16, 128), (64, 128))]
+EXPERT_TILES = [TILES[8, 64], TILES[16, 128], *(Tile(x, 256, 128) for x in (16, 32, 64))]
+_BY_SIZE = TILES | {tile[:2]: tile for tile in EXPERT_TILES}
 
 
 def _grids(tile: Tile, problems: Sequence[Linear], target: Target) -> Iterator[TileConfig]:
@@ -90,7 +91,7 @@ def _step(
     target: Target,
 ) -> Step:
     """Of `count` tiles, with the K and the scale layout of `layer`."""
-    tile = TILES[config.tile_tokens, config.tile_rows]
+    tile = _BY_SIZE[config[:2]]
     depth, share = ceil_div(layer.k, tile.stage_k), count / config.ctas
     tiles = float(ceil_div(round(count), config.ctas))
     stages, senders = tiles * depth, 0.0
@@ -183,8 +184,10 @@ class PortableExperts(Portable, ExpertsKernel[TileConfig]):
         )
         piece = Linear(round(problem.tokens / pieces), problem.n, problem.k, 1, problem.blocked)
         step = _step("portable.experts", config, count, piece, size, target)
-        # The largest tile skips the tokens that a piece of up to 16 lacks.
-        step.streaming["stage_with_many_tokens"] = step.streaming["stage"] * (piece.tokens > 16)
+        # A tile skips the quarters that its piece lacks, and the first octet dequantises faster.
+        step.streaming["stage_with_many_tokens"] = step.streaming["stage"] * min(
+            piece.tokens / 16, 1
+        )
         return [step]
 
 

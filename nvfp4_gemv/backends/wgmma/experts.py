@@ -17,7 +17,7 @@ from .tiles import STAGE_K, TILE_ROWS, Wide, stage_terms
 # As in csrc/sm90a/experts/pieces.h.
 LIMITS = range(32, 257, 32)
 LIGHT_LIMIT = 48
-UNIT_STAGES = 8  # past which a longer run saves little, and evens out less well
+UNIT_STAGES = 8  # for an SM; past this a longer run saves little, and evens out less well
 LEAST_TURNS = 6
 
 
@@ -43,7 +43,7 @@ def _pieces(problem: Experts, light: bool, target: Target) -> float:
 def _run(problem: Experts, light: bool, target: Target) -> int:
     row_tiles, ctas = ceil_div(problem.n, TILE_ROWS), target.sm_count << light
     spare = int(_pieces(problem, light, target) * row_tiles / (LEAST_TURNS * ctas))
-    longest = max(1, min(ceil_div(UNIT_STAGES, ceil_div(problem.k, STAGE_K)), spare))
+    longest = max(1, min((UNIT_STAGES >> light) // ceil_div(problem.k, STAGE_K), spare))
     return ceil_div(row_tiles, ceil_div(row_tiles, longest))
 
 

@@ -14,7 +14,7 @@ from support import (
 import nvfp4_gemv as nv
 from nvfp4_gemv.backends.native import launch_layer
 from nvfp4_gemv.backends.portable import slices
-from nvfp4_gemv.backends.portable.tiled import GROUP_TILES, TILES, TileConfig
+from nvfp4_gemv.backends.portable.tiled import EXPERT_TILES, GROUP_TILES, TILES, TileConfig
 from nvfp4_gemv.testing.configs import in_each_config
 from nvfp4_gemv.testing.reference import (
     Expected,
@@ -53,13 +53,13 @@ def test_every_tile_on_every_grid(monkeypatch, tile, dtype):
             assert_accurate(gated, expected.gated())
 
 
-@pytest.mark.parametrize("tile", [(8, 64), (16, 128), (64, 128)])
+@pytest.mark.parametrize("tile", [tile[:2] for tile in EXPERT_TILES])
 def test_every_tile_of_experts(monkeypatch, tile):
     x, weight = (
         random_values((200, 1104), torch.float16, "cuda"),
-        random_weight((5, 150, 1104), "cuda"),
+        random_weight((5, 278, 1104), "cuda"),
     )
-    for ends in ((3, 3, 20, 150, 199), (0, 0, 0, 0, 0), (0, 1, 1, 1, 1)):
+    for ends in ((3, 3, 20, 150, 199), (9, 34, 75, 124, 132), (0, 0, 0, 0, 0), (0, 1, 1, 1, 1)):
         offsets = torch.tensor(ends, dtype=torch.int32, device="cuda")
         for grid in GRIDS:
             use_config(monkeypatch, TileConfig(*tile, *grid))
