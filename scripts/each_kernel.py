@@ -19,8 +19,10 @@ from nvfp4_gemv.backends import native
 from nvfp4_gemv.backends.cutlass import fused
 from nvfp4_gemv.backends.portable import slices
 from nvfp4_gemv.backends.target import target_of
+from nvfp4_gemv.backends.wgmma.experts import MoeConfig
 from nvfp4_gemv.testing.cases import CASES, PRODUCTS, Scope, kernels_to_check
-from nvfp4_gemv.testing.configs import dirty_memory, in_each_config
+from nvfp4_gemv.testing.configs import as_whole_layer, dirty_memory, in_each_config
+from nvfp4_gemv.testing.reference import Expected
 
 # Each size comes in two or four forms, so this meets nearly every size, and every form.
 EVERY = 3
@@ -57,14 +59,27 @@ def to_gpu(tensor: torch.Tensor) -> torch.Tensor:
     return padded.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
+def errors_of_whole_layers(run: Callable[[], torch.Tensor], expected: Expected) -> Iterator[float]:
+    """The estimates may never pick these for so small a layer. FP8 has only to come near."""
+    for light in (False, True):
+        with as_whole_layer("wgmma", MoeConfig(1, 2, light)):
+            yield expected.error(run().cpu())
+    with as_whole_layer("wgmma_fp8", MoeConfig(1, 2)):
+        yield float((run().cpu() - expected.values).norm() / (0.2 * expected.values.norm()))
+
+
 def errors_of(op: str, kernel: str) -> Iterator[float]:
     cases = CASES[op](Scope(kernel, torch.device("cpu"), target_of(GPU), quick=True))
     for case in itertools.islice(cases, 0, None, EVERY if op in PRODUCTS else 1):
         call: Any = case.run
         arguments, options = tree_map_only(torch.Tensor, to_gpu, (call.args, call.keywords))
         run = functools.partial(call.func, *arguments, **options)
+        if kernel in ("auto", "wgmma") and op.startswith(("grouped_linear", "moe", "gradients")):
+            run = dirty_memory()(run)  # initcheck misses TMA's stores
         results = (x for _, x in in_each_config(run)) if op in (*PRODUCTS, "moe") else [run()]
         yield from (case.expected.error(result.cpu()) for result in results)
+        if (op, kernel) == ("moe", "wgmma"):
+            yield from errors_of_whole_layers(run, case.expected)
 
 
 def main(ops: list[str]) -> int:
@@ -75,7 +90,7 @@ def main(ops: list[str]) -> int:
     for op in ops or CASES:
         for kernel in kernels_to_check(op, GPU):
             if kernel != "auto" or op not in PRODUCTS:
-                right = max(errors_of(op, kernel)) <= 1
+                right = all([error <= 1 for error in errors_of(op, kernel)])
                 print(f"{op}, {kernel}: {'right' if right else 'WRONG'}", flush=True)
                 failed |= not right
     return int(failed)

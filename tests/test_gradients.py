@@ -275,6 +275,15 @@ def test_a_graph_follows_its_ids_with_the_same_bits(tokens):
         assert all(map(torch.equal, results, eager))
 
 
+def test_the_backward_pass_ignores_autocast(device):
+    x = random_values((6, 64), torch.float16, device).requires_grad_()
+    offsets = torch.tensor([2, 6], dtype=torch.int32, device=device)
+    total = nv.grouped_linear(x, random_weight((2, 32, 64), device), offsets, gated=True).sum()
+    (plain,) = torch.autograd.grad(total, x, retain_graph=True)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert torch.equal(torch.autograd.grad(total, x)[0], plain)
+
+
 @pytest.mark.gpu
 def test_no_launch_is_for_one_expert():
     frozen, inputs, grad = trainable_mixture("cuda", 256, 4, 64, 512, 256)

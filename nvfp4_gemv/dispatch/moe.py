@@ -67,13 +67,14 @@ def _fastest(ways: list[_Way]) -> _Way:
 
 def plan_moe(problem: Moe, device: torch.device, kernel: str, activations: Activations) -> MoePlan:
     target, parts = target_of(device), (problem.first, problem.second)
+    rounded = [plan_layer(part, device, kernel, activations) for part in parts if activations]
+    if activations == "nvfp4":  # rounding needs sorted tokens
+        rounds = isinstance(rounded[0].choice.kernel, Rounding)
+        after_rounding = plan(problem.first, device, kernel) if rounds else None
+        return MoePlan(rounded[0], rounded[1], True, after_rounding)
     first, second = (plan(part, device, kernel) for part in parts)
-    if activations is not None:
-        rounded = [plan_layer(part, device, kernel, activations) for part in parts]
-        # Rounding needs sorted tokens. Under a named kernel, FP8 is taken wherever it can be.
-        if activations == "nvfp4" or (kernel != "auto" and rounded != [first, second]):
-            rounds = isinstance(rounded[0].choice.kernel, Rounding)
-            return MoePlan(rounded[0], rounded[1], True, first if rounds else None)
+    if rounded and kernel != "auto" and rounded != [first, second]:  # it rounds wherever it can
+        return MoePlan(rounded[0], rounded[1], True)
     ways = [_in_parts(problem, first, second, True, target), *_whole(problem, device, kernel)]
     if routed := short_cut(problem.first.as_kind(RoutedExperts), device, kernel):
         ways.append(_in_parts(problem, routed, second, False, target))

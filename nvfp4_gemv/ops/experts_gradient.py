@@ -51,7 +51,8 @@ class ExpertWeights(NamedTuple):
     def product(self, x: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         layout: ScaleLayout = "linear" if self.scales.dim() == 3 else "blocked"
         weight = NVFP4Tensor.unchecked(*self[:3], scale_layout=layout)
-        return grouped_linear(x, weight, offsets, self.bias)
+        with torch.autocast(x.device.type, enabled=False):
+            return grouped_linear(x, weight, offsets, self.bias)
 
     def transposed(self, grad: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor) -> None:
         """Writes the gradient of the product's input. Rows past the last offset get zeros."""

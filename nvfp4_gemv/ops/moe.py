@@ -55,7 +55,7 @@ def moe(
         biases: Each product's `bias`, as in `grouped_linear`. That of `down` is weighted too.
         activation: "silu" or "gelu_tanh", of the gate; a `SwiGLU`; or "relu2", which has no gate.
         clamp: As in `grouped_linear`.
-        activations: As in `linear`, for both products.
+        activations: As in `linear`. "fp8" may round one product and not the other.
         input_scales: Each product's `input_scale`, as in `grouped_linear`.
         kernel: "auto", or another of `kernels("grouped_linear", device)`.
 

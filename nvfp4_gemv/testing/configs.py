@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 from unittest import mock
 
 import torch
 
+from ..backends.native import launch_moe
 from ..backends.target import target_of
-from ..dispatch import Plan
+from ..dispatch import MoePlan, Plan
 from ..dispatch.choice import Choice, candidates
 
 Result = TypeVar("Result")
@@ -19,11 +20,18 @@ Result = TypeVar("Result")
 @contextmanager
 def dirty_memory() -> Iterator[None]:
     """Inside it, torch fills each new tensor, and so each workspace, with NaNs or bytes of 0xFF."""
+    was_on = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(False)
+        torch.use_deterministic_algorithms(was_on, warn_only=True)
+
+
+def as_whole_layer(name: str, config: tuple[int, ...]) -> AbstractContextManager[Any]:
+    """Inside it, `moe` is one launch of that kernel of csrc, whatever the estimates are."""
+    launch = dirty_memory()(lambda _, operands: launch_moe(name, operands, config))
+    return mock.patch.object(MoePlan, "launch", launch)
 
 
 def in_each_config(call: Callable[[], Result]) -> Iterator[tuple[Choice, Result]]:

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 
 import pytest
+import torch
 from costs.snapshot import GPUS
 
 import nvfp4_gemv as nv
@@ -13,14 +14,17 @@ from nvfp4_gemv.backends.portable.slices import SlicesConfig
 from nvfp4_gemv.backends.ring.shape import whole_ring
 from nvfp4_gemv.backends.target import Target
 from nvfp4_gemv.core.problems import (
+    Experts,
     Fp8Linear,
     Gemm,
     Gemv,
     GroupedGemm,
     Linear,
+    Moe,
     Nvfp4Experts,
     Nvfp4Linear,
 )
+from nvfp4_gemv.dispatch import plan_moe
 from nvfp4_gemv.dispatch.choice import candidates, choose, estimates
 
 DEFAULT_BUILD = ("80", "90a", "100f", "120f")
@@ -142,6 +146,29 @@ def test_every_part_of_the_rings_split_k_has_work():
             for _, (warps, _, splits, *_) in candidates(problem, gpu(9), "ring"):
                 share = -(-k // (splits * warps * 128)) * warps * 128
                 assert (splits - 1) * share < k
+
+
+def moe_plan_on(monkeypatch, name, tokens, kernel="auto", activations=None):
+    for module in ("moe", "plans"):
+        monkeypatch.setattr(f"nvfp4_gemv.dispatch.{module}.target_of", lambda _: GPUS[name])
+    parts = (Experts(8 * tokens, n, k, 128, True, 8) for n, k in ((1536, 2048), (2048, 768)))
+    return plan_moe(Moe(*parts), torch.device("cuda", 0), kernel, activations)
+
+
+def test_moe_takes_a_kernel_that_only_rounded_tokens_have(monkeypatch):
+    plan = moe_plan_on(monkeypatch, "B200", 64, "cutlass", "nvfp4")
+    assert plan.first.choice.kernel.name == plan.second.choice.kernel.name == "cutlass"
+
+
+def test_a_servers_batch_is_one_kernel_on_hopper_and_fp8_only_where_it_pays(monkeypatch):
+    def whole(*arguments):
+        plan = moe_plan_on(monkeypatch, "H100", *arguments)
+        assert plan.second is None
+        return plan.first.choice.kernel.op, plan.first.choice.config.light
+
+    assert whole(256) == whole(256, "auto", "fp8") == ("moe", True)
+    assert whole(8192) == ("moe", False)
+    assert whole(8192, "auto", "fp8") == ("moe_fp8", False)
 
 
 def test_the_ring_refuses_many_tokens():

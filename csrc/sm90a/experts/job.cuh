@@ -109,7 +109,9 @@ __device__ __forceinline__ void for_each_unit(const ExpertJob& job, int pieces, 
   for (unsigned turn = 0; unit_of(turn) < units; ++turn) {
     if (turn % 32 == 0) {
       const unsigned own = min(unit_of(turn + threadIdx.x % 32), units - 1);
-      load_and_keep(words, job.list.pieces + job.runs.divide(own));
+      const auto* from = reinterpret_cast<const uint32_t*>(job.list.pieces + job.runs.divide(own));
+      words[0] = load_afresh<4>(from);
+      words[1] = load_afresh<4>(from + 1);
     }
     const auto piece = bit_cast<Piece>(
         uint2{__shfl_sync(kWholeWarp, words[0], turn), __shfl_sync(kWholeWarp, words[1], turn)});

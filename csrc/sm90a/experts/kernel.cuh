@@ -103,9 +103,10 @@ __global__ void __launch_bounds__(kThreads, Form::kCtasPerSm)
   // In this order, so that the next product may read all but this one's output as it starts.
   if (!job.follows_experts) wait_for_earlier_kernels();
   let_next_kernel_start();
-  const int pieces = __shfl_sync(kWholeWarp, load_bytes<4>(&job.list.counts->pieces), 0);
-  const ExpertMemory<Form> memory(
-      job, __shfl_sync(kWholeWarp, load_bytes<4>(&job.list.counts->largest_tile), 0));
+  const int counts[2] = {int(load_afresh<4>(&job.list.counts->pieces)),
+                         int(load_afresh<4>(&job.list.counts->largest_tile))};
+  const int pieces = __shfl_sync(kWholeWarp, counts[0], 0);
+  const ExpertMemory<Form> memory(job, __shfl_sync(kWholeWarp, counts[1], 0));
   uint8_t* staging = shared + sizeof(ExpertBarriers);
   uint8_t* slots = staging + 2 * memory.staging_bytes;
   const Pipe tokens(barriers.tokens, slots, memory.slot_bytes, memory.token_slots);

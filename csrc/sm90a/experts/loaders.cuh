@@ -47,6 +47,7 @@ __device__ inline void load_weights(const ExpertJob& job, int pieces, Pipe pipe)
 
 // A slot has octet after octet, each with all its steps. The warps take the octets in turn, and
 // eight lanes copy a step of one token. Rows past a piece's end stay stale, and are not stored.
+// The barrier completes once the bytes have landed, and wgmma then reads them with no proxy fence.
 template <class Form, int kSteps>
 __device__ void gather_piece(const ExpertJob& job, const Unit& unit, int warp, int passes,
                              int slots, Pipe& pipe) {
@@ -98,8 +99,10 @@ __device__ void gather_tokens(const ExpertJob& job, const ExpertMemory<Form>& me
     if constexpr (!Form::kIsFp8) {
       if (steps == 4) return gather_piece<Form, 4>(job, unit, warp, passes, slots, pipe);
     }
-    if (steps == 2) return gather_piece<Form, 2>(job, unit, warp, passes, slots, pipe);
-    gather_piece<Form, 1>(job, unit, warp, passes, slots, pipe);
+    if constexpr (!Form::kIsLight) {
+      if (steps == 1) return gather_piece<Form, 1>(job, unit, warp, passes, slots, pipe);
+    }
+    gather_piece<Form, 2>(job, unit, warp, passes, slots, pipe);
   });
   wait_for_own_copies();
 }

@@ -27,7 +27,7 @@ inline Depth depth_for(const Problem& problem, int64_t stages) {
   return {stages <= 40 ? 3 : 4, 2, 1, 4};
 }
 
-// Whether memory outruns two slots in each of an SM's two CTAs, as an H200's does.
+// Whether memory outruns shallow queues and gathered tokens, as an H200's does and an H100's not.
 inline bool has_fast_memory() {
   constexpr float kRateOfAnSm = 27e3;  // bytes a microsecond
   const DeviceInfo& device = current_device();

@@ -1,15 +1,23 @@
 """The wgmma kernel for experts, with pieces of every size."""
 
+import contextlib
+
 import pytest
 import torch
 from launches import skip_without
-from support import assert_accurate, assert_same_bits_over_runs, launched_kernels, use_config
+from support import (
+    assert_accurate,
+    assert_same_bits_over_runs,
+    capture,
+    launched_kernels,
+    use_config,
+)
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.backends.native import launch_moe
 from nvfp4_gemv.backends.wgmma.experts import ExpertsConfig, MoeConfig
 from nvfp4_gemv.dispatch import MoePlan
-from nvfp4_gemv.testing.configs import dirty_memory
+from nvfp4_gemv.testing.configs import as_whole_layer
 from nvfp4_gemv.testing.reference import exact_experts, exact_moe, random_values, random_weight
 
 pytestmark = pytest.mark.gpu
@@ -22,9 +30,10 @@ def hopper():
     skip_without("wgmma")
 
 
-def use_whole_layer(monkeypatch, config, kernel="wgmma"):
-    launch = dirty_memory()(lambda _, operands: launch_moe(kernel, operands, config))
-    monkeypatch.setattr(MoePlan, "launch", launch)
+@pytest.fixture
+def use_whole_layer():
+    with contextlib.ExitStack() as stack:
+        yield lambda config, name="wgmma": stack.enter_context(as_whole_layer(name, config))
 
 
 def layer_with(counts, h, i, dtype=torch.bfloat16, gated=True):
@@ -62,8 +71,8 @@ def test_sorted_experts_of_every_size(monkeypatch, n, k, gated, run):
         (256, 528, "relu2", torch.bfloat16, (3, 1)),
     ],
 )
-def test_a_layer_with_experts_of_every_size(monkeypatch, h, i, activation, dtype, runs, light):
-    use_whole_layer(monkeypatch, MoeConfig(*runs, light))
+def test_a_layer_with_experts_of_every_size(use_whole_layer, h, i, activation, dtype, runs, light):
+    use_whole_layer(MoeConfig(*runs, light))
     arguments = layer_with(COUNTS, h, i, dtype, activation != "relu2")
     result, expected = nv.moe(*arguments, activation=activation), exact_moe(*arguments, activation)
     assert_accurate(result, expected)
@@ -72,14 +81,33 @@ def test_a_layer_with_experts_of_every_size(monkeypatch, h, i, activation, dtype
 
 @pytest.mark.parametrize("light", [False, True])
 @pytest.mark.parametrize("most", [0, 8, 30, 90])
-def test_the_queues_suit_the_largest_piece_and_the_bits_never_vary(monkeypatch, most, light):
-    use_whole_layer(monkeypatch, MoeConfig(1, 2, light))
+def test_the_queues_suit_the_largest_piece_and_the_bits_never_vary(use_whole_layer, most, light):
+    use_whole_layer(MoeConfig(1, 2, light))
     arguments = layer_with(torch.arange(100) % (most + 1), 1024, 768)
     assert_accurate(nv.moe(*arguments), exact_moe(*arguments))
     assert_same_bits_over_runs(lambda: nv.moe(*arguments), runs=100)
 
 
-def test_fp8_rounds_the_first_product_as_grouped_linear_does(monkeypatch):
+@pytest.mark.parametrize("light", [False, True])
+def test_layers_back_to_back_never_see_each_others_pieces(monkeypatch, light):
+    """They share one workspace. Few rows in the first product leave most SMs to the second."""
+    config = MoeConfig(1, 1, light)
+    monkeypatch.setattr(MoePlan, "launch", lambda _, x: launch_moe("wgmma", x, config))
+    x, up, down, ids, weights = layer_with(torch.tensor([60, 0, 3, 0, 20, 0, 0, 1]), 4096, 64)
+    routes = [ids.where(ids < 0, (ids + turn) % 8) for turn in range(3)]
+    results = [x.new_empty(x.shape) for _ in range(30)]
+    graph, _ = capture(
+        lambda: [
+            y.copy_(nv.moe(x, up, down, routes[i % 3], weights)) for i, y in enumerate(results)
+        ]
+    )
+    graph.replay()
+    expected = [exact_moe(x, up, down, route, weights) for route in routes]
+    for i, result in enumerate(results):
+        assert_accurate(result, expected[i % 3])
+
+
+def test_fp8_rounds_the_first_product_as_grouped_linear_does(use_whole_layer):
     x, up, down, ids, weights = arguments = layer_with(COUNTS, 512, 272)
     exact, order = nv.moe(*arguments), ids.where(ids >= 0, len(COUNTS)).flatten().argsort()
     offsets = COUNTS.cumsum(0, dtype=torch.int32).cuda()
@@ -88,7 +116,7 @@ def test_fp8_rounds_the_first_product_as_grouped_linear_does(monkeypatch):
     )
     rows = nv.grouped_linear(hidden, down, offsets)[order.argsort()].view(*ids.shape, -1)
     expected = (rows * weights[..., None]).sum(1)
-    use_whole_layer(monkeypatch, MoeConfig(2, 2), "wgmma_fp8")
+    use_whole_layer(MoeConfig(2, 2), "wgmma_fp8")
     result = nv.moe(*arguments)
     assert (result - expected).norm() < 0.005 * expected.norm() < (result - exact).norm()
 
