@@ -77,13 +77,15 @@ class PortableMoe(Portable, MoeKernel[MoeConfig]):
         joined_k = first.top_k * ceil_div(second.k, QUAD_K) * QUAD_K
         first_ctas = first.tokens * first.n / (CTA_ROWS * target.sm_count)
         second_ctas = problem.tokens * second.n / (CTA_ROWS * target.sm_count)
+        again = WEIGHT_BYTES * values * max(0, first.tokens - busy) / target.memory_rate
         streaming = {
             "first_chunk": first_ctas * _chunks(first.k),
             "second_chunk": second_ctas * _chunks(joined_k),
             "second_chunk_with_odd_k": second_ctas * _chunks(joined_k) * (second.k % 32 > 0),
+            "microsecond_of_reading_again": again,
+            "chunk_with_odd_scales": second_ctas * _chunks(joined_k) * (second.k % 256 > 0),
             "cta": first_ctas + second_ctas,
         }
-        again = WEIGHT_BYTES * values * max(0, first.tokens - busy) / target.memory_rate
-        serial = {"launch": 1.0, "microsecond_of_reading_again": again}
+        serial = {"launch": 1.0, "chunk_of_second_warp": _chunks(joined_k) / config.second_warps}
         model = f"portable.moe.{config.widest_ctas}"
         return [Step(model, WEIGHT_BYTES * values * busy, streaming, serial)]

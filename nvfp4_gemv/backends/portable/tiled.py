@@ -55,6 +55,7 @@ TILES = {
 GROUP_TILES = [TILES[size] for size in ((16, 128), (64, 128), (128, 128))]
 EXPERT_TILES = [TILES[8, 64], TILES[16, 128], *(Tile(x, 256, 128) for x in (16, 32, 64))]
 _BY_SIZE = TILES | {tile[:2]: tile for tile in EXPERT_TILES}
+MAX_STREAM_K_ROUNDS = 8  # of experts' tiles; past this, little is left to even out
 
 
 def _grids(tile: Tile, problems: Sequence[Linear], target: Target) -> Iterator[TileConfig]:
@@ -170,11 +171,15 @@ class PortableLinear(Portable):
 
 class PortableExperts(Portable, ExpertsKernel[TileConfig]):
     def configs(self, problem: Experts, target: Target) -> list[TileConfig]:
-        return [
-            TileConfig(tile.tokens, tile.rows, target.sm_count, stream_k)
-            for tile in EXPERT_TILES
-            for stream_k in (False, True)
-        ]
+        """In `moe`, whose routing is random, only tiles that are near an expert's tokens."""
+        usual, configs = min(expert_load.usual_tokens(problem), 64), []
+        for tile in EXPERT_TILES:
+            if not problem.top_k or usual / 3 <= tile.tokens <= max(16, 4 * usual):
+                count = expert_load.pieces(problem, tile.tokens) * ceil_div(problem.n, tile.rows)
+                has_few = not problem.top_k or count <= MAX_STREAM_K_ROUNDS * target.sm_count
+                schedules = (False, True) if has_few else (False,)
+                configs += [TileConfig(*tile[:2], target.sm_count, x) for x in schedules]
+        return configs
 
     def steps(self, problem: Experts, config: TileConfig, target: Target) -> list[Step]:
         pieces = expert_load.pieces(problem, config.tile_tokens)

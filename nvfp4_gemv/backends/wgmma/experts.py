@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import NamedTuple
 
 from ...core.formats import ceil_div
 from ...core.operands import Layer, MoeOperands
 from ...core.problems import Experts, Fp8Experts, Fp8Moe, Moe
 from .. import expert_load
-from ..cost import Step, pass_over, start_terms
+from ..cost import CACHED_BYTES, Step, start_terms
 from ..native import ExpertsKernel, MoeKernel, launch_layer, launch_moe
 from ..target import Target
 from .dense import fp8_operands_step
@@ -19,6 +21,9 @@ LIMITS = range(32, 257, 32)
 LIGHT_LIMIT = 48
 UNIT_STAGES = 8  # for an SM; past this a longer run saves little, and evens out less well
 LEAST_TURNS = 6
+MANY_ROUNDS = 4  # with more, cutting changes little
+STAGE_TOKENS = 56  # take as long as a stage with none (csrc/sm90a/schedule/step_times.h)
+HIDDEN_TOKENS = 64  # dequantising takes longer than multiplying so many
 
 
 class ExpertsConfig(NamedTuple):
@@ -31,13 +36,23 @@ class MoeConfig(NamedTuple):
     light: bool = False
 
 
+@functools.lru_cache(maxsize=16)
 def _pieces(problem: Experts, light: bool, target: Target) -> float:
-    """The device cuts the experts as little as it can, unless that leaves SMs idle."""
+    """The device cuts the experts further only where that saves time, by this reckoning."""
     if light:
         return expert_load.pieces(problem, LIGHT_LIMIT)
-    counts = (expert_load.pieces(problem, limit) for limit in LIMITS)
-    fitting = (x for x in counts if x * ceil_div(problem.n, TILE_ROWS) <= target.sm_count)
-    return next(fitting, None) or expert_load.pieces(problem, LIMITS[-1])
+    row_tiles, most = ceil_div(problem.n, TILE_ROWS), expert_load.usual_tokens(problem)
+    fewest = expert_load.pieces(problem, LIMITS[-1])
+    if fewest * row_tiles > MANY_ROUNDS * target.sm_count:
+        return fewest
+
+    def time_and_pieces(limit: int) -> tuple[float, float]:
+        pieces = expert_load.pieces(problem, limit) if limit < most else fewest
+        rounds = math.ceil(pieces * row_tiles / target.sm_count)
+        tokens = min(most, limit) + (rounds - 1) * problem.tokens / pieces
+        return rounds * STAGE_TOKENS + tokens, pieces
+
+    return min(map(time_and_pieces, LIMITS))[1]
 
 
 def _run(problem: Experts, light: bool, target: Target) -> int:
@@ -57,6 +72,12 @@ def _step(
     tiles, mean_stages = units * row_tiles / runs, pieces * row_tiles * depth / target.sm_count
     streaming = stage_terms(problem, tiles * depth, mean_stages, tokens / LIMITS[-1]) | {
         "token_of_stage_of_mean_sm": mean_stages * tokens,
+        "unhidden_token_of_stage": tiles * depth * max(0, tokens - HIDDEN_TOKENS),
+        "stage_with_uncached_tokens": tiles
+        * depth
+        * tokens
+        * (2 * problem.tokens * problem.k > CACHED_BYTES)
+        / LIMITS[-1],
         "stage_of_cta": turns * row_tiles / runs * depth,
         "stage_of_first_tile": depth,
         "tile": tiles,
@@ -99,18 +120,24 @@ def _layer_config(problem: Moe, light: bool, target: Target) -> MoeConfig:
     return MoeConfig(_run(problem.first, light, target), _run(problem.second, light, target), light)
 
 
+def _passes_step(problem: Moe) -> Step:
+    """The launches that shuffle the tokens and add up the rows, as one."""
+    tokens, rows = (2 * count * problem.k for count in (problem.tokens, problem.first.tokens))
+    serial = {"launch": 1, "megabyte_of_tokens": tokens / 1e6, "megabyte_of_rows": rows / 1e6}
+    return Step("wgmma.moe.passes", max(0, rows - CACHED_BYTES), {}, serial)
+
+
 class WideMoe(Wide, MoeKernel[MoeConfig]):
     def configs(self, problem: Moe, target: Target) -> list[MoeConfig]:
         return [_layer_config(problem, light, target) for light in (False, True)]
 
     def steps(self, problem: Moe, config: MoeConfig, target: Target) -> list[Step]:
-        """The launches that shuffle the tokens and add up the rows count as one."""
         (first_run, second_run, light), first, second = config, problem.first, problem.second
         model, pieces = f"wgmma.moe{'.light' * light}", _pieces(first, light, target)
         return [
             _step(model, first, first_run, pieces, light, target),
             _step(model, second, second_run, pieces, light, target),
-            pass_over("wgmma.moe.passes", 2 * (3 * problem.tokens + first.tokens) * first.k),
+            _passes_step(problem),
         ]
 
 
