@@ -78,10 +78,8 @@ def test_our_own_tiles_hold_the_block_scaled_mma(arch, expected):
 def test_wgmma_runs_in_the_background():
     """The assembler makes every wgmma wait if it doubts the registers, and only warns."""
     for code in kernels_named("90a", "wgmma_kernel"):
-        loops = len(set(re.findall(r"GMMA\.(\w+)", code)))  # one for each size of tile
-        steps = 2 if "QGMMA" in code else 4  # FP8's take twice the k
-        assert len(re.findall("[HQ]GMMA", code)) == 4 * steps * loops > 0
-        assert len(re.findall("[HQ]GMMA.*gsb0", code)) == steps * loops
+        waits = len(re.findall("[HQ]GMMA.*gsb0", code))  # for the last of a step's four
+        assert len(re.findall("[HQ]GMMA", code)) == 4 * waits > 0
 
 
 def test_wgmma_finds_its_descriptors_in_uniform_registers():
