@@ -1,14 +1,17 @@
-"""Builds the CUDA extension. docs/building.md lists the settings."""
+"""Builds the CPU library and the CUDA extension. docs/building.md lists the settings."""
 
 from __future__ import annotations
 
 import os
+import platform
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT / "scripts"))
@@ -18,6 +21,38 @@ import toolchain  # noqa: E402
 TORCH_TARGET = "-DTORCH_TARGET_VERSION=0x020B000000000000"
 COMMON_FLAGS = ["-O3", "-std=c++17", "-DNDEBUG"]
 MEMORY_PER_JOB = dict.fromkeys(toolchain.CUTLASS_FOLDERS, 5.5e9)
+# Quantising has to round as torch does, so only the fused operations that are written out may be.
+CPU_FLAGS = ["-g0", "-fvisibility=hidden", "-ffp-contract=off", TORCH_TARGET]
+
+
+class BuildWithCpuLibrary(build_ext):
+    """Gives each source of the CPU library the flags of its instruction set."""
+
+    def build_extension(self, ext: Extension) -> None:
+        import torch
+
+        home, sources = Path(torch.__file__).parent, toolchain.cpu_sources(platform.machine())
+
+        def compile_source(path: Path) -> str:
+            if toolchain.is_stale(path, "cpu"):
+                self.compiler.compile(
+                    [str(path.relative_to(ROOT))],
+                    output_dir=str(toolchain.OBJECTS / "cpu"),
+                    include_dirs=[str(ROOT / "csrc"), str(home / "include")],
+                    extra_postargs=[*COMMON_FLAGS, *CPU_FLAGS, *sources[path]],
+                )
+            return str(toolchain.object_of(path, "cpu"))
+
+        with ThreadPoolExecutor(toolchain.affordable_jobs(1e9)) as pool:
+            objects = list(pool.map(compile_source, sources))
+        self.compiler.link_shared_object(
+            objects,
+            self.get_ext_fullpath(ext.name),
+            libraries=["torch_cpu"],
+            library_dirs=[str(home / "lib")],
+            extra_postargs=["-s"],
+            target_lang="c++",
+        )
 
 
 def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, Any]:
@@ -32,13 +67,18 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
         if (built := [arch for arch in archs if arch in supported])
     }
 
-    class BuildByFolder(cpp_extension.BuildExtension):
+    class BuildByFolder(cpp_extension.BuildExtension, BuildWithCpuLibrary):
         """Compiles each folder of csrc with its own targets, then links them into one module."""
 
         def build_extensions(self) -> None:
+            # The CPU's goes first, since torch then changes how the compiler is called.
+            library, extension = self.extensions
+            BuildWithCpuLibrary.build_extension(self, library)
+            self.extensions = [extension]
             # The runtime is linked statically, so nvcc need not match torch's CUDA version.
             with mock.patch.object(cpp_extension, "_check_cuda_version", create=True):
                 super().build_extensions()
+            self.extensions = [library, extension]
 
         def compile_group(
             self, name: str, sources: list[Path], includes: list[str], flags: list[str]
@@ -114,9 +154,14 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
         include_dirs=list(toolkit.include_dirs),
         library_dirs=list(toolkit.library_dirs),
     )
-    return {"ext_modules": [extension], "cmdclass": {"build_ext": BuildByFolder}}
+    return {"ext_modules": [cpu_library, extension], "cmdclass": {"build_ext": BuildByFolder}}
 
 
 found = toolchain.find_toolkit()
 chosen = toolchain.choose_archs(found, os.environ.get(toolchain.ARCHS_VARIABLE, ""))
-setup(**(cuda_extension(found, chosen) if found and chosen else {}))
+# Optional, so that a machine with no C++ compiler still gets the products in plain torch.
+cpu_library = Extension("nvfp4_gemv._cpu", ["csrc/cpu/operators.cpp"], optional=True)
+if found and chosen:
+    setup(**cuda_extension(found, chosen))
+else:
+    setup(ext_modules=[cpu_library], cmdclass={"build_ext": BuildWithCpuLibrary})

@@ -1,4 +1,4 @@
-"""Loads the compiled extension, where there is one."""
+"""Loads the compiled extension and the CPU library, where there are any."""
 
 from __future__ import annotations
 
@@ -37,6 +37,18 @@ CUDA_VERSION: tuple[int, int] | None = (
     (_module.cuda_version // 1000, _module.cuda_version % 1000 // 10) if _module else None
 )
 ops = torch.ops.nvfp4_gemv
+
+
+def _load_cpu_library() -> tuple[str, ...]:
+    spec = PathFinder.find_spec("nvfp4_gemv._cpu", [str(Path(__file__).parent)])
+    if spec is None:
+        return ()
+    torch.ops.load_library(spec.origin)  # type: ignore[no-untyped-call]
+    return tuple(ops.cpu_instruction_sets().split())
+
+
+# Those that this CPU has, the fastest first. There are none if the build had no C++ compiler.
+INSTRUCTION_SETS = _load_cpu_library()
 
 
 # What can be built. Each target's code runs on one major compute capability, and on no other.

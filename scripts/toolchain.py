@@ -28,6 +28,17 @@ FOLDER_ARCHS = {
     for folder in target["folders"]
 }
 
+# The sources in csrc/cpu that only one kind of processor takes, with their flags.
+_AVX512 = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq"]
+CPU_SOURCES = {
+    "x86_64": {
+        "avx2": ["-mavx2", "-mfma"],
+        "avx512": _AVX512,
+        "avx512_bf16": [*_AVX512, "-mavx512bf16"],
+    },
+    "aarch64": {"neon": []},
+}
+
 CUTLASS_FOLDERS = ("sm100", "sm120")
 
 
@@ -159,6 +170,14 @@ def sources_in(folder: str) -> list[Path]:
     if len({source.stem for source in sources}) < len(sources):  # nvcc keeps their PTX by name
         raise SystemExit(f"nvfp4_gemv: two sources under csrc/{folder} have the same name")
     return sources
+
+
+def cpu_sources(machine: str) -> dict[Path, list[str]]:
+    """The CPU library's, each with its own flags."""
+    own = CPU_SOURCES.get(machine, {})
+    others = {name for names in CPU_SOURCES.values() for name in names} - own.keys()
+    sources = [ROOT / "csrc/api/tensors.cpp", *sources_in("cpu")]
+    return {path: own.get(path.stem, []) for path in sources if path.stem not in others}
 
 
 def included_headers(sources: list[Path]) -> list[Path]:

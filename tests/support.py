@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nvfp4_gemv as nv
-from nvfp4_gemv._native import EMULATED, Gpu
+from nvfp4_gemv._native import EMULATED, INSTRUCTION_SETS, Gpu
 from nvfp4_gemv.backends import KERNELS
 from nvfp4_gemv.backends.target import Target, target_of
 from nvfp4_gemv.core.problems import (
@@ -66,11 +66,12 @@ class Backend(NamedTuple):
 
 def backend_params(op, gpu_only=False):
     names = [kernel.name for kernel in KERNELS if kernel.op == op]
-    gpu = [(("cuda", name), pytest.mark.gpu) for name in ("auto", *names) if name != "cpu"]
+    on_cpu = (*INSTRUCTION_SETS, "cpu")
+    gpu = [(("cuda", name), pytest.mark.gpu) for name in ("auto", *names) if name not in on_cpu]
     if op in ("linear", "gemm", "grouped_gemm"):  # small problems would seldom reach it
         gpu += [(("cuda", x, "stream_k"), pytest.mark.gpu) for x in names if x.startswith("wgmma")]
     walks = [(("cpu", name), pytest.mark.sm100_build) for name in names if name in STOCK_CUTLASS]
-    chosen = gpu if gpu_only else [(("cpu", "cpu"), ()), *walks, *gpu]
+    chosen = gpu if gpu_only else [*((("cpu", x), ()) for x in on_cpu), *walks, *gpu]
     return [pytest.param(fields, marks=marks, id="-".join(fields)) for fields, marks in chosen]
 
 

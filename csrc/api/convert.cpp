@@ -1,7 +1,7 @@
 // Operators for quantising, dequantising and changing the scales' layout.
 #include "sm80/convert/convert.h"
 
-#include "api/tensors.h"
+#include "api/launches.h"
 #include "common/math.h"
 
 namespace nvfp4::api {

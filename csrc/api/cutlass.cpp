@@ -1,5 +1,5 @@
 // The operators for the SM100 kernels. On CPU tensors they run the host walk, which is for tests.
-#include "api/tensors.h"
+#include "api/launches.h"
 #include "sm100/stock/cutlass_gemm.h"
 
 namespace nvfp4::api {

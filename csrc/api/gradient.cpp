@@ -1,5 +1,5 @@
 // The operator for the gradient of experts' input. The weight is batch last.
-#include "api/tensors.h"
+#include "api/launches.h"
 #include "common/math.h"
 #include "sm80/gradient/transposed_experts.h"
 

@@ -1,5 +1,6 @@
 // The operators that launch registered kernels (common/host/registry.h). Tensors are batch last.
 #include "api/epilogue.h"
+#include "api/launches.h"
 #include "common/host/registry.h"
 #include "common/math.h"
 #include "sm90a/wide/variants.h"

@@ -1,7 +1,7 @@
 // The operator for the benchmarks' floor.
 #include "sm80/bench/pure_read.h"
 
-#include "api/tensors.h"
+#include "api/launches.h"
 
 namespace nvfp4::api {
 namespace {

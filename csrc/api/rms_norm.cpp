@@ -1,7 +1,7 @@
 // The operator for a decoding step's norms.
 #include "sm80/norm/rms_norm.h"
 
-#include "api/tensors.h"
+#include "api/launches.h"
 
 namespace nvfp4::api {
 namespace {

@@ -4,8 +4,6 @@
 // of an operator from reaching outside its tensors.
 #pragma once
 
-#include <cuda_runtime_api.h>
-#include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
@@ -13,9 +11,8 @@
 #include <optional>
 #include <vector>
 
-#include "common/error.h"
+#include "common/require.h"
 #include "params.h"
-#include "sm80/convert/convert.h"
 
 namespace nvfp4::api {
 
@@ -23,17 +20,6 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 using Tensors = std::vector<Tensor>;
-
-// Makes a tensor's device current, and finds torch's current stream there.
-class LaunchScope {
- public:
-  explicit LaunchScope(const Tensor& tensor);
-  cudaStream_t stream() const { return stream_; }
-
- private:
-  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
-  cudaStream_t stream_;
-};
 
 // A tensor of rank 1, 2 or 3 read as [rows, columns, batches]. A vector is one row.
 struct MatrixView {
@@ -81,9 +67,6 @@ int32_t* int32s(const Tensor& tensor, int64_t count, const Tensor& beside);
 
 Routing routing_ids(const Tensor& ids, const Tensor& x);
 Routing routing(const Tensor& ids, const Tensor& offsets, const Tensor& places, const Tensor& x);
-
-DequantizeParams dequantize_params(const Tensor& codes, const Tensor& scales,
-                                   const MaybeTensor& global_scales, const Tensor& out);
 
 // Groups' factors: `alpha_slots[i]` is the index of group i's tensor, or -1 for its number alone.
 inline MaybeTensor alpha_tensor_of(const Tensors& tensors, int64_t slot) {

@@ -1,5 +1,5 @@
 // Operators for what is done to tokens before and after a product.
-#include "api/tensors.h"
+#include "api/launches.h"
 #include "common/math.h"
 #include "sm80/moe/routing.h"
 

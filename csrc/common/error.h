@@ -6,11 +6,9 @@
 #include <stdexcept>
 #include <string>
 
-namespace nvfp4 {
+#include "common/require.h"
 
-inline void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
+namespace nvfp4 {
 
 inline void check_cuda(cudaError_t status, const char* action) {
   if (status != cudaSuccess) {

@@ -1,13 +1,13 @@
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <cstdint>
+
+#include "params.h"
 
 namespace nvfp4 {
 
 template <class T>
-__host__ __device__ constexpr T ceil_div(T value, int64_t divisor) {
+NVFP4_ANYWHERE constexpr T ceil_div(T value, int64_t divisor) {
   return (value + T(divisor) - 1) / T(divisor);
 }
 
@@ -21,14 +21,14 @@ class Divisor {
     multiplier_ = (((uint64_t{1} << shift_) - value) << 32) / value + 1;
   }
 
-  __host__ __device__ unsigned value() const { return value_; }
+  NVFP4_ANYWHERE unsigned value() const { return value_; }
 
-  __host__ __device__ unsigned divide(unsigned number) const {
+  NVFP4_ANYWHERE unsigned divide(unsigned number) const {
     return (unsigned(uint64_t{number} * multiplier_ >> 32) + number) >> shift_;
   }
 
   // Leaves the remainder in `number`.
-  __host__ __device__ unsigned take_from(unsigned& number) const {
+  NVFP4_ANYWHERE unsigned take_from(unsigned& number) const {
     const unsigned quotient = divide(number);
     number -= quotient * value_;
     return quotient;
@@ -42,7 +42,7 @@ class Divisor {
 
 // Whether every pointer, stride and size is a multiple of `bytes`, a power of two.
 template <class... T>
-__host__ __device__ bool aligned_to(int bytes, T... values) {
+NVFP4_ANYWHERE bool aligned_to(int bytes, T... values) {
   return ((uintptr_t(values) | ...) & (bytes - 1)) == 0;
 }
 

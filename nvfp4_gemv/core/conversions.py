@@ -1,4 +1,4 @@
-"""Quantising and dequantising compact tensors: CUDA kernels where they are built, else torch.
+"""Quantising and dequantising compact tensors: kernels where they are built, else torch.
 
 docs/formats.md states the arithmetic, which is NVIDIA ModelOpt's but for the search. Both paths
 give the same bytes.
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._native import has_kernels, launches_directly, ops
+from .._native import INSTRUCTION_SETS, has_kernels, launches_directly, ops
 from .formats import (
     BLOCK,
     CHUNK_VALUES,
@@ -79,6 +79,9 @@ def _quantize(
     if has_kernels(x):
         ops.quantize_rows.default(_compact(rows), factors, codes, scales, search)
         return codes, scales
+    if x.is_cpu and INSTRUCTION_SETS:
+        ops.cpu_quantize_rows.default(0, rows.contiguous(), factors, codes, scales, search)
+        return codes, scales
     for chunk in _row_chunks(len(rows), k, SEARCH_CHUNK_VALUES if search else CHUNK_VALUES):
         packed = _quantize_in_torch(rows[chunk], factors[chunk], search)
         codes.view(-1, k // 2)[chunk], scales.view(-1, k // BLOCK)[chunk] = packed
@@ -125,8 +128,9 @@ def _dequantize(
         codes.reshape(-1, k // 2),
         scales.reshape(-1, k // BLOCK),
     )
-    if has_kernels(codes) and dtype != torch.float64:
-        ops.dequantize_rows.default(_compact(codes), _compact(scales), factors, values)
+    if (has_kernels(codes) or (codes.is_cpu and INSTRUCTION_SETS)) and dtype != torch.float64:
+        launch = ops.cpu_dequantize_rows if codes.is_cpu else ops.dequantize_rows
+        launch.default(_compact(codes), _compact(scales), factors, values)
         return values
     for chunk in _row_chunks(len(rows), k):
         part = dequantize_blocks(codes[chunk], scales[chunk])

@@ -1,6 +1,7 @@
 """Chooses each block's scale by its squared error.
 
-csrc/sm80/convert/quantize.cu does the same float32 operations in the same order: change both.
+csrc/sm80/convert/quantize.cu and csrc/cpu/quantize_loop.h do the same float32 operations in the
+same order: change all three.
 """
 
 from __future__ import annotations

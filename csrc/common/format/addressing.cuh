@@ -1,35 +1,12 @@
-// Where codes and scales are. In both layouts a scale's address is a row part plus a column part.
+// What the alignment of codes and scales allows their copies.
 #pragma once
 
 #include "common/error.h"
+#include "common/format/addresses.h"
 #include "common/math.h"
 #include "params.h"
 
 namespace nvfp4 {
-
-// In the blocked layout: from a row to the next within 32, and from four blocks to the next four.
-constexpr int kBlockedRowStride = 16;
-constexpr int kBlockedQuadStride = 512;
-
-__device__ inline const uint8_t* code_row(const Fp4Matrix& matrix, int64_t batch, int64_t row) {
-  return matrix.codes + batch * matrix.batch_stride + row * matrix.row_stride;
-}
-
-__device__ inline const uint8_t* scale_row(const Fp4Matrix& matrix, int64_t batch, int64_t row) {
-  const uint8_t* scales = matrix.scales + batch * matrix.scale_batch_stride;
-  if (matrix.scale_layout == ScaleLayout::kLinear) return scales + row * matrix.scale_row_stride;
-  return scales + (row >> 7) * matrix.scale_row_stride + (row & 31) * kBlockedRowStride +
-         (row >> 5 & 3) * 4;
-}
-
-// Four neighbouring scales of a row, a quad, are contiguous in both layouts.
-__device__ inline int scale_quad_stride(const Fp4Matrix& matrix) {
-  return matrix.scale_layout == ScaleLayout::kLinear ? 4 : kBlockedQuadStride;
-}
-
-__device__ inline int64_t scale_column(const Fp4Matrix& matrix, int block) {
-  return int64_t(block >> 2) * scale_quad_stride(matrix) + (block & 3);
-}
 
 // How far past a multiple of kBytes a row's linear scales start.
 template <int kBytes>

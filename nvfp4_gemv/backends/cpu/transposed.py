@@ -6,7 +6,7 @@ import torch
 
 from ...core.formats import CHUNK_VALUES
 from ...core.operands import Matrix
-from . import _dequantized_part, _exact_matmul_dtype, _parts
+from .in_torch import _dequantized_part, _exact_matmul_dtype, _parts
 
 
 def transposed_experts(

@@ -1,0 +1,27 @@
+// What only the operators for a GPU need.
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <torch/csrc/stable/accelerator.h>
+
+#include "api/tensors.h"
+#include "common/error.h"
+#include "sm80/convert/convert.h"
+
+namespace nvfp4::api {
+
+// Makes a tensor's device current, and finds torch's current stream there.
+class LaunchScope {
+ public:
+  explicit LaunchScope(const Tensor& tensor);
+  cudaStream_t stream() const { return stream_; }
+
+ private:
+  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
+  cudaStream_t stream_;
+};
+
+DequantizeParams dequantize_params(const Tensor& codes, const Tensor& scales,
+                                   const MaybeTensor& global_scales, const Tensor& out);
+
+}  // namespace nvfp4::api

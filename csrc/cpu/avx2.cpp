@@ -1,0 +1,32 @@
+#include <immintrin.h>
+
+constexpr int kLanes = 8, kRegisters = 16;
+
+#include "cpu/product_loops.h"
+#include "cpu/quantize_loop.h"
+
+namespace nvfp4::cpu {
+namespace {
+
+// The table has only the magnitudes. A code's bits go to the top for the sake of its sign, and the
+// table's entries undo the other three.
+Floats look_up(Words codes) {
+  const Words table = load<Words>(kCodes) ^ Words { 0, 1, 2, 3, 4, 5, 6, 7 } << 28;
+  return Floats(Words(_mm256_permutevar8x32_epi32(__m256i(table), __m256i(codes))) ^ codes << 28);
+}
+
+Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+Words widen(const uint8_t* bytes) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
+}
+
+Floats each_twice(const float* values) {
+  const Words order = {0, 0, 1, 1, 2, 2, 3, 3};
+  return _mm256_permutevar8x32_ps(_mm256_castps128_ps256(load<__m128>(values)), __m256i(order));
+}
+
+}  // namespace
+
+const InstructionSet kAvx2 = {kLanes, kProducts<FloatForm>, {}, quantize_blocks};
+
+}  // namespace nvfp4::cpu

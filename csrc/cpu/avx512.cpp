@@ -1,0 +1,7 @@
+#include "cpu/avx512.h"
+
+namespace nvfp4::cpu {
+
+const InstructionSet kAvx512 = {kLanes, kProducts<FloatForm>, {}, quantize_blocks};
+
+}  // namespace nvfp4::cpu

@@ -1,0 +1,43 @@
+// What each instruction set supplies: the innermost loops. All else is compiled once, for any CPU.
+#pragma once
+
+#include <cstdint>
+
+namespace nvfp4::cpu {
+
+constexpr int kTaskRows = 96;  // of the weight, at most
+constexpr int kTaskTokens = 256;
+
+// The rows of one task.
+struct WeightRows {
+  const uint8_t* codes[kTaskRows];
+  const uint8_t* scales[kTaskRows];
+  int64_t quad_stride;  // from four of a row's scales to the next four
+  int64_t blocks;       // of a row
+  int count;
+};
+
+// Tokens come as words of 32 bits, in chunks of 8 * lanes values, the last padded with zeros. A
+// lane has eight neighbouring values. Word j * lanes + lane of a chunk is that lane's value j, as a
+// float; or with `pairs`, its values j and j + 4 in bfloat16.
+//
+// `few` takes one token after another. `many` takes groups of 2 * lanes tokens, word by word.
+// Both write sums[token * kTaskRows + row].
+struct Products {
+  using Loop = void (*)(const WeightRows&, const uint32_t* tokens, int count, float* sums);
+  Loop few;
+  Loop many;
+};
+
+struct InstructionSet {
+  int lanes;
+  Products floats;
+  Products pairs;  // null where there is no such instruction
+  // `blocks` is a multiple of `lanes`. docs/formats.md has the arithmetic.
+  void (*quantize)(const float* values, const float* global_scales, int blocks, bool search,
+                   uint8_t* codes, uint8_t* scales);
+};
+
+extern const InstructionSet kAvx512Bf16, kAvx512, kAvx2, kNeon, kPlain;
+
+}  // namespace nvfp4::cpu

@@ -1,0 +1,157 @@
+// A layer, or experts. The tokens are cut into parts that L2 holds, and put in the order of
+// instruction_set.h. Threads then take tasks: one part, by 96 rows of its weight.
+#include <memory>
+#include <vector>
+
+#include "common/format/addresses.h"
+#include "common/math.h"
+#include "cpu/epilogue.h"
+#include "cpu/operations.h"
+
+namespace nvfp4::cpu {
+namespace {
+
+constexpr int64_t kPartBytes = 512 << 10;
+constexpr int64_t kRoundBytes = 16 << 20;  // of the parts that are held at once
+
+struct Part {
+  int64_t batch;
+  int64_t token;
+  int tokens;
+  bool in_pairs;
+  int64_t start;  // of its words, among the round's
+};
+
+struct alignas(64) Line {
+  uint32_t words[16];
+};
+
+class Multiplication {
+ public:
+  Multiplication(const InstructionSet& set, const LinearParams& p)
+      : set_(set), p_(p), chunks_(ceil_div(p.k, 8 * set.lanes)) {}
+
+  void add(int64_t batch, int64_t token, int64_t end) {
+    const bool has_pairs = set_.pairs.few && p_.x.type == FloatType::kBFloat16;
+    const int64_t most = std::clamp<int64_t>(kPartBytes / (4 * words_of_token(has_pairs)) / 32 * 32,
+                                             32, kTaskTokens);
+    for (; token < end; token += most) {
+      Part part{batch, token, int(std::min(most, end - token)), false, words_};
+      part.in_pairs = has_pairs && !has_tiny_values(part);
+      parts_.push_back(part);
+      words_ += padded_tokens(part) * words_of_token(part.in_pairs);
+      if (4 * words_ >= kRoundBytes) finish_round();
+    }
+  }
+
+  void finish_round() {
+    if (parts_.empty()) return;
+    const std::unique_ptr<Line[]> lines(new Line[ceil_div(words_, 16)]);
+    auto* words = reinterpret_cast<uint32_t*>(lines.get());
+    const int64_t parts = parts_.size(), tasks = ceil_div(p_.n, kTaskRows);
+    for_each_in_parallel(parts, ceil_div(words_, parts),
+                         [&](int64_t i) { pack(parts_[i], words + parts_[i].start); });
+    for_each_in_parallel(parts * tasks, kTaskRows * p_.k, [&](int64_t i) {
+      const Part& part = parts_[i / tasks];
+      run_task(part, words + part.start, i % tasks * kTaskRows);
+    });
+    parts_.clear();
+    words_ = 0;
+  }
+
+ private:
+  int64_t words_of_token(bool in_pairs) const { return chunks_ * (in_pairs ? 4 : 8) * set_.lanes; }
+
+  // That lie side by side, word by word.
+  int group_of(const Part& part) const { return part.tokens <= set_.lanes ? 1 : 2 * set_.lanes; }
+  int padded_tokens(const Part& part) const {
+    return ceil_div(part.tokens, group_of(part)) * group_of(part);
+  }
+
+  const uint16_t* token_of(const Part& part, int index) const {
+    return static_cast<const uint16_t*>(p_.x.data) + part.batch * p_.x.batch_stride +
+           (part.token + index) * p_.x.row_stride;
+  }
+
+  // Products of pairs flush subnormals to zero, and values under 2^-100 could make those.
+  bool has_tiny_values(const Part& part) const {
+    uint16_t found = 0;
+    for (int t = 0; t < part.tokens; ++t) {
+      const uint16_t* x = token_of(part, t);
+      for (int64_t k = 0; k < p_.k; ++k) found |= uint16_t((x[k] & 0x7FFF) - 1) < (127 - 100) << 7;
+    }
+    return found;
+  }
+
+  void pack(const Part& part, uint32_t* words) const {
+    if (part.in_pairs)
+      return pack_as<4>(part, words, [](const uint16_t* x) { return x[0] | uint32_t{x[4]} << 16; });
+    with_type(p_.x.type, [&](auto zero) {
+      pack_as<8>(part, words, [](const uint16_t* x) {
+        return __builtin_bit_cast(uint32_t, float(*reinterpret_cast<const decltype(zero)*>(x)));
+      });
+    });
+  }
+
+  template <int kSteps, class Word>
+  void pack_as(const Part& part, uint32_t* words, Word word) const {
+    const int lanes = set_.lanes, group = group_of(part);
+    for (int first = 0; first < part.tokens; first += group) {
+      for (int64_t k = 0; k < p_.k; k += 8 * lanes, words += kSteps * lanes * group) {
+        const int used = std::min<int64_t>(lanes, (p_.k - k) / 8),
+                  tokens = std::min(group, part.tokens - first);
+        if (used < lanes || tokens < group) std::fill_n(words, kSteps * lanes * group, 0);
+        for (int t = 0; t < tokens; ++t) {
+          const uint16_t* x = token_of(part, first + t) + k;
+          for (int lane = 0; lane < used; ++lane) {
+            for (int step = 0; step < kSteps; ++step)
+              words[(step * lanes + lane) * group + t] = word(x + 8 * lane + step);
+          }
+        }
+      }
+    }
+  }
+
+  void run_task(const Part& part, const uint32_t* words, int64_t row) const {
+    WeightRows rows;
+    rows.quad_stride = scale_quad_stride(p_.weight);
+    rows.blocks = p_.k / kBlockSize;
+    rows.count = std::min<int64_t>(kTaskRows, p_.n - row);
+    for (int r = 0; r < rows.count; ++r) {
+      rows.codes[r] = code_row(p_.weight, part.batch, row + r);
+      rows.scales[r] = scale_row(p_.weight, part.batch, row + r);
+    }
+    float sums[kTaskTokens * kTaskRows];
+    const Products& products = part.in_pairs ? set_.pairs : set_.floats;
+    (group_of(part) == 1 ? products.few : products.many)(rows, words, part.tokens, sums);
+    with_type(p_.out.type, [&](auto zero) {
+      store_task<decltype(zero)>(p_, part.batch, part.token, part.tokens, row, rows.count, sums);
+    });
+  }
+
+  const InstructionSet& set_;
+  const LinearParams& p_;
+  const int64_t chunks_;
+  std::vector<Part> parts_;
+  int64_t words_ = 0;
+};
+
+}  // namespace
+
+void multiply(const InstructionSet& set, const LinearParams& p, const int32_t* offsets) {
+  Multiplication multiplication(set, p);
+  int64_t end = 0;
+  for (int64_t batch = 0; batch < p.batches; ++batch) {
+    const int64_t begin = offsets ? end : 0;
+    end = offsets ? std::clamp<int64_t>(offsets[batch], begin, p.tokens) : p.tokens;
+    multiplication.add(batch, begin, end);
+  }
+  multiplication.finish_round();
+  for (; end < p.tokens; ++end) {
+    uint16_t* out = static_cast<uint16_t*>(p.out.data) + end * p.out.row_stride;
+    for (int64_t column = 0; column < p.n >> p.gated; ++column)
+      out[column * p.out.column_stride] = 0;
+  }
+}
+
+}  // namespace nvfp4::cpu

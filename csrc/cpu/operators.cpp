@@ -1,0 +1,88 @@
+// The CPU library's operators. An instruction set is named by its place in `cpu_instruction_sets`.
+#include "api/epilogue.h"
+#include "cpu/operations.h"
+
+namespace nvfp4::cpu {
+namespace {
+
+using namespace api;
+
+// Those that this CPU has, the fastest first.
+const auto kSets = [] {
+  std::vector<std::pair<std::string, const InstructionSet*>> sets;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  if (has_avx512 && __builtin_cpu_supports("avx512bf16"))
+    sets.emplace_back("avx512_bf16", &kAvx512Bf16);
+  if (has_avx512) sets.emplace_back("avx512", &kAvx512);
+  if (has_avx2) sets.emplace_back("avx2", &kAvx2);
+#elif defined(__aarch64__)
+  sets.emplace_back("neon", &kNeon);
+#endif
+  sets.emplace_back("plain", &kPlain);
+  return sets;
+}();
+
+std::string instruction_sets() {
+  std::string names;
+  for (const auto& [name, _] : kSets) names += name + " ";
+  return names;
+}
+
+// Experts have `offsets`.
+void linear(int64_t set, Tensor x, Tensor codes, Tensor scales, MaybeTensor offsets,
+            EpilogueArguments e) {
+  const LinearParams p =
+      e.added_to(linear_params(x, codes, scales, e.out, e.gated, offsets.has_value()));
+  multiply(*kSets.at(set).second, p, offsets ? int32s(*offsets, p.batches, x) : nullptr);
+}
+
+void quantize_rows(int64_t set, Tensor x, Tensor global_scales, Tensor codes, Tensor scales,
+                   bool search) {
+  require(x.dim() == 2 && x.is_contiguous() && x.size(1) % kBlockSize == 0 &&
+              compact_bytes(codes) == x.numel() / 2 &&
+              compact_bytes(scales) == x.numel() / kBlockSize,
+          "expected a compact matrix, and compact codes and scales of its size");
+  quantize(*kSets.at(set).second, {x.const_data_ptr(), float_type(x)}, x.size(0), x.size(1),
+           row_scales(global_scales, x.size(0), 1, x), search,
+           static_cast<uint8_t*>(codes.data_ptr()), static_cast<uint8_t*>(scales.data_ptr()));
+}
+
+void dequantize_rows(Tensor codes, Tensor scales, MaybeTensor global_scales, Tensor out) {
+  require(out.is_contiguous() && out.numel() == 2 * codes.numel(),
+          "expected a compact out of the codes' size");
+  LinearParams p = weight_params(codes, scales, 1);
+  p.row_scales = row_scales(global_scales, p.n, p.batches, codes);
+  dequantize(p, out.mutable_data_ptr(), float_type(out));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
+  m.def("cpu_instruction_sets() -> str");
+  m.def((std::string("cpu_linear(int instructions, Tensor x, Tensor codes, Tensor scales, Tensor? "
+                     "offsets, ") +
+         EpilogueArguments::kSchema + ") -> ()")
+            .c_str());
+  m.def(
+      "cpu_quantize_rows(int instructions, Tensor x, Tensor global_scales, Tensor(a!) codes, "
+      "Tensor(b!) scales, bool search) -> ()");
+  m.def(
+      "cpu_dequantize_rows(Tensor codes, Tensor scales, Tensor? global_scales, Tensor(a!) out) -> "
+      "()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CPU, m) {
+  m.impl("cpu_linear", boxed<linear>);
+  m.impl("cpu_quantize_rows", TORCH_BOX(&quantize_rows));
+  m.impl("cpu_dequantize_rows", TORCH_BOX(&dequantize_rows));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CompositeExplicitAutograd, m) {
+  m.impl("cpu_instruction_sets", TORCH_BOX(&instruction_sets));
+}
+
+}  // namespace nvfp4::cpu

@@ -1,0 +1,221 @@
+// A task's products: up to 96 rows of the weight, as stored, by some tokens.
+//
+// K goes by in spans, whose sums are added in order. With few tokens the lanes lie along K, and
+// codes go from memory straight into the products. With many, the lanes are tokens: a panel of rows
+// is dequantised once for each span, and its values are broadcast.
+#pragma once
+
+#include "cpu/vectors.h"
+
+namespace nvfp4::cpu {
+namespace {
+
+constexpr int kChunkBytes = 4 * kLanes;  // of codes
+constexpr int kChunkBlocks = kLanes / 2;
+
+// A Form is how a word of the tokens meets the weight (instruction_set.h).
+struct FloatForm {
+  static constexpr int kSteps = 8;  // vectors of words in a chunk
+
+  static Words unscaled(Words codes, int step) { return Words(look_up(codes >> 4 * step)); }
+  static Words scaled(Words codes, int step, Floats scales) {
+    return Words(look_up(codes >> 4 * step) * scales);
+  }
+  static Floats add_products(Floats sums, Words a, Words b) {
+    return multiply_add(Floats(a), Floats(b), sums);
+  }
+};
+
+// One row's part of a span. Nothing past the row is read, and its end is padded with zeros.
+template <int kSpanBlocks>
+class RowSpan {
+ public:
+  void start(const WeightRows& rows, int row, int64_t first_block, int blocks) {
+    row = least(row, rows.count - 1);
+    codes_ = rows.codes[row] + 8 * first_block;
+    const uint8_t* bytes = rows.scales[row] + first_block / 4 * rows.quad_stride;
+    uint8_t gathered[kSpanBlocks + kLanes];
+    if (rows.quad_stride != 4 || blocks % kLanes != 0) {
+      store(gathered + blocks / kLanes * kLanes, load<Bytes>(kZeros));
+      for (int i = 0; i < blocks / 4; ++i)
+        __builtin_memcpy(gathered + 4 * i, bytes + i * rows.quad_stride, 4);
+      for (int i = blocks / 4 * 4; i < blocks; ++i)
+        gathered[i] = bytes[i / 4 * rows.quad_stride + i % 4];
+      bytes = gathered;
+    }
+    for (int i = 0; i < blocks; i += kLanes)
+      store(scales_ + i, scales_of(widen(bytes + i)) * (1 / kCodeUnit));
+    whole_chunks_ = blocks / kChunkBlocks;
+    if (const int rest = blocks % kChunkBlocks) {
+      store(last_, Words{});
+      for (int i = 0; i < rest; ++i)
+        __builtin_memcpy(last_ + 8 * i, codes_ + whole_chunks_ * kChunkBytes + 8 * i, 8);
+    }
+  }
+
+  template <bool kMayBeLast = true>
+  Words codes(int chunk) const {
+    return load<Words>(kMayBeLast && chunk >= whole_chunks_ ? last_ : codes_ + chunk * kChunkBytes);
+  }
+
+  Floats scales(int chunk) const { return each_twice(scales_ + chunk * kChunkBlocks); }
+
+ private:
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  static constexpr uint8_t kZeros[kLanes] = {};
+
+  alignas(64) float scales_[kSpanBlocks + kLanes];
+  uint8_t last_[kChunkBytes];
+  const uint8_t* codes_;
+  int whole_chunks_;
+};
+
+inline int64_t chunks_in(int64_t blocks) { return (blocks + kChunkBlocks - 1) / kChunkBlocks; }
+
+inline float total_of(Floats sums) {
+  float parts[kLanes];
+  store(parts, sums);
+#pragma GCC unroll 4
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
+  }
+  return parts[0];
+}
+
+constexpr int kFewSpanBlocks = 256;
+constexpr int kFewRows = kRegisters / 8;
+constexpr int kFewTokens = 4;
+
+// `ahead` is where the next rows' codes lie, which no hardware prefetcher foresees.
+template <class Form, int kTokens>
+void add_span(const RowSpan<kFewSpanBlocks> (&spans)[kFewRows], int blocks, const uint32_t* tokens,
+              int64_t pitch, const uint8_t* const (&ahead)[kFewRows], float* sums) {
+  Floats totals[kFewRows][kTokens] = {};
+  const auto add_chunk = [&](int chunk, auto codes_of) __attribute__((always_inline)) {
+    const uint32_t* words = tokens + chunk * Form::kSteps * kLanes;
+#pragma GCC unroll 4
+    for (int r = 0; r < kFewRows; ++r) {
+      __builtin_prefetch(ahead[r] + chunk * kChunkBytes, 0, 2);
+      const Words codes = codes_of(spans[r]);
+      Floats parts[kTokens] = {};
+#pragma GCC unroll 8
+      for (int step = 0; step < Form::kSteps; ++step) {
+        const Words values = Form::unscaled(codes, step);
+#pragma GCC unroll 4
+        for (int t = 0; t < kTokens; ++t)
+          parts[t] =
+              Form::add_products(parts[t], values, load<Words>(words + t * pitch + step * kLanes));
+      }
+      const Floats scales = spans[r].scales(chunk);
+#pragma GCC unroll 4
+      for (int t = 0; t < kTokens; ++t) totals[r][t] = multiply_add(parts[t], scales, totals[r][t]);
+    }
+  };
+  int chunk = 0;
+  for (; chunk < blocks / kChunkBlocks; ++chunk)
+    add_chunk(chunk, [&](const auto& span) { return span.template codes<false>(chunk); });
+  if (blocks % kChunkBlocks) add_chunk(chunk, [&](const auto& span) { return span.codes(chunk); });
+#pragma GCC unroll 16
+  for (int i = 0; i < kFewRows * kTokens; ++i)
+    sums[i / kFewRows * kTaskRows + i % kFewRows] += total_of(totals[i % kFewRows][i / kFewRows]);
+}
+
+template <class Form>
+void multiply_few(const WeightRows& rows, const uint32_t* tokens, int count, float* sums) {
+  constexpr decltype(&add_span<Form, 1>) kLoops[kFewTokens] = {
+      add_span<Form, 1>, add_span<Form, 2>, add_span<Form, 3>, add_span<Form, 4>};
+  const int64_t pitch = chunks_in(rows.blocks) * Form::kSteps * kLanes;
+  const int64_t step = rows.count > 1 ? rows.codes[1] - rows.codes[0] : 0;
+  const int64_t scale_step = rows.count > 1 ? rows.scales[1] - rows.scales[0] : 0;
+  __builtin_memset(sums, 0, count * kTaskRows * sizeof(float));
+  RowSpan<kFewSpanBlocks> spans[kFewRows];
+  for (int row = 0; row < rows.count; row += kFewRows) {
+    for (int64_t first = 0; first < rows.blocks; first += kFewSpanBlocks) {
+      const int blocks = least(rows.blocks - first, kFewSpanBlocks);
+      const bool is_last = first + blocks == rows.blocks;
+      const uint8_t* ahead[kFewRows];
+      for (int r = 0; r < kFewRows; ++r) {
+        spans[r].start(rows, row + r, first, blocks);
+        const int next_row = row + r + is_last * kFewRows;
+        const int64_t next = is_last ? 0 : first + blocks;
+        ahead[r] = rows.codes[0] + next_row * step + 8 * next;
+        for (int i = 0; i < blocks && rows.quad_stride == 4; i += 64)
+          __builtin_prefetch(rows.scales[0] + next_row * scale_step + next + i, 0, 2);
+      }
+      const uint32_t* words = tokens + first / kChunkBlocks * Form::kSteps * kLanes;
+      for (int t = 0; t < count; t += kFewTokens) {
+        kLoops[least(count - t, kFewTokens) - 1](spans, blocks, words + t * pitch, pitch, ahead,
+                                                 sums + t * kTaskRows + row);
+      }
+    }
+  }
+}
+
+constexpr int kPanelRows = kRegisters * 3 / 8;
+constexpr int kPanelWords = 512;  // of a row
+constexpr int kGroupTokens = 2 * kLanes;
+using Panel = uint32_t[kPanelRows][kPanelWords + kLanes];  // padded, to spread over L1's sets
+
+// `sums` has each row's vectors side by side.
+template <class Form>
+void add_panel(const Panel& panel, int words, const uint32_t* tokens, float* sums) {
+  Floats totals[kPanelRows][2] = {};
+  for (int i = 0; i < words; ++i, tokens += kGroupTokens) {
+    const Words first = load<Words>(tokens), second = load<Words>(tokens + kLanes);
+#pragma GCC unroll 12
+    for (int r = 0; r < kPanelRows; ++r) {
+      const Words value = panel[r][i] - Words{};
+      totals[r][0] = Form::add_products(totals[r][0], value, first);
+      totals[r][1] = Form::add_products(totals[r][1], value, second);
+    }
+  }
+#pragma GCC unroll 24
+  for (int i = 0; i < 2 * kPanelRows; ++i)
+    store(sums + i * kLanes, load<Floats>(sums + i * kLanes) + totals[i / 2][i % 2]);
+}
+
+template <class Form>
+void multiply_many(const WeightRows& rows, const uint32_t* tokens, int count, float* sums) {
+  constexpr int kChunkWords = Form::kSteps * kLanes;
+  constexpr int kSpanBlocks = kPanelWords / kChunkWords * kChunkBlocks;
+  const int64_t group_words = chunks_in(rows.blocks) * kChunkWords * kGroupTokens;
+  const int groups = (count + kGroupTokens - 1) / kGroupTokens;
+  alignas(64) Panel panel;
+  alignas(64) float totals[kTaskTokens / kGroupTokens][kPanelRows * kGroupTokens];
+  RowSpan<kSpanBlocks> span;
+  for (int row = 0; row < rows.count; row += kPanelRows) {
+    __builtin_memset(totals, 0, groups * sizeof(totals[0]));
+    for (int64_t first = 0; first < rows.blocks; first += kSpanBlocks) {
+      const int blocks = least(rows.blocks - first, kSpanBlocks), chunks = chunks_in(blocks);
+      for (int r = 0; r < kPanelRows; ++r) {
+        span.start(rows, row + r, first, blocks);
+        const uint8_t* ahead = rows.codes[least(row + r + kPanelRows, rows.count - 1)] + 8 * first;
+        for (int chunk = 0; chunk < chunks; ++chunk) {
+          __builtin_prefetch(ahead + chunk * kChunkBytes, 0, 2);
+          const Words codes = span.codes(chunk);
+          const Floats scales = span.scales(chunk);
+#pragma GCC unroll 8
+          for (int step = 0; step < Form::kSteps; ++step)
+            store(panel[r] + chunk * kChunkWords + step * kLanes,
+                  Form::scaled(codes, step, scales));
+        }
+      }
+      const uint32_t* words = tokens + first / kChunkBlocks * kChunkWords * kGroupTokens;
+      for (int group = 0; group < groups; ++group)
+        add_panel<Form>(panel, chunks * kChunkWords, words + group * group_words, totals[group]);
+    }
+    for (int t = 0; t < count; ++t) {
+      for (int r = 0; r < kPanelRows; ++r)
+        sums[t * kTaskRows + row + r] =
+            totals[t / kGroupTokens][r * kGroupTokens + t % kGroupTokens];
+    }
+  }
+}
+
+template <class Form>
+constexpr Products kProducts = {multiply_few<Form>, multiply_many<Form>};
+
+static_assert(kTaskRows % kPanelRows == 0 && kTaskRows % kFewRows == 0);
+
+}  // namespace
+}  // namespace nvfp4::cpu

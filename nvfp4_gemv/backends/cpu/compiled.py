@@ -1,0 +1,75 @@
+"""The products of csrc/cpu, with a kernel for each instruction set that this CPU has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from ..._native import INSTRUCTION_SETS, ops
+from ...core.epilogue import Epilogue
+from ...core.operands import Layer, Matrix, Product
+from ...core.problems import Experts, Gemv, GroupedGemm, Linear
+from ..dequantizing import DequantizingGemm
+from ..kernel import NoConfig
+from .in_torch import Cpu
+
+
+class Compiled(Cpu):
+    is_reference = False
+
+    def __init__(self, name: str) -> None:
+        self.name, self.index = name, INSTRUCTION_SETS.index(name)
+
+
+class CompiledLinear(Compiled):
+    op = Linear.op
+
+    def launch(self, operands: Layer, config: NoConfig) -> None:
+        x, (_, codes, scales), epilogue, _, offsets = operands
+        ops.cpu_linear.default(self.index, x, codes, scales, offsets, *epilogue)
+
+
+class CompiledExperts(CompiledLinear):
+    op = Experts.op
+
+
+class CompiledGemm(DequantizingGemm[NoConfig]):
+    def dequantize(self, matrix: Matrix, values: torch.Tensor) -> None:
+        ops.cpu_dequantize_rows.default(matrix.codes, matrix.scales, None, values)
+
+
+class CompiledGroups(Compiled):
+    op = GroupedGemm.op
+
+    def launch(self, operands: Sequence[Product], config: NoConfig) -> None:
+        for product in operands:
+            CompiledGemm(CompiledLinear(self.name)).launch(product, config)
+
+
+class CompiledGemv(Compiled):
+    """The vector dequantises exactly to bfloat16, and is then a layer's one token."""
+
+    op = Gemv.op
+
+    def launch(self, operands: Product, config: NoConfig) -> None:
+        a, b, epilogue = operands.with_2d_out()
+        values = b.codes.new_empty((b.info.batches, b.info.rows, b.info.k), dtype=torch.bfloat16)
+        ops.cpu_dequantize_rows.default(b.codes, b.scales, None, values)
+        out, row_scales, alpha = epilogue.as_product()
+        epilogue = Epilogue(out[:, :1].transpose(0, 1), alpha, row_scales)
+        x = values[:, :1].permute(1, 2, 0)
+        ops.cpu_linear.default(self.index, x, a.codes, a.scales, None, *epilogue)
+
+
+KERNELS = [
+    kernel
+    for name in INSTRUCTION_SETS
+    for kernel in (
+        CompiledGemv(name),
+        CompiledLinear(name),
+        CompiledGemm(CompiledLinear(name)),
+        CompiledGroups(name),
+        CompiledExperts(name),
+    )
+]
