@@ -29,12 +29,12 @@ FOLDER_ARCHS = {
 }
 
 # The sources in csrc/cpu that only one kind of processor takes, with their flags.
-_AVX512 = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq"]
+_AVX512 = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 CPU_SOURCES = {
     "x86_64": {
-        "avx2": ["-mavx2", "-mfma"],
+        "avx2": ["-mavx2", "-mfma", "-mf16c"],
         "avx512": _AVX512,
-        "avx512_bf16": [*_AVX512, "-mavx512bf16"],
+        "avx512_bf16": [*_AVX512, "-mavx512bf16", "-mavx512vnni"],
     },
     "aarch64": {"neon": []},
 }

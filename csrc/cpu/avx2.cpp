@@ -16,8 +16,21 @@ Floats look_up(Words codes) {
 }
 
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-Words widen(const uint8_t* bytes) {
-  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
+
+Words load_first(const uint8_t* bytes, int words) {
+  const Ints wanted = Ints{0, 1, 2, 3, 4, 5, 6, 7} < words;
+  return Words(_mm256_maskload_epi32(reinterpret_cast<const int*>(bytes), __m256i(wanted)));
+}
+
+float total_of(Floats values) {
+  const __m128 four = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+Floats small_scales(const uint8_t* bytes) {
+  using Shorts = uint16_t __attribute__((vector_size(16)));
+  const __m128i wide = _mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(bytes)));
+  return _mm256_cvtph_ps(__m128i(as_halves(Shorts(wide))));
 }
 
 Floats each_twice(const float* values) {

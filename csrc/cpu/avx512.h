@@ -13,7 +13,15 @@ namespace {
 
 Floats look_up(Words codes) { return _mm512_permutexvar_ps(__m512i(codes), load<Floats>(kCodes)); }
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-Words widen(const uint8_t* bytes) { return Words(_mm512_cvtepu8_epi32(load<__m128i>(bytes))); }
+Words load_first(const uint8_t* bytes, int words) {
+  return Words(_mm512_maskz_loadu_epi32((1 << words) - 1, bytes));
+}
+float total_of(Floats values) { return _mm512_reduce_add_ps(values); }
+
+Floats small_scales(const uint8_t* bytes) {
+  using Shorts = uint16_t __attribute__((vector_size(32)));
+  return _mm512_cvtph_ps(__m256i(as_halves(Shorts(_mm256_cvtepi8_epi16(load<__m128i>(bytes))))));
+}
 
 Floats each_twice(const float* values) {
   const Words order = {0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7};

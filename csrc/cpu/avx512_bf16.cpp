@@ -1,10 +1,10 @@
-// AVX-512 with products of bfloat16 pairs. A code times its scale is exact in bfloat16.
+// AVX-512 with products of bfloat16 pairs, in which a code times its scale is exact, and of bytes.
 #include "cpu/avx512.h"
 
 namespace nvfp4::cpu {
 namespace {
 
-struct PairForm {
+struct PairForm : StepByStep<PairForm> {
   static constexpr int kSteps = 4;
 
   // The look-up reads five bits, so the table stands twice.
@@ -24,9 +24,28 @@ struct PairForm {
   }
 };
 
+struct ByteForm {
+  static constexpr int kSteps = 4;
+
+  template <int kTokens>
+  static void add_chunk(Words codes, const uint32_t* words, int64_t pitch,
+                        Floats (&sums)[kTokens]) {
+    const __m512i table = _mm512_broadcast_i32x4(
+        _mm_add_epi8(load<__m128i>(kDoubledCodes), _mm_set1_epi8(kByteBias)));
+    const __m512i even = _mm512_shuffle_epi8(table, __m512i(codes & 0x0F0F0F0F));
+    const __m512i odd = _mm512_shuffle_epi8(table, __m512i(codes >> 4 & 0x0F0F0F0F));
+    for (int t = 0; t < kTokens; ++t, words += pitch) {
+      const auto part = [&](int i) { return load<__m512i>(words + i * kLanes); };
+      const __m512i dots =
+          _mm512_dpbusd_epi32(_mm512_dpbusd_epi32(part(2), even, part(0)), odd, part(1));
+      sums[t] = _mm512_cvtepi32_ps(dots) * Floats(part(3));
+    }
+  }
+};
+
 }  // namespace
 
 const InstructionSet kAvx512Bf16 = {kLanes, kProducts<FloatForm>, kProducts<PairForm>,
-                                    quantize_blocks};
+                                    quantize_blocks, multiply_few<ByteForm>};
 
 }  // namespace nvfp4::cpu

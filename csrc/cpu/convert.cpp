@@ -1,6 +1,4 @@
 // Quantising and dequantising. Threads take runs of blocks, and rows.
-#include <torch/headeronly/util/Float8_e4m3fn.h>
-
 #include <algorithm>
 #include <array>
 
@@ -10,6 +8,13 @@
 #include "cpu/values.h"
 
 namespace nvfp4::cpu {
+
+constexpr auto kPairs = [] {
+  constexpr float kValues[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  std::array<std::array<float, 2>, 256> table{};
+  for (int byte = 0; byte < 256; ++byte) table[byte] = {kValues[byte % 16], kValues[byte / 16]};
+  return table;
+}();
 
 void quantize(const InstructionSet& set, const DenseMatrix& x, int64_t rows, int64_t k,
               const RowValues& global_scales, bool search, uint8_t* codes, uint8_t* scales) {
@@ -35,15 +40,8 @@ void quantize(const InstructionSet& set, const DenseMatrix& x, int64_t rows, int
 }
 
 void dequantize(const LinearParams& p, void* out, FloatType type) {
-  static const auto pairs = [] {
-    constexpr float kValues[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-    std::array<std::array<float, 2>, 256> table;
-    for (int byte = 0; byte < 256; ++byte) table[byte] = {kValues[byte % 16], kValues[byte / 16]};
-    return table;
-  }();
   with_type(type, [&](auto zero) {
     using Output = decltype(zero);
-    using Scale = torch::headeronly::Float8_e4m3fn;
     for_each_in_parallel(p.batches * p.n, p.k, [&](int64_t index) {
       const int64_t batch = index / p.n, row = index % p.n;
       const uint8_t *codes = code_row(p.weight, batch, row),
@@ -51,9 +49,9 @@ void dequantize(const LinearParams& p, void* out, FloatType type) {
       const float factor = value_of(p.row_scales, batch, row, 1);
       Output* to = static_cast<Output*>(out) + index * p.k;
       for (int block = 0; block < p.k / kBlockSize; ++block, codes += 8, to += kBlockSize) {
-        const float scale = Scale(scales[scale_column(p.weight, block)], Scale::from_bits());
+        const float scale = scale_of(scales[scale_column(p.weight, block)]);
         float values[kBlockSize];
-        for (int i = 0; i < 8; ++i) std::copy_n(pairs[codes[i]].data(), 2, values + 2 * i);
+        for (int i = 0; i < 8; ++i) std::copy_n(kPairs[codes[i]].data(), 2, values + 2 * i);
         for (int i = 0; i < kBlockSize; ++i) to[i] = Output(values[i] * scale * factor);
       }
     });

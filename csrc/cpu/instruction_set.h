@@ -8,6 +8,11 @@ namespace nvfp4::cpu {
 constexpr int kTaskRows = 96;  // of the weight, at most
 constexpr int kTaskTokens = 256;
 
+// Codes are looked up at this share of their value, so that eight products never overflow.
+constexpr float kCodeUnit = 0x1p-7f;
+constexpr int8_t kDoubledCodes[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+constexpr int kByteBias = 12;  // makes those unsigned
+
 // The rows of one task.
 struct WeightRows {
   const uint8_t* codes[kTaskRows];
@@ -36,6 +41,9 @@ struct InstructionSet {
   // `blocks` is a multiple of `lanes`. docs/formats.md has the arithmetic.
   void (*quantize)(const float* values, const float* global_scales, int blocks, bool search,
                    uint8_t* codes, uint8_t* scales);
+  // Optional, for NVFP4 tokens, as `few`. A lane has four words: its even doubled codes, its odd
+  // ones, their sum times -kByteBias, and their scale times kCodeUnit / 4.
+  Products::Loop bytes = nullptr;
 };
 
 extern const InstructionSet kAvx512Bf16, kAvx512, kAvx2, kNeon, kPlain;

@@ -1,5 +1,7 @@
 // A layer, or experts. The tokens are cut into parts that L2 holds, and put in the order of
 // instruction_set.h. Threads then take tasks: one part, by 96 rows of its weight.
+#include <array>
+#include <cstring>
 #include <memory>
 #include <vector>
 
@@ -25,6 +27,45 @@ struct Part {
 struct alignas(64) Line {
   uint32_t words[16];
 };
+
+void run_task(const LinearParams& p, Products::Loop loop, const Part& part, const uint32_t* words,
+              int64_t row) {
+  WeightRows rows;
+  rows.quad_stride = scale_quad_stride(p.weight);
+  rows.blocks = p.k / kBlockSize;
+  rows.count = std::min<int64_t>(kTaskRows, p.n - row);
+  for (int r = 0; r < rows.count; ++r) {
+    rows.codes[r] = code_row(p.weight, part.batch, row + r);
+    rows.scales[r] = scale_row(p.weight, part.batch, row + r);
+  }
+  float sums[kTaskTokens * kTaskRows];
+  loop(rows, words, part.tokens, sums);
+  with_type(p.out.type, [&](auto zero) {
+    store_task<decltype(zero)>(p, part.batch, part.token, part.tokens, row, rows.count, sums);
+  });
+}
+
+// An NVFP4 token's words, as bytes if the instruction set takes those. They start as zeros.
+void pack_vector(const InstructionSet& set, const PackedParams& p, int64_t batch, uint32_t* words) {
+  const uint8_t *codes = code_row(p.packed_x, batch, 0), *scales = scale_row(p.packed_x, batch, 0);
+  for (int64_t i = 0, lane = 0; i < p.k / 8; ++i, ++lane) {
+    if (lane == set.lanes) lane = 0, words += (set.bytes ? 4 : 8) * set.lanes;
+    const auto put = [&](int step, auto value) {
+      std::memcpy(words + step * set.lanes + lane, &value, 4);
+    };
+    const float scale = scale_of(scales[scale_column(p.packed_x, i / 2)]);
+    std::array<int8_t, 4> doubled[2];
+    int sum = 0;
+    for (int j = 0; j < 8; ++j)
+      sum += doubled[j % 2][j / 2] = kDoubledCodes[codes[4 * i + j / 2] >> j % 2 * 4 & 15];
+    if (set.bytes) {
+      put(0, doubled[0]), put(1, doubled[1]), put(2, -kByteBias * sum),
+          put(3, scale * kCodeUnit / 4);
+    } else {
+      for (int j = 0; j < 8; ++j) put(j, doubled[j % 2][j / 2] * scale / 2);
+    }
+  }
+}
 
 class Multiplication {
  public:
@@ -53,7 +94,9 @@ class Multiplication {
                          [&](int64_t i) { pack(parts_[i], words + parts_[i].start); });
     for_each_in_parallel(parts * tasks, kTaskRows * p_.k, [&](int64_t i) {
       const Part& part = parts_[i / tasks];
-      run_task(part, words + part.start, i % tasks * kTaskRows);
+      const Products& products = part.in_pairs ? set_.pairs : set_.floats;
+      run_task(p_, group_of(part) == 1 ? products.few : products.many, part, words + part.start,
+               i % tasks * kTaskRows);
     });
     parts_.clear();
     words_ = 0;
@@ -112,23 +155,6 @@ class Multiplication {
     }
   }
 
-  void run_task(const Part& part, const uint32_t* words, int64_t row) const {
-    WeightRows rows;
-    rows.quad_stride = scale_quad_stride(p_.weight);
-    rows.blocks = p_.k / kBlockSize;
-    rows.count = std::min<int64_t>(kTaskRows, p_.n - row);
-    for (int r = 0; r < rows.count; ++r) {
-      rows.codes[r] = code_row(p_.weight, part.batch, row + r);
-      rows.scales[r] = scale_row(p_.weight, part.batch, row + r);
-    }
-    float sums[kTaskTokens * kTaskRows];
-    const Products& products = part.in_pairs ? set_.pairs : set_.floats;
-    (group_of(part) == 1 ? products.few : products.many)(rows, words, part.tokens, sums);
-    with_type(p_.out.type, [&](auto zero) {
-      store_task<decltype(zero)>(p_, part.batch, part.token, part.tokens, row, rows.count, sums);
-    });
-  }
-
   const InstructionSet& set_;
   const LinearParams& p_;
   const int64_t chunks_;
@@ -137,6 +163,23 @@ class Multiplication {
 };
 
 }  // namespace
+
+void multiply_vector(const InstructionSet& set, const PackedParams& p) {
+  const int64_t lines =
+      ceil_div(ceil_div(p.k, 8 * set.lanes) * (set.bytes ? 4 : 8) * set.lanes, 16);
+  const int64_t tasks = ceil_div(p.n, kTaskRows);
+  torch::stable::parallel_for(0, p.batches * tasks, grain_for(kTaskRows * p.k),
+                              [&](int64_t begin, int64_t end) {
+                                std::vector<Line> token(lines);
+                                auto* words = reinterpret_cast<uint32_t*>(token.data());
+                                for (int64_t i = begin; i < end; ++i) {
+                                  if (i == begin || i % tasks == 0)
+                                    pack_vector(set, p, i / tasks, words);
+                                  run_task(p, set.bytes ? set.bytes : set.floats.few,
+                                           {i / tasks, 0, 1}, words, i % tasks * kTaskRows);
+                                }
+                              });
+}
 
 void multiply(const InstructionSet& set, const LinearParams& p, const int32_t* offsets) {
   Multiplication multiplication(set, p);

@@ -2,6 +2,7 @@
 
 constexpr int kLanes = 4, kRegisters = 32;
 
+#include "cpu/four_lanes.h"
 #include "cpu/product_loops.h"
 #include "cpu/quantize_loop.h"
 
@@ -21,10 +22,6 @@ Floats look_up(Words codes) {
 }
 
 Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-Words widen(const uint8_t* bytes) { return Words{bytes[0], bytes[1], bytes[2], bytes[3]}; }
-Floats each_twice(const float* values) {
-  return Floats{values[0], values[0], values[1], values[1]};
-}
 
 }  // namespace
 

@@ -8,17 +8,22 @@
 
 namespace nvfp4::cpu {
 
-// Calls body(index). Fewer than 2^16 values or products are not worth waking a thread for.
+// Fewer than 2^16 values or products are not worth waking a thread for.
+inline int64_t grain_for(int64_t work_of_each) { return (1 << 16) / work_of_each + 1; }
+
+// Calls body(index).
 template <class Body>
 void for_each_in_parallel(int64_t count, int64_t work_of_each, Body body) {
-  torch::stable::parallel_for(0, count, (1 << 16) / work_of_each + 1,
-                              [&](int64_t begin, int64_t end) {
-                                for (int64_t index = begin; index < end; ++index) body(index);
-                              });
+  torch::stable::parallel_for(0, count, grain_for(work_of_each), [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) body(index);
+  });
 }
 
 // Experts have `offsets`.
 void multiply(const InstructionSet& set, const LinearParams& p, const int32_t* offsets);
+
+// For one NVFP4 token in each batch.
+void multiply_vector(const InstructionSet& set, const PackedParams& p);
 
 // All are compact, and the global scales have one for each row.
 void quantize(const InstructionSet& set, const DenseMatrix& x, int64_t rows, int64_t k,

@@ -12,10 +12,12 @@ const auto kSets = [] {
   std::vector<std::pair<std::string, const InstructionSet*>> sets;
 #if defined(__x86_64__)
   __builtin_cpu_init();
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // and so F16C
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
-                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-  if (has_avx512 && __builtin_cpu_supports("avx512bf16"))
+                          __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (has_avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni"))
     sets.emplace_back("avx512_bf16", &kAvx512Bf16);
   if (has_avx512) sets.emplace_back("avx512", &kAvx512);
   if (has_avx2) sets.emplace_back("avx2", &kAvx2);
@@ -38,6 +40,17 @@ void linear(int64_t set, Tensor x, Tensor codes, Tensor scales, MaybeTensor offs
   const LinearParams p =
       e.added_to(linear_params(x, codes, scales, e.out, e.gated, offsets.has_value()));
   multiply(*kSets.at(set).second, p, offsets ? int32s(*offsets, p.batches, x) : nullptr);
+}
+
+// As a layer, whose one token is the first row of b.
+void gemv(int64_t set, Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor out,
+          MaybeTensor alpha_tensor, double alpha) {
+  const ProductParams product = product_params(a, b, sfa, sfb, out, alpha_tensor, alpha);
+  PackedParams p{weight_params(a, sfa, 1), product.b};
+  p.out = product.out;
+  std::swap(p.out.row_stride, p.out.column_stride);
+  p.alpha = product.alpha.pointer ? *product.alpha.pointer : product.alpha.value;
+  multiply_vector(*kSets.at(set).second, p);
 }
 
 void quantize_rows(int64_t set, Tensor x, Tensor global_scales, Tensor codes, Tensor scales,
@@ -63,6 +76,9 @@ void dequantize_rows(Tensor codes, Tensor scales, MaybeTensor global_scales, Ten
 
 STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def("cpu_instruction_sets() -> str");
+  m.def(
+      "cpu_gemv(int instructions, Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor(a!) out, "
+      "Tensor? alpha_tensor, float alpha) -> ()");
   m.def((std::string("cpu_linear(int instructions, Tensor x, Tensor codes, Tensor scales, Tensor? "
                      "offsets, ") +
          EpilogueArguments::kSchema + ") -> ()")
@@ -76,6 +92,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CPU, m) {
+  m.impl("cpu_gemv", TORCH_BOX(&gemv));
   m.impl("cpu_linear", boxed<linear>);
   m.impl("cpu_quantize_rows", TORCH_BOX(&quantize_rows));
   m.impl("cpu_dequantize_rows", TORCH_BOX(&dequantize_rows));

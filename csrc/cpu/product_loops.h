@@ -13,8 +13,25 @@ namespace {
 constexpr int kChunkBytes = 4 * kLanes;  // of codes
 constexpr int kChunkBlocks = kLanes / 2;
 
-// A Form is how a word of the tokens meets the weight (instruction_set.h).
-struct FloatForm {
+template <class Form>
+struct StepByStep {
+  // Without the weight's scales.
+  template <int kTokens>
+  __attribute__((always_inline)) static void add_chunk(Words codes, const uint32_t* words,
+                                                       int64_t pitch, Floats (&sums)[kTokens]) {
+#pragma GCC unroll 8
+    for (int step = 0; step < Form::kSteps; ++step) {
+      const Words values = Form::unscaled(codes, step);
+#pragma GCC unroll 4
+      for (int t = 0; t < kTokens; ++t)
+        sums[t] =
+            Form::add_products(sums[t], values, load<Words>(words + t * pitch + step * kLanes));
+    }
+  }
+};
+
+// A Form is how the tokens' words meet the weight (instruction_set.h).
+struct FloatForm : StepByStep<FloatForm> {
   static constexpr int kSteps = 8;  // vectors of words in a chunk
 
   static Words unscaled(Words codes, int step) { return Words(look_up(codes >> 4 * step)); }
@@ -30,57 +47,43 @@ struct FloatForm {
 template <int kSpanBlocks>
 class RowSpan {
  public:
-  void start(const WeightRows& rows, int row, int64_t first_block, int blocks) {
+  __attribute__((always_inline)) void start(const WeightRows& rows, int row, int64_t first_block,
+                                            int blocks) {
     row = least(row, rows.count - 1);
     codes_ = rows.codes[row] + 8 * first_block;
     const uint8_t* bytes = rows.scales[row] + first_block / 4 * rows.quad_stride;
-    uint8_t gathered[kSpanBlocks + kLanes];
-    if (rows.quad_stride != 4 || blocks % kLanes != 0) {
-      store(gathered + blocks / kLanes * kLanes, load<Bytes>(kZeros));
+    uint8_t gathered[kSpanBlocks];
+    store(scales_ + blocks / kLanes * kLanes, Floats{});
+    if (rows.quad_stride != 4 || blocks < kLanes) {
+      __builtin_memset(gathered, 0, kLanes);
       for (int i = 0; i < blocks / 4; ++i)
         __builtin_memcpy(gathered + 4 * i, bytes + i * rows.quad_stride, 4);
       for (int i = blocks / 4 * 4; i < blocks; ++i)
         gathered[i] = bytes[i / 4 * rows.quad_stride + i % 4];
       bytes = gathered;
     }
-    for (int i = 0; i < blocks; i += kLanes)
-      store(scales_ + i, scales_of(widen(bytes + i)) * (1 / kCodeUnit));
-    whole_chunks_ = blocks / kChunkBlocks;
-    if (const int rest = blocks % kChunkBlocks) {
-      store(last_, Words{});
-      for (int i = 0; i < rest; ++i)
-        __builtin_memcpy(last_ + 8 * i, codes_ + whole_chunks_ * kChunkBytes + 8 * i, 8);
-    }
+    const auto decode = [&](int i) {
+      store(scales_ + i, small_scales(bytes + i) * (1 / (kScaleUnit * kCodeUnit)));
+    };
+#pragma GCC unroll 4
+    for (int i = 0; i + kLanes < blocks; i += kLanes) decode(i);
+    decode(blocks < kLanes ? 0 : blocks - kLanes);  // it may overlap the one before
   }
 
-  template <bool kMayBeLast = true>
-  Words codes(int chunk) const {
-    return load<Words>(kMayBeLast && chunk >= whole_chunks_ ? last_ : codes_ + chunk * kChunkBytes);
+  Words codes(int chunk) const { return load<Words>(codes_ + chunk * kChunkBytes); }
+
+  Words first_codes(int chunk, int blocks) const {
+    return load_first(codes_ + chunk * kChunkBytes, 2 * blocks);
   }
 
   Floats scales(int chunk) const { return each_twice(scales_ + chunk * kChunkBlocks); }
 
  private:
-  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
-  static constexpr uint8_t kZeros[kLanes] = {};
-
   alignas(64) float scales_[kSpanBlocks + kLanes];
-  uint8_t last_[kChunkBytes];
   const uint8_t* codes_;
-  int whole_chunks_;
 };
 
 inline int64_t chunks_in(int64_t blocks) { return (blocks + kChunkBlocks - 1) / kChunkBlocks; }
-
-inline float total_of(Floats sums) {
-  float parts[kLanes];
-  store(parts, sums);
-#pragma GCC unroll 4
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
-  }
-  return parts[0];
-}
 
 constexpr int kFewSpanBlocks = 256;
 constexpr int kFewRows = kRegisters / 8;
@@ -98,14 +101,7 @@ void add_span(const RowSpan<kFewSpanBlocks> (&spans)[kFewRows], int blocks, cons
       __builtin_prefetch(ahead[r] + chunk * kChunkBytes, 0, 2);
       const Words codes = codes_of(spans[r]);
       Floats parts[kTokens] = {};
-#pragma GCC unroll 8
-      for (int step = 0; step < Form::kSteps; ++step) {
-        const Words values = Form::unscaled(codes, step);
-#pragma GCC unroll 4
-        for (int t = 0; t < kTokens; ++t)
-          parts[t] =
-              Form::add_products(parts[t], values, load<Words>(words + t * pitch + step * kLanes));
-      }
+      Form::add_chunk(codes, words, pitch, parts);
       const Floats scales = spans[r].scales(chunk);
 #pragma GCC unroll 4
       for (int t = 0; t < kTokens; ++t) totals[r][t] = multiply_add(parts[t], scales, totals[r][t]);
@@ -113,8 +109,9 @@ void add_span(const RowSpan<kFewSpanBlocks> (&spans)[kFewRows], int blocks, cons
   };
   int chunk = 0;
   for (; chunk < blocks / kChunkBlocks; ++chunk)
-    add_chunk(chunk, [&](const auto& span) { return span.template codes<false>(chunk); });
-  if (blocks % kChunkBlocks) add_chunk(chunk, [&](const auto& span) { return span.codes(chunk); });
+    add_chunk(chunk, [&](const auto& span) { return span.codes(chunk); });
+  if (const int rest = blocks % kChunkBlocks)
+    add_chunk(chunk, [&](const auto& span) { return span.first_codes(chunk, rest); });
 #pragma GCC unroll 16
   for (int i = 0; i < kFewRows * kTokens; ++i)
     sums[i / kFewRows * kTaskRows + i % kFewRows] += total_of(totals[i % kFewRows][i / kFewRows]);
@@ -192,7 +189,9 @@ void multiply_many(const WeightRows& rows, const uint32_t* tokens, int count, fl
         const uint8_t* ahead = rows.codes[least(row + r + kPanelRows, rows.count - 1)] + 8 * first;
         for (int chunk = 0; chunk < chunks; ++chunk) {
           __builtin_prefetch(ahead + chunk * kChunkBytes, 0, 2);
-          const Words codes = span.codes(chunk);
+          const int left = blocks - chunk * kChunkBlocks;
+          const Words codes =
+              left < kChunkBlocks ? span.first_codes(chunk, left) : span.codes(chunk);
           const Floats scales = span.scales(chunk);
 #pragma GCC unroll 8
           for (int step = 0; step < Form::kSteps; ++step)

@@ -13,16 +13,19 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
-// Codes are looked up at this share of their value, so that eight products never overflow.
-constexpr float kCodeUnit = 0x1p-7f;
+// Times kCodeUnit.
 constexpr float kCodes[16] = {0,        0x1p-8f,    0x1p-7f,  0x1.8p-7f, 0x1p-6f,  0x1.8p-6f,
                               0x1p-5f,  0x1.8p-5f,  -0.0f,    -0x1p-8f,  -0x1p-7f, -0x1.8p-7f,
                               -0x1p-6f, -0x1.8p-6f, -0x1p-5f, -0x1.8p-5f};
 
+constexpr float kScaleUnit = 0x1p-8f;
+
 // Each source defines these.
 inline Floats look_up(Words codes);  // of kCodes, by the low four bits
 inline Floats multiply_add(Floats a, Floats b, Floats c);
-inline Words widen(const uint8_t* bytes);
+inline Words load_first(const uint8_t* bytes, int words);  // an even count, and then zeros
+inline float total_of(Floats values);
+inline Floats small_scales(const uint8_t* bytes);  // times kScaleUnit
 inline Floats each_twice(const float* values);
 
 template <class Vector>
@@ -40,6 +43,14 @@ inline void store(void* to, Vector vector) {
 inline Floats all(float value) { return value - Floats{}; }
 
 inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// From e4m3 bytes that are widened with their signs, to float16s of kScaleUnit times their value.
+// The sum clears the sign's copy in the exponent, but for a NaN, which sets that bit instead.
+template <class Shorts>
+Shorts as_halves(Shorts bytes) {
+  const Shorts moved = bytes << 7;
+  return moved ^ ((moved + 0x80) & 0x4000);
+}
 
 // From e4m3, with no subnormal float on the way: those are slow, or flushed.
 inline Floats scales_of(Words bytes) {

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 
 from ..._native import INSTRUCTION_SETS, ops
-from ...core.epilogue import Epilogue
 from ...core.operands import Layer, Matrix, Product
 from ...core.problems import Experts, Gemv, GroupedGemm, Linear
 from ..dequantizing import DequantizingGemm
@@ -48,18 +47,12 @@ class CompiledGroups(Compiled):
 
 
 class CompiledGemv(Compiled):
-    """The vector dequantises exactly to bfloat16, and is then a layer's one token."""
-
     op = Gemv.op
 
     def launch(self, operands: Product, config: NoConfig) -> None:
-        a, b, epilogue = operands.with_2d_out()
-        values = b.codes.new_empty((b.info.batches, b.info.rows, b.info.k), dtype=torch.bfloat16)
-        ops.cpu_dequantize_rows.default(b.codes, b.scales, None, values)
-        out, row_scales, alpha = epilogue.as_product()
-        epilogue = Epilogue(out[:, :1].transpose(0, 1), alpha, row_scales)
-        x = values[:, :1].permute(1, 2, 0)
-        ops.cpu_linear.default(self.index, x, a.codes, a.scales, None, *epilogue)
+        a, b, epilogue = operands
+        tensors = a.codes, b.codes, a.scales, b.scales
+        ops.cpu_gemv.default(self.index, *tensors, *epilogue.as_product())
 
 
 KERNELS = [

@@ -7,7 +7,14 @@ from support import assert_accurate, blocked_with_nans, shifted
 import nvfp4_gemv as nv
 from nvfp4_gemv._native import INSTRUCTION_SETS, ops
 from nvfp4_gemv.core import conversions
-from nvfp4_gemv.testing.reference import exact_experts, exact_linear, random_values, random_weight
+from nvfp4_gemv.testing.reference import (
+    Operands,
+    exact_experts,
+    exact_linear,
+    random_values,
+    random_weight,
+    safe_alpha,
+)
 
 each_set = pytest.mark.parametrize("kernel", INSTRUCTION_SETS)
 
@@ -59,6 +66,24 @@ def test_the_bits_do_not_depend_on_the_threads(kernel):
         torch.set_num_threads(threads)
     assert_accurate(results[0], exact_experts(x, weight, offsets))
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+@each_set
+@pytest.mark.parametrize("k", [16, 48, 3696, 4112])
+def test_gemv_with_misaligned_operands(kernel, k):
+    operands, alpha = Operands.random(101, k, 3, "cpu"), safe_alpha(k)
+    moved = map(shifted, operands, (8, 8, 1, 3))
+    for given in (moved, operands.blocked()):
+        assert_accurate(nv.gemv(*given, alpha=alpha, kernel=kernel), operands.expected(alpha))
+
+
+@each_set
+def test_every_scale_has_its_value(kernel):
+    codes = torch.full((256, 8), 0x02, dtype=torch.uint8)
+    weight = nv.NVFP4Tensor(codes, torch.arange(256).byte()[:, None], scale_layout="linear")
+    result = nv.linear(torch.eye(16).bfloat16()[:1], weight, kernel=kernel)[0]
+    expected = torch.arange(256).byte().view(torch.float8_e4m3fn).bfloat16()
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_more_tokens_than_one_round_holds():
