@@ -98,7 +98,7 @@ void add_span(const RowSpan<kFewSpanBlocks> (&spans)[kFewRows], int blocks, cons
     const uint32_t* words = tokens + chunk * Form::kSteps * kLanes;
 #pragma GCC unroll 4
     for (int r = 0; r < kFewRows; ++r) {
-      __builtin_prefetch(ahead[r] + chunk * kChunkBytes, 0, 2);
+      __builtin_prefetch(ahead[r] + chunk * kChunkBytes);
       const Words codes = codes_of(spans[r]);
       Floats parts[kTokens] = {};
       Form::add_chunk(codes, words, pitch, parts);
@@ -137,7 +137,7 @@ void multiply_few(const WeightRows& rows, const uint32_t* tokens, int count, flo
         const int64_t next = is_last ? 0 : first + blocks;
         ahead[r] = rows.codes[0] + next_row * step + 8 * next;
         for (int i = 0; i < blocks && rows.quad_stride == 4; i += 64)
-          __builtin_prefetch(rows.scales[0] + next_row * scale_step + next + i, 0, 2);
+          __builtin_prefetch(rows.scales[0] + next_row * scale_step + next + i);
       }
       const uint32_t* words = tokens + first / kChunkBlocks * Form::kSteps * kLanes;
       for (int t = 0; t < count; t += kFewTokens) {
@@ -188,7 +188,7 @@ void multiply_many(const WeightRows& rows, const uint32_t* tokens, int count, fl
         span.start(rows, row + r, first, blocks);
         const uint8_t* ahead = rows.codes[least(row + r + kPanelRows, rows.count - 1)] + 8 * first;
         for (int chunk = 0; chunk < chunks; ++chunk) {
-          __builtin_prefetch(ahead + chunk * kChunkBytes, 0, 2);
+          __builtin_prefetch(ahead + chunk * kChunkBytes);
           const int left = blocks - chunk * kChunkBlocks;
           const Words codes =
               left < kChunkBlocks ? span.first_codes(chunk, left) : span.codes(chunk);

@@ -70,7 +70,7 @@ def measure_linear(tokens: int) -> Row:
     x, copies = random_values((tokens, K), torch.bfloat16, "cpu"), COPIES // (1 + tokens // 64)
     dense = random_values((N, K), torch.bfloat16, "cpu")
     theirs = [functools.partial(torch.nn.functional.linear, x, dense.clone()) for _ in range(8)]
-    return _row(f"linear, {tokens} tokens", _linear_calls(x, copies), "bf16", theirs)
+    return _row(f"linear of {tokens} x {N} x {K}", _linear_calls(x, copies), "bf16", theirs)
 
 
 def measure_int4() -> Row:
@@ -86,7 +86,7 @@ def measure_int4() -> Row:
     ]
     is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2" and "avx2" in INSTRUCTION_SETS
     kernel = "avx2" if is_avx2 else "auto"
-    return _row(f"linear, 1 token, {kernel}", _linear_calls(x, COPIES, kernel), "int4", theirs)
+    return _row(f"one token, on {kernel}", _linear_calls(x, COPIES, kernel), "int4", theirs)
 
 
 def measure_gemv() -> Row:

@@ -1,4 +1,4 @@
-"""Time the kernels on this GPU, beside the floor and the peers."""
+"""Time the kernels on this machine, beside the floor and the peers."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from ..bench import (
     activations,
     ampere,
     chart,
+    cpu,
     decode,
     gemm,
     gemv,
@@ -34,11 +35,13 @@ SUITES = {
     name: suite
     for module in (gemv, linear, gemm, moe, activations, ampere, odd_shapes, routing, decode, lora)
     for name, suite in module.SUITES.items()
-}
+} | cpu.SUITES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all that need a GPU)"
+    )
     parser.add_argument(
         "--json",
         nargs="?",
@@ -78,19 +81,21 @@ def run(args: argparse.Namespace) -> int:
     for path in outputs:
         require_writable(path, args.force)
     require_real_timings("bench")
-    if not torch.cuda.is_available():
-        raise ValueError("bench needs a GPU, and torch sees none; `demo` times the CPU path")
-    kernels("gemv", "cuda")  # says so if this build cannot run here
+    names = args.suites or [name for name in SUITES if name not in cpu.SUITES]
+    device = torch.device("cpu" if set(names) <= cpu.SUITES.keys() else "cuda")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("bench needs a GPU, and torch sees none; `bench cpu` times the CPU")
+    kernels("gemv", device)  # says so if this build cannot run here
 
     tables = args.json != "-"
     report: dict[str, Any] = {
         "build": describe_build(),
-        "device": describe_device(torch.device("cuda")),
+        "device": describe_device(device),
         "suites": {},
     }
     if tables:
         print(f"{report['build']}\n{report['device']}")
-    for name in args.suites or SUITES:
+    for name in names:
         rows = _run_suite(name, SUITES[name])
         summary = SUITES[name].summarize(rows)
         report["suites"][name] = {"title": SUITES[name].title, "rows": rows, "summary": summary}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import statistics
 import time
+import timeit
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from ..core.problems import Problem
 from .choice import Choice
 
 RUNS = 15
+CPU_RUNS = 3
 
 Timer = Callable[[Callable[[], object]], float]
 
@@ -57,6 +59,10 @@ def _agree(result: torch.Tensor, reference: torch.Tensor) -> bool:
     left, right = (x.clamp(info.min, info.max) for x in (result, reference))
     slack = 2.0**-13 * largest + info.eps * info.tiny
     return torch.allclose(left, right, rtol=2 * info.eps, atol=slack, equal_nan=True)
+
+
+def time_on_cpu(call: Callable[[], object]) -> float:
+    return 1e6 * statistics.median(timeit.repeat(call, number=1, repeat=CPU_RUNS))
 
 
 def cold_timer(device: torch.device) -> Timer:

@@ -1,4 +1,4 @@
-"""Lets the GPU at hand overrule the estimates."""
+"""Lets the device at hand overrule the estimates."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._native import require_real_timings
+from .._native import INSTRUCTION_SETS, require_real_timings
 from ..backends.target import target_of
 from ..core.problems import Problem
 from . import race, tuning_file
@@ -21,6 +21,7 @@ from .choice import Choice, candidates, choose
 VARIABLE = "NVFP4_GEMV_TUNING"
 # A challenger has to win by more than the noise of the timing.
 MARGIN = 0.98
+CPU_NAME = f"a CPU with {', '.join(INSTRUCTION_SETS) or 'no compiled kernels'}"
 
 
 class Case(NamedTuple):
@@ -47,7 +48,7 @@ _report: ContextVar[list[Tuned] | None] = ContextVar("report", default=None)
 
 @contextmanager
 def autotune(cache: str | os.PathLike[str] | None = None) -> Iterator[list[Tuned]]:
-    """Inside it, this thread's first call of each problem on a GPU times the kernels that fit it.
+    """Inside it, this thread's first call of each problem times the kernels that fit it.
 
     The fastest, in its fastest configuration, then serves `kernel="auto"` for the rest of the
     process. Timing syncs with the host, so it is left out during graph capture. Yields a list that
@@ -92,11 +93,13 @@ def _printed_winners() -> tuning_file.Winners:
     printed: tuning_file.Winners = {}
     for (device, problem), choice in list(_winners.items()):
         if choice:
-            printed.setdefault(_gpu_name(device), {})[str(problem)] = str(choice)
+            printed.setdefault(_device_name(device), {})[str(problem)] = str(choice)
     return printed
 
 
-def _gpu_name(device: torch.device) -> str:
+def _device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return CPU_NAME
     target = target_of(device)
     return f"{torch.cuda.get_device_name(device)}, {target}, {target.sm_count} SMs"
 
@@ -104,33 +107,32 @@ def _gpu_name(device: torch.device) -> str:
 def winner(case: Case, operands: Any) -> Choice | None:
     """The one hook. Inside `autotune`, it races a case that has no winner yet."""
     if case not in _winners:
-        _winners[case] = _stored_winner(case) if _is_tunable(case.device) else None
+        _winners[case] = _stored_winner(case)
     choice, report = _winners[case], _report.get()
-    if choice is None and report is not None and _is_tunable(case.device):
+    if choice is None and report is not None:
         with _timer_for(case.device) as timer:
             if timer:
                 choice = _winners[case] = _race(case, operands, timer, report)
     return choice
 
 
-def _is_tunable(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
 @contextmanager
 def _timer_for(device: torch.device) -> Iterator[race.Timer | None]:
+    if device.type == "cpu":
+        yield race.time_on_cpu
+        return
     with torch.cuda.device(device):
         yield None if torch.cuda.is_current_stream_capturing() else race.cold_timer(device)
 
 
 def _stored_winner(case: Case) -> Choice | None:
     """A file only picks among the candidates, so no edit of it can launch anything else."""
-    gpu = _gpu_name(case.device)
+    name = _device_name(case.device)
     for path, winners in reversed(list(_files.items())):
-        if winners and gpu not in winners:
-            tuning_file.ignore(path, f"it was tuned on {'; '.join(winners)}, and this is {gpu}")
-            winners[gpu] = {}
-        if stored := winners.get(gpu, {}).get(str(case.problem)):
+        if winners and name not in winners and name != CPU_NAME:
+            tuning_file.ignore(path, f"it was tuned on {'; '.join(winners)}, and this is {name}")
+            winners[name] = {}
+        if stored := winners.get(name, {}).get(str(case.problem)):
             known = {str(x): x for x in candidates(case.problem, target_of(case.device))}
             if stored in known:
                 return known[stored]

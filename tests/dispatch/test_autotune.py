@@ -11,6 +11,7 @@ from support import assert_accurate, capture, forget_plans
 
 import nvfp4_gemv as nv
 from nvfp4_gemv import backends
+from nvfp4_gemv._native import INSTRUCTION_SETS
 from nvfp4_gemv.backends.cpu import CpuLinear
 from nvfp4_gemv.backends.kernel import Kernel
 from nvfp4_gemv.cli import main
@@ -66,18 +67,18 @@ def fresh_process(monkeypatch):
 def toy(monkeypatch):
     """Registered, on a CPU that passes for a GPU on which the built-in kernel takes 10 µs."""
     kernel = Toy()
-    backends.KERNELS.append(kernel)
+    built_in = list(backends.KERNELS)
+    backends.KERNELS[:] = [*(x for x in built_in if x.name not in INSTRUCTION_SETS), kernel]
 
     def timer(call):
         before = len(kernel.launches)
         call()
         return kernel.launches[-1].microseconds if len(kernel.launches) > before else 10
 
-    monkeypatch.setattr(tuning, "_is_tunable", lambda device: True)
-    monkeypatch.setattr(tuning, "_gpu_name", lambda device: "a GPU")
+    monkeypatch.setattr(tuning, "_device_name", lambda device: "a GPU")
     monkeypatch.setattr(tuning, "_timer_for", lambda device: contextlib.nullcontext(timer))
     yield kernel
-    backends.KERNELS.remove(kernel)
+    backends.KERNELS[:] = built_in
 
 
 def served_by(toy):
@@ -214,11 +215,13 @@ def calls(device):
     ]
 
 
-def test_cpu_calls_are_left_alone():
-    with nv.autotune() as report:
-        for call in calls("cpu"):
-            assert torch.equal(call(), call(kernel="cpu"))
-    assert report == []
+def test_each_instruction_set_of_the_cpu_is_timed(tmp_path):
+    for call in calls("cpu"):
+        with nv.autotune(tmp_path / "tuning.json") as report:
+            result = call()
+        (tuned,) = report
+        assert tuned.microseconds.keys() == {*INSTRUCTION_SETS, "cpu"}
+        assert torch.equal(result, call(kernel=tuned.winner))
 
 
 @pytest.mark.gpu

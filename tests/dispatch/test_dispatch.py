@@ -8,7 +8,7 @@ import torch
 from costs.snapshot import GPUS
 
 import nvfp4_gemv as nv
-from nvfp4_gemv._native import Gpu
+from nvfp4_gemv._native import INSTRUCTION_SETS, Gpu
 from nvfp4_gemv.backends import KERNELS
 from nvfp4_gemv.backends.portable.slices import SlicesConfig
 from nvfp4_gemv.backends.ring.shape import whole_ring
@@ -207,7 +207,7 @@ def test_slices_are_bounded():
 
 
 def test_kernels():
-    assert nv.kernels("gemv", "cpu") == ["auto", "cpu"]
+    assert nv.kernels("gemv", "cpu") == ["auto", *INSTRUCTION_SETS, "cpu"]
     with pytest.raises(ValueError, match="op is 'conv'"):
         nv.kernels("conv", "cpu")
     with pytest.raises(ValueError, match="the device is meta"):
