@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -16,7 +17,7 @@ from nvfp4_gemv.testing import cases
 def test_info_as_a_module():
     output = subprocess.check_output([sys.executable, "-m", "nvfp4_gemv", "info"], text=True)
     assert f"torch {torch.__version__}" in output
-    assert "gemv: auto, cpu" in output
+    assert re.search(r"gemv: auto, (\w+, )*cpu\n", output)
 
 
 def test_a_reader_that_leaves_is_no_error():

@@ -49,7 +49,7 @@ def half(*shape):
         ({"alpha": "2"}, TypeError, "alpha must be a number"),
         ({"alpha": torch.ones(2)}, ValueError, r"alpha has shape \[2\]; expected one element"),
         ({"alpha": half(1)}, TypeError, "alpha must be torch.float32"),
-        ({"kernel": "fastest"}, ValueError, "kernel is 'fastest'; expected one of auto, cpu"),
+        ({"kernel": "fastest"}, ValueError, "kernel is 'fastest'; expected one of auto, .*cpu"),
         ({"kernel": "cutlass_1sm"}, ValueError, "kernel is 'cutlass_1sm'.* on the CPU"),
         ({"kernel": None}, TypeError, "kernel must be a str"),
     ],
