@@ -89,16 +89,16 @@ constexpr int kFewSpanBlocks = 256;
 constexpr int kFewRows = kRegisters / 8;
 constexpr int kFewTokens = 4;
 
-// `ahead` is where the next rows' codes lie, which no hardware prefetcher foresees.
+// `ahead` walks the next rows' codes in the order of their addresses, which memory serves fastest.
 template <class Form, int kTokens>
 void add_span(const RowSpan<kFewSpanBlocks> (&spans)[kFewRows], int blocks, const uint32_t* tokens,
-              int64_t pitch, const uint8_t* const (&ahead)[kFewRows], float* sums) {
+              int64_t pitch, const uint8_t* ahead, float* sums) {
   Floats totals[kFewRows][kTokens] = {};
   const auto add_chunk = [&](int chunk, auto codes_of) __attribute__((always_inline)) {
     const uint32_t* words = tokens + chunk * Form::kSteps * kLanes;
 #pragma GCC unroll 4
     for (int r = 0; r < kFewRows; ++r) {
-      __builtin_prefetch(ahead[r] + chunk * kChunkBytes);
+      __builtin_prefetch(ahead + (chunk * kFewRows + r) * kChunkBytes);
       const Words codes = codes_of(spans[r]);
       Floats parts[kTokens] = {};
       Form::add_chunk(codes, words, pitch, parts);
@@ -129,16 +129,10 @@ void multiply_few(const WeightRows& rows, const uint32_t* tokens, int count, flo
   for (int row = 0; row < rows.count; row += kFewRows) {
     for (int64_t first = 0; first < rows.blocks; first += kFewSpanBlocks) {
       const int blocks = least(rows.blocks - first, kFewSpanBlocks);
-      const bool is_last = first + blocks == rows.blocks;
-      const uint8_t* ahead[kFewRows];
-      for (int r = 0; r < kFewRows; ++r) {
-        spans[r].start(rows, row + r, first, blocks);
-        const int next_row = row + r + is_last * kFewRows;
-        const int64_t next = is_last ? 0 : first + blocks;
-        ahead[r] = rows.codes[0] + next_row * step + 8 * next;
-        for (int i = 0; i < blocks && rows.quad_stride == 4; i += 64)
-          __builtin_prefetch(rows.scales[0] + next_row * scale_step + next + i);
-      }
+      const uint8_t* ahead = rows.codes[row] + kFewRows * (step + 8 * first);
+      for (int i = 0; i < kFewRows * blocks && rows.quad_stride == 4; i += 64)
+        __builtin_prefetch(rows.scales[row] + kFewRows * (scale_step + first) + i);
+      for (int r = 0; r < kFewRows; ++r) spans[r].start(rows, row + r, first, blocks);
       const uint32_t* words = tokens + first / kChunkBlocks * Form::kSteps * kLanes;
       for (int t = 0; t < count; t += kFewTokens) {
         kLoops[least(count - t, kFewTokens) - 1](spans, blocks, words + t * pitch, pitch, ahead,
