@@ -12,7 +12,7 @@ from support import assert_accurate, capture, forget_plans
 import nvfp4_gemv as nv
 from nvfp4_gemv import backends
 from nvfp4_gemv._native import INSTRUCTION_SETS
-from nvfp4_gemv.backends.cpu import CpuLinear
+from nvfp4_gemv.backends.cpu.in_torch import CpuLinear
 from nvfp4_gemv.backends.kernel import Kernel
 from nvfp4_gemv.cli import main
 from nvfp4_gemv.core.problems import Linear
