@@ -70,6 +70,8 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
     class BuildByFolder(cpp_extension.BuildExtension, BuildWithCpuLibrary):
         """Compiles each folder of csrc with its own targets, then links them into one module."""
 
+        extensions: list[Extension]
+
         def build_extensions(self) -> None:
             # The CPU's goes first, since torch then changes how the compiler is called.
             library, extension = self.extensions

@@ -43,7 +43,7 @@ def _load_cpu_library() -> tuple[str, ...]:
     spec = PathFinder.find_spec("nvfp4_gemv._cpu", [str(Path(__file__).parent)])
     if spec is None:
         return ()
-    torch.ops.load_library(spec.origin)  # type: ignore[no-untyped-call]
+    torch.ops.load_library(spec.origin)
     return tuple(ops.cpu_instruction_sets().split())
 
 

@@ -30,7 +30,7 @@ FOLDER_ARCHS = {
 
 # The sources in csrc/cpu that only one kind of processor takes, with their flags.
 _AVX512 = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-CPU_SOURCES = {
+CPU_SOURCES: dict[str, dict[str, list[str]]] = {
     "x86_64": {
         "avx2": ["-mavx2", "-mfma", "-mf16c"],
         "avx512": _AVX512,
