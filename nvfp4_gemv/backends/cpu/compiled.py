@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 
 from ..._native import INSTRUCTION_SETS, ops
 from ...core.operands import Layer, Matrix, Product
-from ...core.problems import Experts, Gemv, GroupedGemm, Linear
+from ...core.problems import Experts, Gemv, Linear
 from ..dequantizing import DequantizingGemm
 from ..kernel import NoConfig
-from .in_torch import Cpu
+from .in_torch import Cpu, CpuGroups
 
 
 class Compiled(Cpu):
@@ -38,14 +36,6 @@ class CompiledGemm(DequantizingGemm[NoConfig]):
         ops.cpu_dequantize_rows.default(matrix.codes, matrix.scales, None, values)
 
 
-class CompiledGroups(Compiled):
-    op = GroupedGemm.op
-
-    def launch(self, operands: Sequence[Product], config: NoConfig) -> None:
-        for product in operands:
-            CompiledGemm(CompiledLinear(self.name)).launch(product, config)
-
-
 class CompiledGemv(Compiled):
     op = Gemv.op
 
@@ -62,7 +52,7 @@ KERNELS = [
         CompiledGemv(name),
         CompiledLinear(name),
         CompiledGemm(CompiledLinear(name)),
-        CompiledGroups(name),
+        CpuGroups(CompiledGemm(CompiledLinear(name))),
         CompiledExperts(name),
     )
 ]

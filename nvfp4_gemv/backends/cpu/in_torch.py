@@ -92,9 +92,12 @@ class CpuGemm(DequantizingGemm[NoConfig]):
 class CpuGroups(Cpu):
     op = GroupedGemm.op
 
+    def __init__(self, gemm: DequantizingGemm[NoConfig]) -> None:
+        self.gemm, self.name, self.is_reference = gemm, gemm.name, gemm.is_reference
+
     def launch(self, operands: Sequence[Product], config: NoConfig) -> None:
         for product in operands:
-            CpuGemm(CpuLinear()).launch(product, config)
+            self.gemm.launch(product, config)
 
 
 class CpuExperts(Cpu):
@@ -114,4 +117,5 @@ class CpuExperts(Cpu):
         epilogue.out[begin:] = 0
 
 
-KERNELS = (CpuGemv(), CpuLinear(), CpuGemm(CpuLinear()), CpuGroups(), CpuExperts())
+_GEMM = CpuGemm(CpuLinear())
+KERNELS = (CpuGemv(), CpuLinear(), _GEMM, CpuGroups(_GEMM), CpuExperts())
