@@ -137,7 +137,7 @@ def write_shards(tensors: dict[str, torch.Tensor], folder: Path, progress: bool 
     )
     shards = split.filename_to_tensors.items()
     for file, names in tqdm(shards, "Saving", unit="file", disable=not progress):
-        _write_shard({name: _own_copy(tensors[name]) for name in names}, folder / file)
+        _write_shard({name: storable(tensors[name]) for name in names}, folder / file)
         shutil.copymode(folder / CONFIG, folder / file)  # it writes for the owner alone
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
@@ -151,6 +151,9 @@ def _write_shard(tensors: dict[str, torch.Tensor], file: Path) -> None:
         raise OSError(str(error)) from error
 
 
-def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+def storable(tensor: torch.Tensor) -> torch.Tensor:
     """safetensors takes neither strides nor views of one storage."""
-    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    is_view = tensor.nbytes != tensor.untyped_storage().nbytes() or not tensor.is_contiguous()
+    # Several layers may share one small scale.
+    copy = is_view or tensor.numel() == 1
+    return tensor.to("cpu", copy=copy, memory_format=torch.contiguous_format)

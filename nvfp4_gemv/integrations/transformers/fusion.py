@@ -1,7 +1,7 @@
 """Makes one launch of q, k and v, and one of gate, up and SiLU.
 
-The joined weight belongs to a new module beside its parts, with a global scale for each row. The
-parts keep their names, as views of it, so hooks and adapters on them still work.
+The layers stay where they are, and their weights become rows of one set of tensors, with a global
+scale for each row. Whenever that no longer holds, as while a layer is offloaded, each runs alone.
 """
 
 from __future__ import annotations
@@ -9,151 +9,214 @@ from __future__ import annotations
 import copy
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 
-from ...core.activations import Activations
-from ...core.formats import BLOCK, as_bytes
-from ...core.tensor import NVFP4Tensor
 from ...nn import NVFP4Linear
-from ...ops.linear import linear
+from ...packed.mixin import Mixin
+from ...packed.module import Lookup, load_weight
+from ...packed.nvfp4 import ALTERNATE_ROWS, NVFP4Weight, copy_rows, empty_rows, largest, rows_of
 
 QKV = ("q_proj", "k_proj", "v_proj")
 GATE_UP = ("gate_proj", "up_proj")
-ALTERNATE_ROWS = (slice(0, None, 2), slice(1, None, 2))
 
 
-def empty_weight(shape: tuple[int, ...], device: torch.device) -> NVFP4Tensor:
-    """With a global scale for each row."""
-    *rows, k = shape
-    return NVFP4Tensor(
-        torch.empty((*rows, k // 2), dtype=torch.uint8, device=device),
-        torch.empty((*rows, k // BLOCK), dtype=torch.uint8, device=device),
-        torch.empty((*rows, 1), dtype=torch.float32, device=device),
-        scale_layout="linear",
-    )
+@dataclass
+class Sharing:
+    """Lets the first part that sees an input compute for all. It holds no layer, so no cycle."""
+
+    whole_name: str
+    rows: dict[str, tuple[int, int, int]]  # by the part's name
+    call: list[Any] | None = None  # during one: the joined bias, and the last input and result
 
 
-def rows_of(weight: NVFP4Tensor, rows: int | slice) -> NVFP4Tensor:
-    """A view, along the first dimension."""
-    scale = weight.scale_or_one()
-    scale = scale if scale.dim() == 0 else scale.expand(*weight.shape[:-1], 1)[rows]
-    return NVFP4Tensor.unchecked(
-        weight.data[rows], weight.scales[rows], scale, scale_layout="linear"
-    )
-
-
-def copy_rows(place: NVFP4Tensor, weight: NVFP4Tensor) -> None:
-    place.data.copy_(as_bytes(weight.data))
-    as_bytes(place.scales).copy_(as_bytes(weight.to_layout("linear").scales))
-    place.scale_or_one().copy_(weight.scale_or_one())
-
-
-def largest(input_scales: Iterable[torch.Tensor | None]) -> torch.Tensor | None:
-    """One scale for layers that read one input. A smaller one would clip it for some of them."""
-    known = [scale for scale in input_scales if scale is not None]
-    return torch.stack(known).amax(0) if known else None
-
-
-def is_silu(activation: object) -> bool:
-    named = type(activation).__name__ in ("SiLU", "SiLUActivation")
-    return named or activation is torch.nn.functional.silu
-
-
-class Joined(NVFP4Linear):
-    """Several layers' rows. While `sharing`, it keeps its last input and result for the parts."""
-
-    def __init__(self, layers: Sequence[NVFP4Linear], rows: Sequence[slice]) -> None:
-        n, device = sum(layer.out_features for layer in layers), layers[0].packed.device
-        weight = empty_weight((n, layers[0].in_features), device)
-        bias = None if layers[0].bias is None else layers[0].bias.new_empty(n)
-        for layer, own in zip(layers, rows, strict=True):
-            copy_rows(rows_of(weight, own), layer.packed)
-            if bias is not None and layer.bias is not None:
-                bias[own] = layer.bias.detach()
-        scale = largest(layer.input_scale for layer in layers)
-        super().__init__(weight, bias, activations=layers[0].activations, input_scale=scale)
-        self.sharing = False
-        self.last: tuple[torch.Tensor, torch.Tensor] | None = None
-
-
-class Part(NVFP4Linear):
-    """Some rows of a Joined. It owns no tensor, so moving the model cannot separate the two."""
-
-    whole: Joined
-
-    def __init__(self, whole: Joined, rows: slice) -> None:
-        torch.nn.Module.__init__(self)
-        object.__setattr__(self, "whole", whole)  # not a child: the parent holds it
-        self.rows = rows
-        self.out_features, self.in_features = self.packed.shape
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("weight", "weight_scale", "weight_scale_2", "input_scale", "bias"):
-            return super().__getattr__(name)
-        if name == "weight_scale":  # blocked scales have no view of some rows
-            return self.whole.packed.to_layout("linear").scales[self.rows]
-        tensor = getattr(self.whole, name)
-        return tensor if tensor is None or tensor.dim() == 0 else tensor[self.rows]
-
-    @property
-    def activations(self) -> Activations:
-        return self.whole.activations
-
-    @activations.setter
-    def activations(self, activations: Activations) -> None:
-        self.whole.activations = activations
+class FusedPart(NVFP4Linear):
+    name: str
+    sharing: Sharing
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        whole, last = self.whole, self.whole.last
-        if not whole.sharing and whole.activations:
-            return whole.forward(x)[..., self.rows]
-        if not whole.sharing:
-            return linear(x, self.packed, self.bias, static_weight=whole.static_weight)
-        if last is None or last[0] is not x:
-            last = whole.last = (x, whole(x))
-        return last[1][..., self.rows]
+        if (call := self.sharing.call) is None:
+            return super().forward(x)
+        if (last := call[1]) is None or last[0] is not x:
+            last = call[1] = (x, self.product(x, self.weight.whole, call[0]))
+        return last[1][..., slice(*self.sharing.rows[self.name])]
+
+    def offloaded(self, name: str, lookup: Lookup, path: str) -> torch.Tensor | None:
+        if (own := super().offloaded(name, lookup, path)) is not None:
+            return own
+        whole = f"{path.rpartition(f'{self.name}.')[0]}{self.sharing.whole_name}."
+
+        def own_rows(key: str) -> torch.Tensor | None:
+            tensor, rows = lookup(whole + key), slice(*self.sharing.rows[self.name])
+            return tensor[rows] if tensor is not None and tensor.dim() else tensor
+
+        return super().offloaded(name, own_rows, "")
+
+    def make_plain(self) -> None:
+        del self.name, self.sharing
+        super().make_plain()
 
 
-def _start_sharing(attention: Any, *unused: object) -> None:
-    attention.qkv_proj.sharing = True
+class Fused(Mixin):
+    """The module that holds the parts. Its state dict has them as one layer."""
+
+    whole_name: ClassVar[str]
+    part_names: ClassVar[tuple[str, ...]]
+    sharing: Sharing
+
+    def parts(self) -> dict[str, Any]:
+        """By their paths, inside any adapter. Empty if one is no longer the layer that it was."""
+        parts = {}
+        for name in self.part_names:
+            path, part = name, self._modules.get(name)
+            while part is not None and "base_layer" in part._modules:
+                path, part = f"{path}.base_layer", part._modules["base_layer"]
+            if type(part) is not FusedPart or part.name != name or part.sharing is not self.sharing:
+                return {}
+            parts[path] = part
+        return parts if all(isinstance(x.weight, NVFP4Weight) for x in parts.values()) else {}
+
+    def are_joined(self, parts: Sequence[Any]) -> bool:
+        return bool(parts) and all(
+            x.weight.codes is parts[0].weight.codes
+            and x.weight.form[0] == self.sharing.rows[x.name]
+            and x.activations == parts[0].activations
+            for x in parts
+        )
+
+    def joined_bias(self, parts: Sequence[Any]) -> torch.Tensor | None:
+        """Made for each call, since the parts' biases are ordinary parameters."""
+        raise NotImplementedError
+
+    def whole_weight(self, parts: Sequence[Any]) -> NVFP4Weight:
+        """A copy, if the parts have come apart."""
+        first, scale = parts[0].weight, largest(x.input_scale for x in parts)
+        if self.are_joined(parts):
+            return NVFP4Weight.of(first.whole, first.dtype, first.input_scale)
+        whole = empty_rows((sum(x.out_features for x in parts), first.shape[1]), first.device)
+        for part in parts:
+            copy_rows(rows_of(whole, slice(*self.sharing.rows[part.name])), part.packed)
+        return NVFP4Weight.of(whole, first.dtype, scale).laid_out_for(parts[0].activations)
+
+    def whole_layer(self) -> NVFP4Linear:
+        if not (parts := list(self.parts().values())):
+            raise AttributeError(self.whole_name)
+        whole, bias = self.whole_weight(parts), self.joined_bias(parts)
+        options: Any = {"activations": parts[0].activations, "input_scale": whole.input_scale}
+        return NVFP4Linear(whole.packed, bias, dtype=whole.dtype, **options)
+
+    def share(self, parts: Sequence[Any], whole: NVFP4Weight) -> None:
+        for part in parts:
+            part.weight = whole.part(slice(*self.sharing.rows[part.name]))
+
+    def join(self) -> None:
+        parts = list(self.parts().values())
+        if _are_alike(parts) and not self.are_joined(parts):
+            self.share(parts, self.whole_weight(parts))
+
+    def while_sharing(self, parts: Sequence[Any], run: Any, *arguments: Any, **options: Any) -> Any:
+        self.sharing.call = [self.joined_bias(parts), None]
+        try:
+            return run(*arguments, **options)
+        finally:
+            self.sharing.call = None
+
+    def make_plain(self) -> None:
+        del self.sharing
+        super().make_plain()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)  # which moves each part on its own
+        self.join()
+        return self
+
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        state, prefix = super().state_dict(*arguments, **options), options.get("prefix", "")
+        named = self.parts()
+        if _are_alike(parts := list(named.values())):
+            whole = self.whole_weight(parts).state()
+            # An adapter that trains the biases looks for them under the parts' names.
+            if parts[0].bias is not None and not any(x.bias.requires_grad for x in parts):
+                whole["bias"] = self.joined_bias(parts)  # type: ignore[assignment]
+            for path, key in itertools.product(named, whole):
+                state.pop(f"{prefix}{path}.{key}", None)
+            state.update({f"{prefix}{self.whole_name}.{key}": x for key, x in whole.items()})
+        return state
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *report: list[str]
+    ) -> None:
+        named, whole = self.parts(), f"{prefix}{self.whole_name}."
+        if (parts := list(named.values())) and any(key.startswith(whole) for key in state_dict):
+            assign = metadata.get("assign_to_params_buffers", False)
+            weight = self.whole_weight(parts)
+            self.share(parts, load_weight(weight, state_dict, whole, assign, *report[::2]))
+            bias = None if parts[0].bias is None else state_dict.pop(f"{whole}bias", None)
+            for path, part in named.items():
+                state_dict[f"{prefix}{path}.weight"] = part.weight
+                if bias is not None:
+                    own = bias[slice(*self.sharing.rows[part.name])].contiguous()
+                    state_dict[f"{prefix}{path}.bias"] = own
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, *report)
 
 
-def _stop_sharing(attention: Any, *unused: object) -> None:
-    attention.qkv_proj.sharing, attention.qkv_proj.last = False, None
+class FusedAttention(Fused):
+    whole_name, part_names = "qkv_proj", QKV
+    qkv_proj = property(Fused.whole_layer)
+
+    @staticmethod
+    def rows_for(sizes: Sequence[int]) -> list[tuple[int, int, int]]:
+        return [(*ends, 1) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+    def joined_bias(self, parts: Sequence[Any]) -> torch.Tensor | None:
+        return None if parts[0].bias is None else torch.cat([x.bias for x in parts])
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if self.are_joined(parts := list(self.parts().values())):
+            return self.while_sharing(parts, super().__call__, *arguments, **options)
+        return super().__call__(*arguments, **options)
+
+
+class FusedMLP(Fused):
+    """`down_proj(silu(gate_proj(x)) * up_proj(x))`, in two launches."""
+
+    whole_name, part_names = "gate_up_proj", GATE_UP
+    gate_up_proj = property(Fused.whole_layer)
+    down_proj: torch.nn.Module
+
+    @staticmethod
+    def rows_for(sizes: Sequence[int]) -> list[tuple[int, int, int]]:
+        return [rows.indices(sum(sizes)) for rows in ALTERNATE_ROWS]
+
+    def joined_bias(self, parts: Sequence[Any]) -> torch.Tensor | None:
+        return None if parts[0].bias is None else torch.stack([x.bias for x in parts], 1).flatten()
+
+    def forward(self, x: torch.Tensor) -> Any:
+        named = self.parts()
+        if not self.are_joined(parts := list(named.values())):
+            return super().forward(x)
+        if tuple(named) == GATE_UP and not any(_has_hooks(part) for part in parts):
+            gate = parts[0]
+            return self.down_proj(gate.product(x, gate.weight.whole, self.joined_bias(parts), True))
+        if parts[0].activations:  # alone, each would round the input, and copy its scales
+            return self.while_sharing(parts, super().forward, x)
+        return super().forward(x)
 
 
 def _has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def _is_untouched(layer: torch.nn.Module) -> bool:
-    return isinstance(layer, Part) and not _has_hooks(layer)
+def _are_alike(layers: Sequence[Any]) -> bool:
+    return len({(x.in_features, x.bias is None, x.weight.device, x.activations) for x in layers}) == 1
 
 
-class GatedMLP(torch.nn.Module):
-    """`down_proj(silu(gate_proj(x)) * up_proj(x))`, in two launches."""
-
-    def __init__(self, gate: NVFP4Linear, up: NVFP4Linear, down: torch.nn.Module) -> None:
-        super().__init__()
-        self.gate_up_proj = Joined((gate, up), ALTERNATE_ROWS)
-        self.gate_proj, self.up_proj = (Part(self.gate_up_proj, rows) for rows in ALTERNATE_ROWS)
-        self.down_proj = down
-
-    def forward(self, x: torch.Tensor) -> Any:
-        whole = self.gate_up_proj
-        if _is_untouched(self.gate_proj) and _is_untouched(self.up_proj):
-            options = whole.activation_options(x)
-            options["static_weight"] = whole.static_weight
-            return self.down_proj(linear(x, whole.packed, whole.bias, gated=True, **options))
-        whole.sharing = whole.activations is not None  # each part would compute the whole
-        try:
-            x = torch.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x)
-        finally:
-            whole.sharing, whole.last = False, None
-        return self.down_proj(x)
+def _is_silu(activation: object) -> bool:
+    named = type(activation).__name__ in ("SiLU", "SiLUActivation")
+    return named or activation is torch.nn.functional.silu
 
 
 def _is_plain_gated_mlp(module: torch.nn.Module) -> bool:
@@ -168,46 +231,26 @@ def _is_plain_gated_mlp(module: torch.nn.Module) -> bool:
     formulas: dict[object, str] = {nodes[0]: "x"}
     for node in nodes[1:]:
         function = getattr(module, str(node.target), node.target)
-        name = "silu" if is_silu(function) else "mul" if function is operator.mul else node.target
+        name = "silu" if _is_silu(function) else "mul" if function is operator.mul else node.target
         arguments = sorted(formulas.get(argument, "?") for argument in node.args)
         formulas[node] = f"{name}({', '.join(arguments)})"
     expected = "output(down_proj(mul(silu(gate_proj(x)), up_proj(x))))"
     return len(nodes) == 7 and formulas[nodes[-1]] == expected
 
 
-def _joinable(module: torch.nn.Module, names: Sequence[str]) -> list[Any]:
-    layers: list[Any] = [getattr(module, name, None) for name in names]
-    if any(type(x) is not NVFP4Linear or _has_hooks(x) for x in layers):
-        return []
-    kinds = {(x.in_features, x.bias is None, x.packed.device, x.activations) for x in layers}
-    return layers if len(kinds) == 1 else []
+def fuse_as(kind: type[FusedAttention | FusedMLP], module: Any, layers: Sequence[Any]) -> None:
+    rows = dict(zip(kind.part_names, kind.rows_for([x.out_features for x in layers]), strict=True))
+    module.sharing = Sharing(kind.whole_name, rows)
+    for name, layer in zip(rows, layers, strict=True):
+        layer.__class__, layer.name, layer.sharing = FusedPart, name, module.sharing
+    kind.add_to(module).join()
 
 
-def _fuse_attention(attention: torch.nn.Module) -> None:
-    if not (layers := _joinable(attention, QKV)):
-        return
-    ends = itertools.accumulate((layer.out_features for layer in layers), initial=0)
-    rows = [slice(*pair) for pair in itertools.pairwise(ends)]
-    attention.qkv_proj = whole = Joined(layers, rows)
-    for name, own in zip(QKV, rows, strict=True):
-        setattr(attention, name, Part(whole, own))
-    attention.register_forward_pre_hook(_start_sharing)
-    attention.register_forward_hook(_stop_sharing, always_call=True)
-
-
-def _fused_mlp(mlp: Any) -> GatedMLP | None:
-    layers = _joinable(mlp, GATE_UP)
-    has_more = _has_hooks(mlp) or mlp._parameters or mlp._buffers
-    if not layers or has_more or not _is_plain_gated_mlp(mlp):
-        return None
-    return GatedMLP(layers[0], layers[1], mlp.down_proj).train(mlp.training)
-
-
-def fuse(module: torch.nn.Module) -> None:
-    """Fuses what can be fused, anywhere inside `module`."""
-    _fuse_attention(module)
-    for name in [name for name, _ in module.named_children()]:
-        if fused := _fused_mlp(getattr(module, name)):
-            setattr(module, name, fused)
-        else:
-            fuse(getattr(module, name))
+def fuse(model: torch.nn.Module) -> None:
+    """Fuses what can be fused, anywhere inside `model`."""
+    for module, kind in itertools.product(model.modules(), (FusedAttention, FusedMLP)):
+        layers = [module._modules.get(name) for name in kind.part_names]
+        if isinstance(module, Fused) or any(type(x) is not NVFP4Linear for x in layers):
+            continue
+        if _are_alike(layers) and (kind is FusedAttention or _is_plain_gated_mlp(module)):
+            fuse_as(kind, module, layers)

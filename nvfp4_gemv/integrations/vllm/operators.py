@@ -12,7 +12,7 @@ import torch
 
 from ...core.swiglu import SwiGLU
 from ...core.tensor import NVFP4Tensor
-from ...nn import MAX_EXACT_TOKENS
+from ...packed.nvfp4 import MAX_EXACT_TOKENS
 from ...ops.linear import linear
 from ...ops.moe import moe
 

@@ -1,0 +1,1 @@
+"""Weights that stay quantised inside ordinary modules. It knows torch, and no model class."""
