@@ -18,6 +18,7 @@ from ..bench import (
     chart,
     cpu,
     decode,
+    fp8_weights,
     gemm,
     gemv,
     linear,
@@ -35,7 +36,8 @@ SUITES = {
     name: suite
     for module in (gemv, linear, gemm, moe, activations, ampere, odd_shapes, routing, decode, lora)
     for name, suite in module.SUITES.items()
-} | cpu.SUITES
+}
+SUITES |= fp8_weights.SUITES | cpu.SUITES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -28,6 +28,7 @@ from ..core.problems import (
 from ..core.swiglu import SwiGLU
 from ..core.tensor import NVFP4Tensor
 from ..dispatch.choice import kernels, kernels_on, takes
+from ..ops.fp8_linear import dequantize_fp8, fp8_linear
 from ..ops.grouped_gemm import grouped_gemm
 from ..ops.grouped_linear import grouped_linear
 from ..ops.linear import linear
@@ -36,6 +37,7 @@ from ..ops.norm import rms_norm
 from ..ops.product import gemm, gemv
 from ..ops.quantize import quantize
 from .fp8_reference import exact_fp8_linear
+from .fp8_weights import exact_dense, exact_fp8_values, random_fp8_weight
 from .gradient_reference import exact_input_gradient
 from .reference import (
     Expected,
@@ -305,6 +307,27 @@ def _norm_cases(scope: Scope) -> Iterator[Case]:
         yield Case(f"width={width} {dtype}", run, exact_norm(x, weight, 1e-5))
 
 
+# Tokens, N, K, the block, and the scales' dtype.
+_FP8_LAYERS = [
+    (1, 33, 2304, (128, 128), torch.float32),
+    (16, 70, 256, (1, 256), torch.bfloat16),
+    (7, 40, 160, (1, 32), torch.float8_e8m0fnu),
+    (35, 9, 2208, (4, 64), torch.float16),
+    (70, 33, 96, (33, 96), torch.float32),
+]
+
+
+def _fp8_weight_cases(scope: Scope) -> Iterator[Case]:
+    for (tokens, n, k, block, scale_dtype), dtype in itertools.product(_FP8_LAYERS, HALF_DTYPES):
+        weight = random_fp8_weight(n, k, block, scope.device, scale_dtype)
+        x, bias = (random_values(shape, dtype, scope.device) for shape in ((tokens, k), (n,)))
+        label, values = f"N={n} K={k} block={block} {dtype}", exact_fp8_values(*weight)
+        run = functools.partial(fp8_linear, x, *weight, bias)
+        yield Case(f"tokens={tokens} {label}", run, exact_dense(x, values, bias))
+        run = functools.partial(dequantize_fp8, *weight, dtype)
+        yield Case(label, run, Expected(values, torch.zeros_like(values)))
+
+
 CASES: dict[str, Callable[[Scope], Iterator[Case]]] = {
     Gemv.op: _gemv_cases,
     Gemm.op: _gemm_cases,
@@ -319,6 +342,7 @@ CASES: dict[str, Callable[[Scope], Iterator[Case]]] = {
     "gradients": _gradient_cases,
     "conversions": _conversion_cases,
     "rms_norm": _norm_cases,
+    "fp8_weights": _fp8_weight_cases,
 }
 
 

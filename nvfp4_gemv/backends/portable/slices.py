@@ -56,10 +56,13 @@ def step(model: str, problem: Linear, config: SlicesConfig, target: Target) -> S
     return Step(model, 2.5 * n * k + 10 * tokens * n + 2 * tokens * k, {}, serial)
 
 
+def sums_in_float16(x: torch.Tensor) -> bool:
+    return x.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
 def takes(layer: Layer) -> bool:
     """Not a transposed output, nor float16 when torch is told to add it up in float16."""
-    narrows = layer.x.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
-    return layer.epilogue.out.stride(1) == 1 and not narrows
+    return layer.epilogue.out.stride(1) == 1 and not sums_in_float16(layer.x)
 
 
 def _some_rows(weight: Matrix, rows: slice) -> Matrix:

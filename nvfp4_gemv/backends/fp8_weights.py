@@ -1,0 +1,146 @@
+"""Products with a weight that is stored in FP8. None keeps a 16-bit copy of more than a slice."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, NamedTuple
+
+import torch
+
+from .._native import launches_directly, ops, relaxed_capture
+from ..core.epilogue import Epilogue
+from ..core.formats import CHUNK_VALUES, HALF_DTYPES, ceil_div
+from ..core.operands import Layer, Matrix, Operand
+from .cpu.in_torch import _exact_matmul_dtype
+from .native import launch_layer
+from .portable import slices
+from .portable.slices import _cuts, _padded
+
+# The kernel reads the weight for every 16 tokens, and slices move five times its bytes.
+KERNEL_TOKENS = 64
+_LEAST_COLUMNS = 32  # as in csrc/sm80/fp8/weight.h
+
+
+class Fp8Weight(NamedTuple):
+    """Checked and not empty, with a block that lies within it."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    block_rows: int
+    block_columns: int
+
+    def suits_kernels(self) -> bool:
+        codes, scales, _, columns = self
+        return (
+            launches_directly(codes)
+            and (codes.shape[1] | columns) % _LEAST_COLUMNS == 0
+            and codes.is_contiguous()
+            and codes.data_ptr() % 16 == 0
+            and scales.is_contiguous()
+        )
+
+    def scales_at(self, rows: slice, columns: slice) -> torch.Tensor:
+        """In float32, one for each of those rows; and of those columns, unless they share one."""
+
+        def blocks(part: slice, size: int) -> torch.Tensor:
+            return torch.arange(part.start, part.stop, device=self.scales.device) // size
+
+        first = rows.start // self.block_rows
+        scales = self.scales.detach()[first : ceil_div(rows.stop, self.block_rows)].float()
+        if scales.shape[1] > 1:
+            scales = scales[:, blocks(columns, self.block_columns)]
+        return scales[blocks(rows, self.block_rows) - first]
+
+    def dequantize(self, out: torch.Tensor, first_row: int = 0, first_column: int = 0) -> None:
+        """Fills `out` with the values from there on, which are worked out in float32."""
+        if out.dtype in HALF_DTYPES and self.suits_kernels():
+            ops.dequantize_fp8_slice.default(*self, first_row, first_column, True, out)
+            return
+        columns = slice(first_column, first_column + out.shape[1])
+        for part in _cuts(len(out), max(1, CHUNK_VALUES // out.shape[1])):
+            rows = slice(first_row + part.start, first_row + part.stop)
+            out[part] = self.codes[rows, columns].float() * self.scales_at(rows, columns)
+
+
+def multiply(
+    x: torch.Tensor, weight: Fp8Weight, bias: torch.Tensor | None, out: torch.Tensor
+) -> None:
+    """[tokens, K], with rows aligned to 16 bytes, into a compact [tokens, N]."""
+    if not weight.suits_kernels():
+        _multiply_in_floats(x, weight, Epilogue(out, bias=bias))
+    elif len(x) <= KERNEL_TOKENS or slices.sums_in_float16(x):
+        ops.launch_fp8_linear.default.op(x, *weight, bias, out)
+    else:
+        _multiply_slices(x.detach(), weight, Epilogue(out, bias=bias))
+
+
+def multiply_transposed(x: torch.Tensor, weight: Fp8Weight, out: torch.Tensor) -> None:
+    """[tokens, N] into [tokens, K], by the values in the dtype of `x`."""
+    n, k = weight.codes.shape
+    step = _slice_size(k, n)
+    room = slices.new_scratch(x, n * step, dtype=x.dtype)
+    for columns in _cuts(k, step):
+        values = room[: n * (columns.stop - columns.start)].view(n, -1)
+        weight.dequantize(values, first_column=columns.start)
+        _product(x, values, out[:, columns])
+
+
+def _product(x: torch.Tensor, values: torch.Tensor, out: torch.Tensor) -> None:
+    widening: Any = {} if out.dtype == x.dtype else {"out_dtype": out.dtype}
+    # A thread's first product makes cuBLAS's handle, which a graph's capture would forbid.
+    with relaxed_capture() if launches_directly(x) else contextlib.nullcontext():
+        torch.mm(x, values, out=out, **widening)
+
+
+def _slice_size(size: int, depth: int) -> int:
+    """Of equal slices in whole tiles of cuBLAS's, if each row or column has `depth` values."""
+    fitting = max(slices.SCRATCH_BYTES // (2 * depth * 256), 1) * 256
+    return min(ceil_div(size, ceil_div(size, fitting) * 256) * 256, size)
+
+
+def _multiply_in_floats(x: torch.Tensor, weight: Fp8Weight, epilogue: Epilogue) -> None:
+    n, k = weight.codes.shape
+    narrows = x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    dtype = torch.float64 if narrows else _exact_matmul_dtype()
+    step = max(1, CHUNK_VALUES // k)
+    for rows in _cuts(n, step):
+        values = x.new_empty((rows.stop - rows.start, k), dtype=dtype)
+        weight.dequantize(values, rows.start)
+        for tokens in _cuts(len(x), max(1, CHUNK_VALUES // max(values.shape))):
+            sums = values.new_empty(tokens.stop - tokens.start, len(values))
+            _product(x.detach()[tokens].to(dtype), values.T, sums)
+            epilogue.part(tokens, rows).store(sums[None], slice(1))
+
+
+def _multiply_slices(x: torch.Tensor, weight: Fp8Weight, epilogue: Epilogue) -> None:
+    """A scale that spans its rows multiplies float32 sums. Others have to go into the values."""
+    n, k = weight.codes.shape
+    scaled = weight.block_columns < k
+    if not scaled:
+        one_each = weight.block_rows in (1, n)
+        scales = weight.scales.float() if one_each else weight.scales_at(slice(0, n), slice(0, k))
+        epilogue = epilogue._replace(row_scales=scales)
+    step = _slice_size(n, k)
+    room = slices.new_scratch(x, _padded(step), k, dtype=x.dtype)
+    for rows in _cuts(n, step):
+        values = room[: rows.stop - rows.start]
+        ops.dequantize_fp8_slice.default(*weight, rows.start, 0, scaled, values)
+        part = epilogue.part(slice(len(x)), rows)
+        if scaled and epilogue.bias is None:
+            _product(x, values.T, part.out)
+        else:
+            _finish_products(x, room[: _padded(len(values))], part)
+
+
+def _finish_products(x: torch.Tensor, padded_values: torch.Tensor, epilogue: Epilogue) -> None:
+    (tokens, n), pitch = epilogue.out.shape, len(padded_values)
+    step = _slice_size(tokens, 2 * pitch)
+    room = slices.new_scratch(x, step, pitch, dtype=torch.float32)
+    # That kernel is the epilogue alone, so an NVFP4 layer with a K of 0 describes it.
+    nothing = x.new_empty((n, 0), dtype=torch.uint8)
+    weight = Matrix(Operand(n, 0, 1, False, False, False), nothing, nothing)
+    for some in _cuts(tokens, step):
+        sums = room[: some.stop - some.start]
+        _product(x[some], padded_values.T, sums)
+        layer = Layer(x[some, :0], weight, epilogue.part(some, slice(0, n)))
+        launch_layer("finish_sums", layer, (), sums)
