@@ -1,5 +1,7 @@
 """NVFP4 matrix products for PyTorch. docs/api.md is the reference."""
 
+from typing import Any
+
 from . import gpumode, stored_names
 from ._native import set_launch_overlap
 from ._version import VERSION as __version__
@@ -9,7 +11,14 @@ from .core.swiglu import SwiGLU
 from .core.tensor import NVFP4Tensor
 from .dispatch import kernels
 from .dispatch.tuning import autotune
-from .integrations.transformers import load_model, quantize_model, register_transformers, save_model
+from .integrations.transformers import (
+    dequantize_model,
+    load_model,
+    quantize_model,
+    register_transformers,
+    require_models_extra,
+    save_model,
+)
 from .nn import NVFP4Linear
 from .ops.grouped_gemm import grouped_gemm
 from .ops.grouped_linear import grouped_linear
@@ -24,6 +33,7 @@ __all__ = [
     "SwiGLU",
     "__version__",
     "autotune",
+    "dequantize_model",
     "from_blocked",
     "gemm",
     "gemv",
@@ -44,3 +54,13 @@ __all__ = [
 ]
 
 stored_names.register()
+
+
+def __getattr__(name: str) -> Any:
+    """`QuantizationConfig` derives from a class of transformers, so it loads on first use."""
+    if name != "QuantizationConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_models_extra()
+    from .integrations.transformers.on_load import QuantizationConfig
+
+    return QuantizationConfig

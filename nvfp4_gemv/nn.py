@@ -28,7 +28,7 @@ class NVFP4Linear(PackedModule, torch.nn.Linear):
     tokens keeps 16-bit activations.
     """
 
-    plain_class = torch.nn.Linear
+    plain_class, unpacks_to_load = torch.nn.Linear, False
     weight: NVFP4Weight  # type: ignore[assignment]
     static_weight = False
     _activations: Activations = None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import math
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,7 +12,7 @@ import torch
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.core.activations import Activations
-from nvfp4_gemv.integrations.transformers import experts, fusion
+from nvfp4_gemv.integrations.transformers import experts
 from nvfp4_gemv.integrations.transformers.tokenizer import load_tokenizer
 from nvfp4_gemv.testing.fp8_reference import fp8_tokens, fp8_weight
 
@@ -43,7 +42,7 @@ def report(
     if simulate and activations != "fp8":
         raise ValueError("--simulate needs --activations fp8")
     model = nv.load_model(source, device=device, activations=activations)
-    if simulate and any(isinstance(x, experts.NVFP4Experts) for x in model.modules()):
+    if simulate and any(isinstance(x, experts.PackedExperts) for x in model.modules()):
         raise ValueError(f"{source} has experts; --simulate covers only linear layers")
     if (tokenizer := load_tokenizer(source)) is None:
         raise ValueError(f"{source} has no tokenizer files, such as tokenizer.json")
@@ -51,9 +50,7 @@ def report(
     if len(tokens) < 2:
         raise ValueError(f"the text has {len(tokens)} tokens; expected at least 2")
     windows = [x[None].to(model.device) for x in tokens.split(WINDOW) if len(x) > 1]
-    with ExitStack() as stack:
-        for module in (nv.nn, fusion) if simulate else ():
-            stack.enter_context(mock.patch.object(module, "linear", simulated_fp8_linear))
+    with mock.patch.object(nv.nn, "linear", simulated_fp8_linear if simulate else nv.linear):
         loss = sum(float(model(x, labels=x).loss) * (x.numel() - 1) for x in windows)
     predicted = sum(x.numel() - 1 for x in windows)
     perplexity = math.exp(loss / predicted)

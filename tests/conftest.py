@@ -56,8 +56,8 @@ def restored_transformers(monkeypatch):
     from_dict = vars(AutoQuantizationConfig)["from_dict"]
     monkeypatch.setattr(AutoQuantizationConfig, "from_dict", from_dict)
     monkeypatch.setattr(modeling_utils, "get_hf_quantizer", modeling_utils.get_hf_quantizer)
-    for name in ("_load_pretrained_model", "_finalize_model_loading"):
-        monkeypatch.setattr(PreTrainedModel, name, vars(PreTrainedModel)[name])
+    load = vars(PreTrainedModel)["_load_pretrained_model"]
+    monkeypatch.setattr(PreTrainedModel, "_load_pretrained_model", load)
 
 
 def backend_fixture(op, gpu_only=False):

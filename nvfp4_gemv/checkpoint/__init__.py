@@ -11,6 +11,8 @@ import torch
 
 from .._extras import require_packages
 from ..core.tensor import NVFP4Tensor
+from ..packed.nvfp4 import NVFP4Weight
+from ..packed.weight import PackedWeight
 
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, NVFP4Tensor | torch.Tensor]:
@@ -24,4 +26,10 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, NVFP4Tensor | torch.
 
     with Checkpoint(path) as checkpoint:
         checkpoint.require_supported()
-        return {name: checkpoint.read(name) for name in checkpoint.names}
+        return {name: _unwrapped(checkpoint.read(name)) for name in checkpoint.names}
+
+
+def _unwrapped(weight: torch.Tensor) -> NVFP4Tensor | torch.Tensor:
+    if isinstance(weight, NVFP4Weight):
+        return weight.packed
+    return weight.dequantize() if isinstance(weight, PackedWeight) else weight

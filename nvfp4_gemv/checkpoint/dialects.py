@@ -1,46 +1,25 @@
-"""Reads ModelOpt's and compressed-tensors' layers as checked weights.
-
-The tensors decide what is quantised, not the configuration's patterns.
-"""
+"""Reads each producer's layers as checked weights, which stay as they are stored."""
 
 from __future__ import annotations
 
 import math
 import os
-import re
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
-from ..core.formats import BLOCK, CHUNK_VALUES, HALF_DTYPES, as_bytes, ceil_div
-from ..core.layouts import from_blocked, padded_shapes
+from ..core.formats import CHUNK_VALUES, HALF_DTYPES, as_bytes
 from ..core.tensor import NVFP4Tensor
-from .files import CONFIG, MODELOPT_CONFIG, TensorFiles, locate, read_json
-from .finite import dense_problem, nvfp4_problem
-from .fp8 import block_of
+from ..packed.fp8 import FP8Weight, block_for
+from ..packed.nvfp4 import NVFP4Weight
+from .files import CONFIG, TensorFiles, locate, read_json
+from .finite import dense_problem, fp8_problem, nvfp4_problem
 from .gaps import GapWatch
-from .labels import foreign_variant, has_nvfp4_tensors, quantization_settings
-from .marks import SCALE_LAYOUT, Layout, stated_layout
-
-Weight = NVFP4Tensor | torch.Tensor
+from .labels import block_of, has_nvfp4_tensors, quantization_settings
+from .marks import Layout, stated_layout
+from .stored import FLOATS, Finder, Stored
 
 _LARGEST_SCALE = 0x7E
-_FLOATS = ("F32", "BF16", "F16", "F64")
-# Scales for activations and the KV cache, which are no part of a weight.
-_NOT_WEIGHTS = re.compile(
-    r"(^|\.)((input|input_global|output|prob|q|k|v|kv)_scale|(input|output|q|k|v)_zero_point"
-    r"|k_proj\.k_bias|v_proj\.v_bias|\w+_quantizer\._amax)$"
-)
-_SCALES = {"weight_scale", "weight_scale_2", "weight_global_scale", "weight_scale_inv"}
-
-
-class Stored(NamedTuple):
-    """The names of the tensors that make up a weight."""
-
-    values: str
-    scales: str | None = None
-    global_scale: str | None = None
 
 
 class Checkpoint:
@@ -48,13 +27,13 @@ class Checkpoint:
 
     def __init__(self, path_or_hub_id: str | os.PathLike[str]) -> None:
         self.files = TensorFiles(locate(path_or_hub_id))
-        self.refused: dict[str, ValueError] = {}
         try:
             self.config = read_json(self.files.folder / CONFIG)
             self._settings = quantization_settings(self.files, self.config)
             is_packed = has_nvfp4_tensors(self.files.paths)
             self._layout = stated_layout(self.files) if is_packed else Layout()
-            self.names = self._find_weights()
+            finder = Finder(self.files, self._layout, bool(self._settings))
+            self.names, self.refused = finder.weights(), finder.refused
         except BaseException:
             self.files.close()
             raise
@@ -75,187 +54,94 @@ class Checkpoint:
         for name in filter(is_needed, self.refused):
             raise self.refused[name]
 
-    def _find_weights(self) -> dict[str, Stored]:
-        weights = {}
-        for name in self.files.paths:
-            if variant := foreign_variant(name):
-                problem = f"belongs to {variant}, which is not supported"
-                self.refused[name] = self.files.error(name, problem)
-        for name in self.files.paths:
-            if name.rpartition(".")[2] not in _SCALES and not _NOT_WEIGHTS.search(name):
-                try:
-                    weights[re.sub(r"\.weight_packed$", ".weight", name)] = self._stored(name)
-                except ValueError as error:
-                    self.refused.setdefault(name, error)
-        used = {name for stored in weights.values() for name in stored}
-        for name in self.files.paths:
-            if name.rpartition(".")[2] in _SCALES and name not in used:
-                self.refused[name] = self.files.error(
-                    name, "scales a packed weight that is missing"
-                )
-        modules = {name.rpartition(".")[0] for name in self.refused}
-        return {name: x for name, x in weights.items() if name.rpartition(".")[0] not in modules}
+    def read(self, name: str, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The values must fit `dtype`, if it is given. Only a packed weight takes that dtype.
 
-    def _stored(self, name: str) -> Stored:
-        module, _, last = name.rpartition(".")
-        dtype = self.files.describe(name)[0]
-        if last == "weight_packed":
-            if f"{module}.weight" in self.files:
-                raise self.files.error(name, f"is there beside {module}.weight; expected one")
-            return self._nvfp4(name, f"{module}.weight_global_scale")
-        if last == "weight" and dtype in ("U8", "F4"):
-            return self._nvfp4(name, f"{module}.weight_scale_2")
-        if last == "weight" and dtype.startswith("F8"):
-            return self._fp8(name)
-        if dtype.startswith("F8") or (last == "weight" and dtype not in _FLOATS):
-            raise self.files.error(name, f"is {dtype}, in a format that is not supported")
-        return Stored(name)
-
-    def _nvfp4(self, values: str, global_scale: str) -> Stored:
-        files, scales = self.files, f"{values.rpartition('.')[0]}.weight_scale"
-        dtype, shape = files.describe(values)
-        if dtype != "U8" or len(shape) != 2:
-            raise files.error(values, f"is {dtype} {shape}; expected NVFP4 codes, U8 [N, K/2]")
-        if 2 * shape[1] % BLOCK:
-            raise files.error(values, f"has K = {2 * shape[1]}; expected a multiple of {BLOCK}")
-        if scales not in files:
-            raise files.error(scales, f"is missing; {values} needs it")
-        linear = [shape[0], 2 * shape[1] // BLOCK]
-        blocked = list(padded_shapes(linear[0], linear[1], ())[1])
-        expected = ("F8_E4M3", blocked if self._layout.has_blocked_scales else linear)
-        found = files.describe(scales)
-        if self._layout.may_be_swizzled and found[1] == blocked:
-            raise files.error(
-                scales,
-                "may be swizzled: its shape fits, and the file's metadata is that of ModelOpt's "
-                f'export for diffusion models, which does not say. Add "{SCALE_LAYOUT}": "linear" '
-                f'or "swizzled" to the quantization_config in {CONFIG}',
-            )
-        if found != expected:
-            hint = "MXFP4" if found[0] in ("U8", "F8_E8M0") else "ComfyUI's blocked layout"
-            raise files.error(
-                scales,
-                "is {} {}; expected {} {}. ".format(*found, *expected)
-                + f"Other forms, such as {hint}, are not supported",
-            )
-        if global_scale not in files:
-            raise files.error(global_scale, f"is missing; {values} needs it")
-        dtype, shape = files.describe(global_scale)
-        if dtype not in _FLOATS or math.prod(shape) != 1:
-            raise files.error(global_scale, f"is {dtype} {shape}; expected one float")
-        method = str(self._settings.get("quant_method")).lower()
-        if global_scale.endswith("_2") and not method.startswith("modelopt"):
-            raise files.error(
-                values,
-                f"has ModelOpt's names, but neither {MODELOPT_CONFIG} nor {CONFIG} says that "
-                "ModelOpt wrote it. ComfyUI's dialect looks the same, and is not supported",
-            )
-        return Stored(values, scales, global_scale)
-
-    def _fp8(self, values: str) -> Stored:
-        # Whatever its name says, weight_scale_inv multiplies too.
-        scales = f"{values}_scale_inv" if f"{values}_scale_inv" in self.files else f"{values}_scale"
-        if scales not in self.files:
-            raise self.files.error(scales, f"is missing; the FP8 weight {values} needs it")
-        if (dtype := self.files.describe(scales)[0]) not in _FLOATS:
-            raise self.files.error(scales, f"is {dtype}; expected floats. MXFP8 is not supported")
-        if len(shape := self.files.describe(values)[1]) != 2:
-            raise self.files.error(values, f"has shape {shape}; expected [N, K]")
-        return Stored(values, scales)
-
-    def read(self, name: str, dtype: torch.dtype | None = None) -> Weight:
-        """The values must fit `dtype`, if it is given. Only FP8 ones are converted to it."""
+        A stack of NVFP4 experts comes as [E, N, K], however it is stored.
+        """
         stored = self.names[name]
-        values = self.files.read(stored.values)
-        weight: Weight = values
-        if stored.scales and stored.global_scale:
-            weight = self._packed(values, stored.scales, stored.global_scale)
-            self._gaps.see_nvfp4(stored.values, stored.scales, weight)
-            problem = nvfp4_problem(weight, dtype or torch.float32)
-        elif stored.scales:
-            self._gaps.see_dense(stored.values, values)
-            return self._dequantize_fp8(stored.values, values, stored.scales, dtype or self.dtype)
+        weight = self.files.read(stored.values)
+        if stored.global_scale:
+            weight = self._nvfp4(weight, stored, dtype or self.dtype)
+            problem = nvfp4_problem(weight.packed, dtype or torch.float32)
         else:
-            self._gaps.see_dense(stored.values, values)
-            problem = dense_problem(name, values, dtype or values.dtype)
+            self._gaps.see_dense(stored.values, weight)
+            if stored.scales:
+                weight = self._fp8(weight, stored, dtype or self.dtype)
+                problem = fp8_problem(weight)
+            else:
+                problem = dense_problem(name, weight, dtype or weight.dtype)
         if problem:
             raise self.files.error(stored.values, problem)
         return weight
 
-    def _packed(self, codes: torch.Tensor, scales_name: str, global_scale: str) -> NVFP4Tensor:
-        scales = self._block_scales(scales_name, len(codes), 2 * codes.shape[1] // BLOCK)
+    def _nvfp4(self, codes: torch.Tensor, stored: Stored, dtype: torch.dtype) -> NVFP4Weight:
+        assert stored.scales and stored.global_scale
+        scales = self.files.read(stored.scales)
         if self._layout.has_swapped_nibbles:
             for part in codes.flatten().split(CHUNK_VALUES):
                 part.copy_(part << 4 | part >> 4)
-        return NVFP4Tensor(codes, scales, self._multiplier(global_scale), scale_layout="linear")
-
-    def input_scale(self, name: str) -> torch.Tensor | None:
-        """The calibrated global scale for the input of the NVFP4 weight `name`. It multiplies.
-
-        Producers write 0 or infinity for a layer that no sample reached, which counts as none.
-        """
-        module = name.rpartition(".")[0]
-        for last, divides in (("input_scale", False), ("input_global_scale", True)):
-            if self.names[name].global_scale and (stored := f"{module}.{last}") in self.files:
-                dtype, shape = self.files.describe(stored)
-                if dtype in _FLOATS and math.prod(shape) == 1:
-                    scale = self.files.read(stored).float().reshape(())
-                    if 0 < scale < math.inf and scale.reciprocal() < math.inf:
-                        return scale.reciprocal() if divides else scale
-        return None
-
-    def _block_scales(self, name: str, rows: int, columns: int) -> torch.Tensor:
-        scales = self.files.read(name)
-        if self._layout.has_blocked_scales:
-            scales = from_blocked(scales, rows, columns)
+        if not self._layout.has_blocked_scales and scales.shape[-2] != codes.shape[-2]:
+            codes, scales = codes.mT.contiguous(), scales.mT.contiguous()
+        multiplier = self._multiplier(stored.global_scale)
+        if not bool(((multiplier > 0) & (multiplier < math.inf)).all()):
+            shown = self.files.read(stored.global_scale).squeeze().tolist()
+            problem = f"is {shown}; expected a positive, finite number"
+            raise self.files.error(stored.global_scale, problem)
+        multiplier = multiplier.view(-1, 1, 1) if multiplier.numel() > 1 else multiplier.view(())
+        layout = "blocked" if self._layout.has_blocked_scales else "linear"
+        packed = NVFP4Tensor(codes, scales, multiplier, scale_layout=layout)  # type: ignore[arg-type]
+        packed = packed.to_layout("linear")
         if self._layout.may_be_padded and not (
-            as_bytes(scales)[-1:].any() and as_bytes(scales)[:, -1:].any()
+            as_bytes(packed.scales)[-1:].any() and as_bytes(packed.scales)[:, -1:].any()
         ):
             problem = "ends in zeros, as in ModelOpt's padded and swizzled export"
-            raise self.files.error(name, f"{problem}, which hides the layer's true shape")
+            raise self.files.error(stored.scales, f"{problem}, which hides the layer's true shape")
+        self._require_unsigned(stored.scales, packed.scales)
+        self._gaps.see_nvfp4(stored.values, stored.scales, packed)
+        return NVFP4Weight.of(packed, dtype, self._input_scale(stored.input_scale, codes))
+
+    def _multiplier(self, name: str) -> torch.Tensor:
+        scale = self.files.read(name).float()
+        return scale.reciprocal() if name.endswith("global_scale") else scale
+
+    def _input_scale(self, name: str | None, codes: torch.Tensor) -> torch.Tensor | None:
+        """Producers write 0 or infinity for a layer that no sample reached, which counts as none.
+
+        In a stack, such an expert takes the largest of the others'.
+        """
+        dtype, shape = self.files.describe(name) if name else ("", [])
+        if not name or dtype not in FLOATS or math.prod(shape) not in (1, *codes.shape[:-2]):
+            return None
+        scale = self._multiplier(name).flatten()
+        is_usable = (scale > 0) & (scale < math.inf) & (scale.reciprocal() < math.inf)
+        if not is_usable.any():
+            return None
+        scale = scale.where(is_usable, scale[is_usable].max())
+        return scale.expand(len(codes)).clone() if codes.dim() == 3 else scale
+
+    def _require_unsigned(self, name: str, scales: torch.Tensor) -> None:
         if scales.numel() and as_bytes(scales).max() > _LARGEST_SCALE:
             place = (as_bytes(scales) > _LARGEST_SCALE).nonzero()[0].tolist()
             byte = int(as_bytes(scales)[tuple(place)])
             kind = "NaN" if byte & 0x7F == 0x7F else "negative"
             raise self.files.error(name, f"has a {kind} scale, 0x{byte:02X}, at {place}")
-        return scales
 
-    def _multiplier(self, name: str) -> torch.Tensor:
-        stored = self.files.read(name).float().reshape(())
-        multiplier = stored if name.endswith("_2") else stored.reciprocal()
-        if not 0 < multiplier < math.inf:
-            raise self.files.error(name, f"is {float(stored)}; expected a positive, finite number")
-        return multiplier
-
-    def _dequantize_fp8(
-        self, values_name: str, values: torch.Tensor, name: str, dtype: torch.dtype
-    ) -> torch.Tensor:
-        scales = self.files.read(name).float()
-        if not bool((scales.isfinite() & (scales >= 0)).all()):
-            raise self.files.error(name, "has a NaN, infinite or negative scale")
-        scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
-        blocks = block_of(self._settings)
-        if scales.dim() == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt's, for whole blocks
+    def _fp8(self, codes: torch.Tensor, stored: Stored, dtype: torch.dtype) -> FP8Weight:
+        assert stored.scales
+        scales = self.files.read(stored.scales)
+        scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
+        scales = scales.float() if scales.dtype == torch.float64 else scales
+        if not bool((scales.float().isfinite() & (scales.float() >= 0)).all()):
+            raise self.files.error(stored.scales, "has a NaN, infinite or negative scale")
+        if scales.dim() == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt's blocks
             scales = scales[:, 0, :, 0]
-            pairs = list(zip(values.shape, scales.shape, blocks, strict=True))
-            if any(ceil_div(size, block) != count for size, count, block in pairs):
-                blocks = [max(1, size // max(1, count)) for size, count, _ in pairs]
-        places = []
-        for size, count, block in zip(values.shape, scales.shape, blocks, strict=False):
-            step = size if count == 1 else 1 if count == size else block
-            if scales.dim() != 2 or ceil_div(size, step) != count:
-                problem = f"has shape {list(scales.shape)}, which does not fit {list(values.shape)}"
-                raise self.files.error(name, problem)
-            places.append(torch.arange(size) // step)
-        dense = torch.empty(values.shape, dtype=dtype)
-        rows = max(1, CHUNK_VALUES // max(1, values.shape[1]))
-        for out, part, own in zip(
-            *(x.split(rows) for x in (dense, values, places[0])), strict=True
-        ):
-            exact, factors = part.float(), scales[own][:, places[1]]
-            if not scales.all() and exact[factors == 0].any():
-                raise self._gaps.error(name)
-            if fault := dense_problem(values_name, exact.mul_(factors), dtype):
-                raise self.files.error(values_name, fault)
-            out.copy_(exact)
-        return dense
+        scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
+        block = scales.dim() == 2 and block_for(codes.shape, scales.shape, block_of(self._settings))
+        if not block:
+            problem = f"has shape {list(scales.shape)}, which does not fit {list(codes.shape)}"
+            raise self.files.error(stored.scales, problem)
+        self._gaps.see_fp8_scales(stored.scales, codes, scales, block)
+        input_scale = self.files.read(stored.input_scale) if stored.input_scale else None
+        input_scale = None if input_scale is None or input_scale.numel() != 1 else input_scale
+        return FP8Weight.of(codes, scales.contiguous(), block, dtype, input_scale)

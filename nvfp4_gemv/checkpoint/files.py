@@ -66,7 +66,14 @@ def locate(path_or_hub_id: str | os.PathLike[str]) -> Path:
     if not isinstance(path_or_hub_id, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise FileNotFoundError(f"{name} does not exist")
     try:
-        wanted = [CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG, *PROCESSOR_FILES, INDEX]
+        wanted = [
+            CONFIG,
+            MODELOPT_CONFIG,
+            GENERATION_CONFIG,
+            *PROCESSOR_FILES,
+            INDEX,
+            "params.json",
+        ]
         folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
         for files in (sorted(set(read_weight_map(folder).values())), [SINGLE_FILE]):
             if files:
@@ -135,6 +142,11 @@ def _shards(folder: Path, weight_map: dict[str, str]) -> list[Path]:
         shards.append(folder / name)
     if not shards:
         _refuse_if_a_save_was_killed(folder)
+        if any(folder.glob("consolidated*.safetensors*")) or (folder / "params.json").exists():
+            raise ValueError(
+                f"{folder} is in Mistral's own format (params.json and consolidated files), which "
+                f"is not supported; expected transformers', with {CONFIG} and {SINGLE_FILE}"
+            )
         raise ValueError(
             f"{folder} has neither {SINGLE_FILE} nor {INDEX}. Only safetensors files are read: "
             "pickles (.bin, .pt) can run code"

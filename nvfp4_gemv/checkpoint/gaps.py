@@ -91,14 +91,26 @@ class GapWatch:
     def see_nvfp4(self, codes: str, scales: str, weight: NVFP4Tensor) -> None:
         if not weight.data.numel() or codes in self._by_design:
             return
-        if has_lost_codes(weight.data, weight.scales, codes in self._last_of_files):
+        rows = weight.data.flatten(0, -2), weight.scales.flatten(0, -2)
+        if has_lost_codes(*rows, codes in self._last_of_files):
             raise self.error(codes)
-        if has_lost_scales(weight.data, weight.scales):
+        if has_lost_scales(*rows):
             raise self.error(scales)
         # Codes of zero are by design if they kept the scales that a producer gives them.
         is_blank = _zeros_of(weight.scales).throughout and _zeros_of(weight.data).throughout
         self._zeros[codes] = _Zeros(is_blank, is_blank, is_blank)
         self._matrices.add(codes)
+
+    def see_fp8_scales(
+        self, name: str, codes: torch.Tensor, scales: torch.Tensor, block: tuple[int, int]
+    ) -> None:
+        """Only a block of zeros has a scale of zero."""
+        rows, columns = block
+        is_zero = as_bytes(scales) == 0 if scales.element_size() == 1 else scales == 0
+        for row in is_zero.any(1).nonzero().flatten().tolist():
+            own = is_zero[row].repeat_interleave(columns)[: codes.shape[1]]
+            if (as_bytes(codes)[row * rows : (row + 1) * rows, own] & 0x7F).any():
+                raise self.error(name)
 
     def finish(self) -> None:
         by_file: dict[Path, list[str]] = {}

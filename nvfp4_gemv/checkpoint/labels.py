@@ -6,7 +6,7 @@ A label that only names a number format refuses nothing, since the tensors show 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +24,13 @@ _FOREIGN_TENSORS = {
     ".weight_g_idx": "reordered columns",
     ".bitmask": "a sparse format",
     "_proj_blocks": "MXFP4",
-    "_proj_weight_scale": "experts stored as one transposed tensor (Llama 4, gpt-oss)",
 }
 # Other producers may mean something else by the same names.
-_KNOWN_PRODUCERS = re.compile(r"modelopt\w*|compressed[-_]tensors|fp8", re.IGNORECASE)
+_KNOWN_PRODUCERS = re.compile(r"modelopt\w*|compressed[-_]tensors|fp8|auto[-_]round|quark", re.I)
 # Said of a whole checkpoint, these give its 4-bit codes another meaning.
 _OTHER_MEANINGS = re.compile(r"awq|svd|mxfp4|int4", re.IGNORECASE)
+_NAMES_NVFP4 = re.compile(r"nv_?fp|'fp4'[^}]*'group_size': 16\b", re.IGNORECASE)
+USUAL_BLOCK = [128, 128]
 
 
 def foreign_variant(name: str) -> str | None:
@@ -67,6 +68,11 @@ def quantization_settings(files: TensorFiles, config: dict[str, Any]) -> dict[st
     return settings
 
 
+def block_of(label: Mapping[str, Any]) -> list[int]:
+    """The rows and columns of an FP8 layer that share a scale, if it has blocks."""
+    return label.get("weight_block_size") or USUAL_BLOCK
+
+
 def is_compressed(label: dict[str, Any]) -> bool:
     return "compressed" in str(label.get("quant_method"))
 
@@ -77,7 +83,7 @@ def describes_nvfp4(label: dict[str, Any]) -> bool:
         is_known = "quant_algo" in label or _KNOWN_PRODUCERS.fullmatch(
             str(label.get("quant_method"))
         )
-        return bool(is_known) and "nvfp4" in str(label).lower()
+        return bool(is_known and _NAMES_NVFP4.search(str(label)))
     groups = _object(label, "config_groups", Path(CONFIG)).values()
     weights = [_object(x, "weights", Path(CONFIG)) for x in groups if isinstance(x, dict)]
     kinds = [(x.get("type"), x.get("num_bits"), x.get("group_size")) for x in weights]
@@ -98,11 +104,12 @@ def has_nvfp4_tensors(names: Collection[str]) -> bool:
 def _unsupported(settings: dict[str, Any]) -> str | None:
     if not _KNOWN_PRODUCERS.fullmatch(str(method := settings.get("quant_method"))):
         return f"quant_method {method}"
-    for key in ("quant_algo", "format"):
+    for key in ("quant_algo", "format", "packing_format"):
         if _OTHER_MEANINGS.search(str(settings.get(key))):
             return f"{key} {settings[key]}"
-    if settings.get("transform_config") not in (None, {}, {"config_groups": {}}):
-        return "a transform_config (rotated weights)"
+    for key in ("transform_config", "rotation_config", "hadamard_config"):
+        if settings.get(key) not in (None, {}, {"config_groups": {}}):
+            return f"a {key} (rotated weights)"
     return None
 
 

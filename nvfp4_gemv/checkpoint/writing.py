@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,16 +16,16 @@ from safetensors.torch import save_file
 from tqdm.auto import tqdm
 
 from ..core.formats import BLOCK, as_bytes
-from ..core.tensor import NVFP4Tensor
+from ..packed.fp8 import FP8Weight
+from ..packed.nvfp4 import NVFP4Weight
 from .files import CONFIG, INDEX
-from .fp8 import FP8Weight, block_of
 from .gaps import note_of_zeros
-from .labels import is_compressed
+from .labels import block_of, is_compressed
 
 Label = dict[str, Any]
 
 SHARD_BYTES = 5_000_000_000
-NVFP4 = "tensor_group"
+NVFP4, MX_GROUP = "tensor_group", 32
 FP8_ARGUMENTS: Label = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
 FP8_ARGUMENTS |= {"strategy": "tensor"}
 _FORMAT = "nvfp4-pack-quantized"
@@ -38,38 +38,54 @@ class Scheme(NamedTuple):
     has_input_scale: bool = False
 
 
-def nvfp4_parts(
-    name: str, weight: NVFP4Tensor, input_scale: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def scheme_of(weight: NVFP4Weight | FP8Weight, block: list[int]) -> Scheme | None:
+    """None if no format holds its scales. `block` is the checkpoint's, for FP8."""
+    strategy: str | None = NVFP4
+    if isinstance(weight, FP8Weight):
+        n, k = weight.shape
+        blocks = {"tensor": (n, k), "channel": (1, k), "block": block, "group": (1, MX_GROUP)}
+        if weight.scales.dtype == torch.float8_e8m0fnu:  # so that a short row is still a group
+            del blocks["channel"]
+        fitting = (x for x, own in blocks.items() if weight.form == tuple(map(min, own, (n, k))))
+        strategy = next(fitting, None)
+    return Scheme(strategy, weight.input_scale is not None) if strategy else None
+
+
+def nvfp4_parts(name: str, weight: NVFP4Weight) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The codes, the block scales and the one global scale, once they are known to be storable."""
-    scales = weight.scale_or_one().unique()
+    packed, input_scale = weight.packed.to_layout("linear"), weight.input_scale
+    scales = packed.scale_or_one().unique()
     if len(scales) != 1 or not 0 < scales.reciprocal() < torch.inf:
         raise ValueError(
             f"{name} has the global scales {scales[:4].tolist()}; the format holds one positive, "
             "finite scale for each layer"
         )
-    if input_scale is not None and not 0 < input_scale.reciprocal() < torch.inf:
-        problem = f"has the input scale {float(input_scale)}"
+    if input_scale is not None and not 0 < input_scale.max().reciprocal() < torch.inf:
+        problem = f"has the input scale {float(input_scale.max())}"
         raise ValueError(f"{name} {problem}; expected a positive, finite number")
-    blocks = weight.to_layout("linear").scales.view(torch.float8_e4m3fn)
-    return as_bytes(weight.data), blocks, scales[0]
+    return packed.data, packed.scales, scales[0]
 
 
-def stored_tensors(
-    name: str, weight: NVFP4Tensor | FP8Weight, input_scale: torch.Tensor | None = None
-) -> dict[str, torch.Tensor]:
-    """What a file holds for the weight `name`, such as "lm_head.weight"."""
-    if isinstance(weight, FP8Weight):
-        scales = weight.scales.flatten() if weight.strategy == "tensor" else weight.scales
-        parts = {"weight": weight.codes, "weight_scale": scales}
-        if input_scale is not None:
-            parts["input_scale"] = input_scale.reshape(1)
-    else:
-        codes, scales, scale = nvfp4_parts(name, weight, input_scale)
+def fp8_scales(weight: FP8Weight, strategy: str) -> torch.Tensor:
+    """MXFP8 stores its powers of two as bytes."""
+    is_mx = strategy == "group" and weight.scales.dtype == torch.float8_e8m0fnu
+    return as_bytes(weight.scales) if is_mx else weight.scales
+
+
+def stored_tensors(name: str, weight: Any, strategy: str = NVFP4) -> dict[str, torch.Tensor]:
+    """What a file holds for the packed weight `name`, such as "lm_head.weight"."""
+    if strategy == NVFP4:
+        codes, scales, scale = nvfp4_parts(name, weight)
         parts = {"weight_packed": codes, "weight_scale": scales}
         parts["weight_global_scale"] = scale.reciprocal()[None]
-        if input_scale is not None:
-            parts["input_global_scale"] = input_scale.reciprocal()[None]
+        if weight.input_scale is not None:
+            parts["input_global_scale"] = weight.input_scale.reciprocal()[None]
+    else:
+        scales = fp8_scales(weight, strategy)
+        scales = scales.flatten() if strategy == "tensor" else scales
+        parts = {"weight": weight.codes, "weight_scale": scales}
+        if weight.input_scale is not None:
+            parts["input_scale"] = weight.input_scale.reshape(1)
     return {name.removesuffix("weight") + last: x for last, x in parts.items()}
 
 
@@ -89,12 +105,16 @@ def _group(scheme: Scheme, source: Label) -> Label:
     if scheme.strategy == "block":
         weights["block_structure"] = block = block_of(source)
         inputs |= {"strategy": "group", "group_size": block[1]}
+    elif scheme.strategy == "group":
+        weights |= {"group_size": MX_GROUP, "scale_dtype": str(torch.uint8)}
+        inputs = weights | dynamic
     for group in _source_groups(source):  # no tensor shows whether dynamic inputs are rounded
         own = group.get("input_activations")
         is_like = (group.get("weights") or {}).get("strategy") == scheme.strategy
         inputs = own if is_like and (not own or own.get("dynamic")) else inputs
     inputs = FP8_ARGUMENTS if scheme.has_input_scale else inputs
-    return {"format": "float-quantized", "weights": weights, "input_activations": inputs}
+    form = "mxfp8-quantized" if scheme.strategy == "group" else "float-quantized"
+    return {"format": form, "weights": weights, "input_activations": inputs}
 
 
 def quantization_config(
@@ -102,10 +122,12 @@ def quantization_config(
     head: str | None = None,
     layers: Mapping[Scheme, list[str]] | None = None,
     source: Label | None = None,
+    embeddings: Collection[str] = (),
 ) -> Label:
     """config.json's label. `ignored` names the layers in 16 bits, and `head` a quantised head.
 
     `layers` names the others, and `source` is the label of the checkpoint that they came from.
+    `embeddings` names those of them that are not linear.
     """
     layers, source = layers or {Scheme(): []}, source or {}
     # vLLM's head is not a Linear, and in a multimodal model it has a prefix of vLLM's own.
@@ -114,7 +136,7 @@ def quantization_config(
     for scheme, names in layers.items():
         # Runtimes disagree on whether a name or a class comes first.
         targets = [*names, *(heads[1:] if head in names else ())]
-        targets = targets if len(layers) > 1 else ["Linear", *heads]
+        targets = targets if len(layers) > 1 else ["Linear", *heads, *embeddings]
         groups.append({"targets": targets} | _group(scheme, source))
     groups += [x for x in _source_groups(source) if not x.get("weights")]  # attention's own
     return {

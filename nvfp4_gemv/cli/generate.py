@@ -13,6 +13,7 @@ import torch
 
 from ..backends.target import target_of
 from ..integrations.transformers import load_model, require_models_extra
+from ..packed.module import has_packed_layers
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -103,7 +104,6 @@ def _seed(model: Any, seed: int | None) -> None:
 
 
 def _mention_activations(model: Any) -> None:
-    from ..integrations.transformers.save import has_packed_layers
 
     if target_of(model.device).fp4_tensor_cores and has_packed_layers(model):
         hint = "--activations nvfp4 reads long prompts on them, at some cost in accuracy"

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     from ..checkpoint.replacing import real_folder, require_other_folder, weight_files
     from ..checkpoint.staging import require_savable
     from ..integrations.transformers.quantize import load_quantized
-    from ..integrations.transformers.save import COPIED_FILES, save
+    from ..integrations.transformers.saving import COPIED_FILES, save
     from ..integrations.transformers.tokenizer import load_tokenizer
 
     out = real_folder(args.out)

@@ -160,6 +160,10 @@ class NVFP4Tensor:
     def device(self) -> torch.device:
         return self.data.device
 
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (self.data, self.scales, self.global_scale) if x is not None)
+
     def scale_or_one(self) -> torch.Tensor:
         """The global scale, as a tensor even where there is none."""
         if self.global_scale is None:
@@ -175,6 +179,17 @@ class NVFP4Tensor:
             None if self.global_scale is None else self.global_scale.to(device),
             scale_layout=self.scale_layout,
         )
+
+    def cpu(self) -> "NVFP4Tensor":
+        return self.to("cpu")
+
+    def __getitem__(self, rows: int | slice) -> "NVFP4Tensor":
+        """Along the first dimension, as a view but for blocked scales, which are copied."""
+        if not isinstance(rows, int | slice):
+            raise TypeError(f"rows must be an integer or a slice, got {type(rows).__name__}")
+        if self.data.dim() == 1:
+            raise IndexError("a 1-D NVFP4Tensor has no rows; `columns` cuts it")
+        return rows_of(self, rows).to_layout(self.scale_layout)
 
     def to_layout(self, layout: ScaleLayout) -> "NVFP4Tensor":
         """This tensor if it has `layout`, or else one with new scales. Blocked ones are flat."""
@@ -215,6 +230,14 @@ class NVFP4Tensor:
     def __repr__(self) -> str:
         layout = ", scale_layout='blocked'" if self.scale_layout == "blocked" else ""
         return f"NVFP4Tensor(shape={list(self.shape)}, device='{self.device}'{layout})"
+
+
+def rows_of(tensor: NVFP4Tensor, rows: Any) -> NVFP4Tensor:
+    """Along the first dimension, with linear scales. An integer or a slice gives views."""
+    scale, scales = tensor.global_scale, tensor.to_layout("linear").scales
+    if scale is not None and scale.dim():
+        scale = scale.expand(*tensor.shape[:-1], 1)[rows]
+    return NVFP4Tensor.unchecked(tensor.data[rows], scales[rows], scale, scale_layout="linear")
 
 
 def require_nvfp4(name: str, value: object) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..core.formats import FLOAT_DTYPES
 from .mixin import Mixin
 from .offload import adapt_hook
 from .weight import PackedWeight
@@ -18,6 +19,8 @@ Lookup = Callable[[str], torch.Tensor | None]
 
 class PackedModule(Mixin):
     """The state dict has a weight's own tensors, so that any format for tensors can store it."""
+
+    unpacks_to_load = True  # a state dict that has 16-bit values for its weights
 
     def packed_weights(self) -> dict[str, Any]:
         return {name: x for name, x in self._parameters.items() if isinstance(x, PackedWeight)}
@@ -74,6 +77,10 @@ class PackedModule(Mixin):
         self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *report: list[str]
     ) -> None:
         weights, assign = self.packed_weights(), metadata.get("assign_to_params_buffers", False)
+        if self.unpacks_to_load and all(_has_values(state_dict.get(prefix + x)) for x in weights):
+            self.unpack(requires_grad=False)
+            self._load_from_state_dict(state_dict, prefix, metadata, strict, *report)
+            return
         for name, weight in weights.items():
             if isinstance(state_dict.get(prefix + name), type(weight)):
                 if (given := state_dict.pop(prefix + name)) is weight:
@@ -88,6 +95,10 @@ class PackedModule(Mixin):
                 super()._load_from_state_dict(state_dict, prefix, metadata, strict, *report)
         finally:
             self._parameters.update(weights)
+
+
+def _has_values(tensor: Any) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.dtype in FLOAT_DTYPES
 
 
 def _converted(weight: PackedWeight, fn: Callable[[torch.Tensor], torch.Tensor]) -> PackedWeight:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
@@ -11,7 +13,7 @@ import torch
 from ..core.activations import Activations
 from ..core.arguments import require_device, require_dtype, require_tensor
 from ..core.formats import BLOCK, CODE_DTYPES, SCALE_DTYPES, as_bytes
-from ..core.tensor import NVFP4Tensor, ScaleLayout, checked_global_scale
+from ..core.tensor import NVFP4Tensor, ScaleLayout, checked_global_scale, rows_of
 from ..ops.linear import linear
 from .weight import PackedWeight, State
 
@@ -93,6 +95,28 @@ class NVFP4Weight(PackedWeight):
         own = self.like(self.packed.to_layout(self.whole.scale_layout), self.input_scale)
         return own.mapped(torch.Tensor.contiguous)
 
+    @classmethod
+    def concatenated(cls, weights: Sequence[Any]) -> NVFP4Weight | None:
+        if len({x.shape[-1] for x in weights}) > 1:
+            return None
+        sizes, first = [x.shape[:-1].numel() for x in weights], weights[0]
+        whole = empty_rows((sum(sizes), first.shape[-1]), first.device)
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        for weight, own in zip(weights, bounds, strict=True):
+            copy_rows(rows_of(whole, slice(*own)), weight.packed)
+        scale = largest(None if x.input_scale is None else x.input_scale.max() for x in weights)
+        return cls.of(whole, first.dtype, scale)
+
+    def with_rows(self, rows: torch.Tensor) -> NVFP4Weight:
+        packed, scale = rows_of(self.packed, rows), self.input_scale
+        if len(scales := packed.scale_or_one().unique()) == 1:
+            packed = dataclasses.replace(packed, global_scale=scales[0])
+        return self.like(packed, None if scale is None else scale.expand(rows.shape[:-1]).clone())
+
+    def cut(self, dim: int, start: int, stop: int) -> NVFP4Weight:
+        own = self.packed.columns(start, stop) if dim else rows_of(self.packed, slice(start, stop))
+        return self.like(own, self.input_scale)
+
     def laid_out_for(self, activations: Activations) -> NVFP4Weight:
         """FP4 tensor cores read only blocked scales, and the other kernels read both."""
         layout: ScaleLayout = "blocked" if activations == "nvfp4" else "linear"
@@ -129,10 +153,7 @@ class NVFP4Weight(PackedWeight):
         own = self.state()
         if "weight" in state:
             own.pop("input_scale", None)  # it was calibrated for other weights
-        for key in ("weight", "weight_scale"):
-            if key in state and state[key].shape != own[key].shape:
-                shapes = list(state[key].shape), list(own[key].shape)
-                raise ValueError("{} has shape {}; expected {}".format(key, *shapes))
+        self.require_shapes(state, {key: own[key] for key in ("weight", "weight_scale")})
         device = state.get("weight", self.codes).device
         codes, scales, scale, *input_scale = (x.to(device) for x in _in_order(own | dict(state)))
         try:
@@ -164,13 +185,6 @@ def _checked_input_scale(scale: torch.Tensor | float | None, codes: torch.Tensor
     return scale.detach().reshape(shape)
 
 
-def rows_of(weight: NVFP4Tensor, rows: Any) -> NVFP4Tensor:
-    """Along the first dimension, with linear scales. An integer or a slice gives views."""
-    scale, scales = weight.scale_or_one(), weight.to_layout("linear").scales
-    scale = scale if scale.dim() == 0 else scale.expand(*weight.shape[:-1], 1)[rows]
-    return NVFP4Tensor.unchecked(weight.data[rows], scales[rows], scale, scale_layout="linear")
-
-
 def empty_rows(shape: Sequence[int], device: torch.device) -> NVFP4Tensor:
     """With a global scale for each row."""
     *rows, k = shape
@@ -183,9 +197,11 @@ def empty_rows(shape: Sequence[int], device: torch.device) -> NVFP4Tensor:
 
 
 def copy_rows(place: NVFP4Tensor, weight: NVFP4Tensor) -> None:
-    place.data.copy_(as_bytes(weight.data))
-    as_bytes(place.scales).copy_(as_bytes(weight.to_layout("linear").scales))
-    place.scale_or_one().copy_(weight.scale_or_one())
+    """A stack's rows are taken as one matrix."""
+    rows = weight.shape[:-1]
+    place.data.unflatten(0, rows).copy_(as_bytes(weight.data))
+    as_bytes(place.scales).unflatten(0, rows).copy_(as_bytes(weight.to_layout("linear").scales))
+    place.scale_or_one().unflatten(0, rows).copy_(weight.scale_or_one())
 
 
 def largest(input_scales: Iterable[torch.Tensor | None]) -> torch.Tensor | None:

@@ -33,3 +33,12 @@ def adapt_hook(hook: Any, module: torch.nn.Module) -> None:
     for own in getattr(hook, "hooks", [hook]):
         if getattr(own, "weights_map", None) is not None:
             own.weights_map = _Parameters(own.weights_map, module)
+
+
+def parameters_of(module: Any) -> dict[str, torch.Tensor]:
+    """Its own, fetched from where they are offloaded."""
+    hook = getattr(module, "_hf_hook", None)
+    maps = (getattr(own, "weights_map", None) for own in getattr(hook, "hooks", [hook]))
+    stored = next((x for x in maps if x is not None), None)
+    own = module.named_parameters(recurse=False, remove_duplicate=False)
+    return {name: stored[name] if x.is_meta and stored is not None else x for name, x in own}

@@ -73,6 +73,19 @@ class PackedWeight(torch.Tensor):
         """Without the rows of other weights that share its tensors."""
         return self
 
+    @classmethod
+    def concatenated(cls: type[Self], weights: Sequence[Any]) -> Self | None:
+        """One matrix of all their rows, or None if their scales are of different kinds."""
+        raise NotImplementedError
+
+    def with_rows(self: Self, rows: torch.Tensor) -> Self:
+        """A matrix's rows, in the shape of the indices."""
+        raise NotImplementedError
+
+    def cut(self: Self, dim: int, start: int, stop: int) -> Self:
+        """Some of a matrix's rows or columns."""
+        raise NotImplementedError
+
     def laid_out_for(self: Self, activations: Activations) -> Self:
         return self
 
@@ -90,6 +103,13 @@ class PackedWeight(torch.Tensor):
     def from_state(self: Self, state: State) -> Self:
         """A weight of this shape and form, or a ValueError."""
         raise NotImplementedError
+
+    @staticmethod
+    def require_shapes(state: State, like: State) -> None:
+        for key in state.keys() & like.keys():
+            if state[key].shape != like[key].shape:
+                shapes = list(state[key].shape), list(like[key].shape)
+                raise ValueError("{} has shape {}; expected {}".format(key, *shapes))
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]

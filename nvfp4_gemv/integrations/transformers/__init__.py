@@ -10,12 +10,20 @@ import torch
 
 from ..._extras import require_packages
 from ...core.activations import Activations, require_activations
+from ...core.arguments import require_dtype
+from ...core.formats import FLOAT_DTYPES
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def require_models_extra() -> None:
     require_packages("safetensors", "huggingface_hub", "transformers")
+
+
+def _require_module(model: object) -> None:
+    require_models_extra()
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
 def load_model(
@@ -52,11 +60,9 @@ def register_transformers(*, activations: Activations = None) -> None:
     """
     require_activations(activations)
     require_models_extra()
-    from .adapters import enable_lora
     from .pretrained import register
 
     register(activations)
-    enable_lora()
 
 
 def quantize_model(
@@ -68,10 +74,24 @@ def quantize_model(
     its last parts. Routers, indexers, adapters, and vision and audio towers are always left. A
     float32 model becomes bfloat16. `search` is that of `quantize`.
     """
-    require_models_extra()
+    _require_module(model)
     from .quantize import quantize_in_place
 
     quantize_in_place(model, skip, search)
+    return model
+
+
+def dequantize_model(model: Model, *, dtype: torch.dtype | None = None) -> Model:
+    """Makes a packed model the plain one, in place, and returns it. An adapter stays, to be merged.
+
+    The weights take `dtype`, which by default is that of the rest of the model.
+    """
+    _require_module(model)
+    if dtype is not None:
+        require_dtype("dtype", dtype, FLOAT_DTYPES)
+    from .quantizer import dequantize_in_place
+
+    dequantize_in_place(model, dtype)
     return model
 
 
@@ -89,6 +109,6 @@ def save_model(
     new one is complete. Files that belong to no model stay.
     """
     require_models_extra()
-    from .save import save
+    from .saving import save
 
     save(model, path, tokenizer, progress, force)

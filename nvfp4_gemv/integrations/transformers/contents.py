@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ...checkpoint import kv_cache, modelopt, writing
-from ...checkpoint.dialects import Weight
 from ...checkpoint.finite import dense_problem
-from ...checkpoint.fp8 import FP8Weight, block_of, encoded
-from ...checkpoint.writing import NVFP4, Label, Scheme
-from ...nn import NVFP4Linear
-from .experts import NVFP4Experts, expert_parts
-from .fused_groups import check_groups, fused_with
-from .fusion import Joined
+from ...checkpoint.labels import USUAL_BLOCK, block_of
+from ...checkpoint.writing import Label, Scheme
+from ...packed.fp8 import FP8Weight
+from ...packed.nvfp4 import NVFP4Weight
+from ...packed.offload import parameters_of
+from ...packed.weight import PackedWeight
+from .experts import is_transposed, stack_names
+from .fused_groups import check_groups
 from .names import EXPERT_WEIGHT, Names
 from .spare import WAY_OUT, Source, spare_weights
+from .stacks import each_part, expert_of
 
 # Such as "model.layers.0.self_attn".
 _PART_OF_A_LAYER = re.compile(r".*?\.\d+\.\w+(?=\.)|")
@@ -31,35 +33,40 @@ class Contents(NamedTuple):
     modelopt_file: Label | None = None
 
 
-def _weights(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Weight]]:
-    """Under the names that they had before fusing."""
-    if isinstance(module, NVFP4Experts):
-        for expert, part, weight in module.weights():
-            yield f"{prefix}{expert}.{part}.weight", weight
-    elif parts := expert_parts(module):
-        for part, stack in parts.items():
-            yield from ((f"{prefix}{i}.{part}.weight", weight) for i, weight in enumerate(stack))
-    elif isinstance(module, NVFP4Linear) and not isinstance(module, Joined):
-        yield f"{prefix}weight", module.packed
-        if module.bias is not None:
-            yield f"{prefix}bias", module.bias
-    elif not isinstance(module, Joined):
-        yield from module.named_parameters(prefix.rstrip("."), recurse=False)
+def _has_one_scale(weight: torch.Tensor) -> bool:
+    return not isinstance(weight, NVFP4Weight) or len(weight.packed.scale_or_one().unique()) == 1
+
+
+def _stays_stacked(module: Any, stack: torch.Tensor) -> bool:
+    """Producers give each expert a module, but for transposed stacks, which are NVFP4 or plain."""
+    return is_transposed(module) and _has_one_scale(stack)
+
+
+def _weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        for name, weight in parameters_of(module).items():
+            if name in stack_names(module) and not _stays_stacked(module, weight):
+                stack = weight.laid_out_for(None) if isinstance(weight, PackedWeight) else weight
+                for expert, part in each_part(module, name):
+                    own = expert_of(module, name, stack, expert, part)
+                    yield f"{prefix}{expert}.{part}.weight", own
+            else:
+                yield prefix + name, weight
         for name, buffer in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set:
                 yield prefix + name, buffer
-        for name, child in module.named_children():
-            yield from _weights(child, f"{prefix}{name}.")
 
 
-def _input_scale(modules: Mapping[str, torch.nn.Module], name: str) -> torch.Tensor | None:
-    """That of the weight `name`, as `_weights` calls it."""
-    expert = EXPERT_WEIGHT.fullmatch(name)
-    if expert and isinstance(experts := modules.get(expert["module"]), NVFP4Experts):
-        scales = experts.layer_of(expert["part"]).input_scale
-        return None if scales is None else scales[int(expert["index"])]
-    layer = modules.get(name.removesuffix(".weight"))
-    return layer.input_scale if isinstance(layer, NVFP4Linear) else None
+def _in_stored_order(stack: NVFP4Weight) -> NVFP4Weight:
+    """As [E, N, K], with the rows in the order of the model's own."""
+    if not stack.form[1]:
+        return NVFP4Weight.of(stack.packed, stack.dtype, stack.input_scale)
+    rows = torch.arange(stack.codes.shape[:2].numel()).view(len(stack), -1, 2).mT.flatten(1)
+    whole: Any = NVFP4Weight.concatenated(
+        [NVFP4Weight.of(stack.packed, stack.dtype, stack.input_scale)]
+    )
+    return whole.with_rows(rows.to(stack.device))  # type: ignore[no-any-return]
 
 
 class _Layers:
@@ -67,31 +74,44 @@ class _Layers:
 
     def __init__(self, model: Any, source: Source) -> None:
         self.names, self.source = Names(model), source
-        self.weights: dict[str, Weight] = {}
-        self.input_scales: dict[str, torch.Tensor | None] = {}
-        self.fp8: dict[str, FP8Weight] = {}
+        self.weights: dict[str, Any] = {}
         self.aliases: dict[str, list[str]] = {}  # of the weights that a runtime might quantise
+        self.embeddings: list[str] = []  # those that are packed
         self.head: str | None = None
-        # A list, so that no two of the views can have one id.
-        modules, weights, seen = dict(model.named_modules()), list(_weights(model)), set()
-        for name, weight in weights:
+        modules, seen = dict(model.named_modules()), set()
+        # A dict, so that no two of the views can have one id.
+        for name, weight in self._converted(model, dict(_weights(model))).items():
             own, module = self.names.in_checkpoint(name), modules.get(name.removesuffix(".weight"))
-            if not isinstance(module, torch.nn.Embedding):
+            if isinstance(module, torch.nn.Embedding) and isinstance(weight, PackedWeight):
+                self.embeddings.append(own.removesuffix(".weight"))
+            if not isinstance(module, torch.nn.Embedding) or isinstance(weight, PackedWeight):
                 self._name(own, weight, name)
             if module is not None and module is model.get_output_embeddings():
                 self.head = own
             if id(weight) not in seen:  # a tied weight is stored once
-                self.weights[own], self.input_scales[own] = weight, _input_scale(modules, name)
+                self.weights[own] = weight
             seen.add(id(weight))
-        spare, scales = spare_weights(source, self.names, self.weights)
-        self.weights |= spare
-        for name, weight in spare.items():  # vLLM needs one format for a whole group
+        for name, weight in spare_weights(source, self.names, self.weights).items():
+            self.weights[name] = weight
             self._name(name, weight, name)
-            group = (scales[name], *map(self.input_scales.get, fused_with(name)))
-            self.input_scales[name] = next((x for x in group if x is not None), None)
 
-    def _name(self, name: str, weight: Weight, alias: str) -> None:
-        if len(weight.shape) == 2:
+    def _converted(self, model: Any, weights: dict[str, Any]) -> dict[str, Any]:
+        """In the form of the model's release, wherever packed weights can take it."""
+        whole = (name for name in weights if not EXPERT_WEIGHT.fullmatch(name))
+        for conversion in self.names.reverse_conversions(whole):
+            sources = [weights[name] for name in conversion.sources]
+            if any(isinstance(x, PackedWeight) for x in sources):
+                results = conversion.of_packed(model, sources)
+            else:
+                results = conversion.of_values(model, [x.detach() for x in sources])
+            if results and all(map(_has_one_scale, results.values())):
+                for name in conversion.sources:
+                    del weights[name]
+                weights |= results
+        return weights
+
+    def _name(self, name: str, weight: torch.Tensor, alias: str) -> None:
+        if weight.dim() == 2 or isinstance(weight, PackedWeight):
             self.aliases[name] = [x.removesuffix(".weight") for x in dict.fromkeys((name, alias))]
 
     def renamed(self, name: str) -> str:
@@ -108,30 +128,9 @@ class _Layers:
                 raise ValueError(f"cannot keep {name}: the model has no such module. {WAY_OUT}")
         return {name: x for name, x in extras.items() if name not in self.weights}
 
-    def restore_fp8(self, is_modelopt: bool) -> None:
-        """Layers that came in FP8 go back to it, with all that vLLM joins them with."""
-        block = block_of(self.source.get("label", {}))
-        found: dict[str, tuple[FP8Weight, torch.Tensor | None]] = {}
-        for stored, (scales, input_scale) in self.source.get("fp8", {}).items():
-            weight = self.weights.get(name := self.renamed(stored))
-            if isinstance(weight, torch.Tensor) and name in self.aliases:
-                fp8, is_static = encoded(weight, scales, block), input_scale is not None
-                if fp8 and (not is_modelopt or modelopt.holds_fp8(name, fp8, is_static, block)):
-                    found[name] = fp8, input_scale
-        dense = (x for x, weight in self.weights.items() if isinstance(weight, torch.Tensor))
-        broken = {_joined_as(name) for name in dense if name not in found} if found else set()
-        for name in (name for name in found if _joined_as(name) not in broken):
-            self.fp8[name], self.input_scales[name] = found[name]
-
 
 def _part_of_a_layer(name: str) -> str:
     return _PART_OF_A_LAYER.match(name)[0]  # type: ignore[index]
-
-
-def _joined_as(name: str) -> str:
-    expert = EXPERT_WEIGHT.fullmatch(name)
-    is_expert = expert and expert["module"].endswith("experts")
-    return expert["module"] if expert and is_expert else min(fused_with(name), default=name)
 
 
 def _escapes_transformers(model: Any) -> bool:
@@ -140,7 +139,9 @@ def _escapes_transformers(model: Any) -> bool:
     joins_experts = any(
         "experts.*" in pattern for x in conversions for pattern in x.source_patterns
     )
-    return not joins_experts and not any(isinstance(x, NVFP4Linear) for x in model.modules())
+    return not joins_experts and not any(
+        isinstance(x, NVFP4Weight) and x.dim() == 2 for x in model.parameters()
+    )
 
 
 def gather(model: Any, source: Source) -> Contents:
@@ -149,33 +150,38 @@ def gather(model: Any, source: Source) -> Contents:
     # In compressed-tensors' format, transformers drops experts' global scales, or their weights.
     is_moe = any(name.endswith("experts") for name, _ in model.named_modules())
     compressed = None if is_moe else kv_cache.in_compressed_form(label, extras, layers.weights)
-    layers.restore_fp8(is_modelopt=not compressed)
-
     stored_tensors = writing.stored_tensors if compressed else modelopt.stored_tensors
     tensors: dict[str, torch.Tensor] = {}
     schemes: dict[Scheme, list[str]] = {}
-    ignored = dict(layers.aliases)
-    for name, weight in (layers.weights | layers.fp8).items():
-        if isinstance(weight, torch.Tensor):
-            tensors[name] = weight.detach()
-            if problem := dense_problem(name, tensors[name], weight.dtype):
-                raise ValueError(f"{name} {problem}, so the saved model would not load")
+    ignored, block = dict(layers.aliases), block_of(label)
+    for name, weight in layers.weights.items():
+        if isinstance(weight, FP8Weight):
+            weight = weight.coarsest(block[0])
+        elif isinstance(weight, NVFP4Weight) and weight.dim() == 3:
+            weight = _in_stored_order(weight)
+        if isinstance(weight, PackedWeight) and (scheme := writing.scheme_of(weight, block)):
+            tensors |= stored_tensors(name, weight, scheme.strategy)
+            schemes.setdefault(scheme, []).extend(ignored.pop(name))
             continue
-        tensors |= stored_tensors(name, weight, scale := layers.input_scales[name])
-        strategy = weight.strategy if isinstance(weight, FP8Weight) else NVFP4
-        schemes.setdefault(Scheme(strategy, scale is not None), []).extend(ignored.pop(name))
+        tensors[name] = weight.dequantize() if isinstance(weight, PackedWeight) else weight.detach()
+        if problem := dense_problem(name, tensors[name], weight.dtype):
+            raise ValueError(f"{name} {problem}, so the saved model would not load")
     inherited = {*map(layers.renamed, source.get("packed", ()))}
     check_groups(layers.weights, inherited if "packed" in source else layers.weights)
-    names = [alias for aliases in ignored.values() for alias in aliases]
+    is_tied = {*layers.aliases} - {*layers.weights} if layers.embeddings else ()
+    names = [alias for name, aliases in ignored.items() if name not in is_tied for alias in aliases]
     # Stacked experts, which vLLM asks about one by one.
-    stacks = (name for name, x in tensors.items() if x.dim() == 3 and ".experts." in name)
+    dense = (name for name, x in tensors.items() if x.dim() == 3 and x.element_size() > 1)
+    stacks = (name for name in dense if ".experts." in name)
     modules = dict.fromkeys(name.rpartition(".")[0] for name in stacks)
     if compressed:
         names += [rf"re:{re.escape(name)}\..*" for name in modules]
         is_quantised = layers.head in layers.aliases.keys() - ignored.keys()
         head = layers.head.removesuffix(".weight") if layers.head and is_quantised else None
         label, extras = compressed
-        return Contents(tensors | extras, writing.quantization_config(names, head, schemes, label))
+        config = writing.quantization_config(names, head, schemes, label, layers.embeddings)
+        return Contents(tensors | extras, config)
     cache, must_refuse = kv_cache.modelopt_label(label), _escapes_transformers(model)
+    cache |= {} if block == USUAL_BLOCK else {"weight_block_size": block}
     labels = modelopt.labels([*names, *modules], schemes, cache, must_refuse)
     return Contents(tensors | extras, *labels)

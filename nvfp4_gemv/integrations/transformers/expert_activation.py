@@ -50,6 +50,8 @@ def _in_rows(values: torch.Tensor, width: int) -> torch.Tensor:
 
 def _apply_gate(experts: Any, width: int, gate: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     rows = torch.stack([_in_rows(x, width) for x in (gate, value)], 1)
+    if not hasattr(experts, "_apply_gate"):
+        return (experts.act_fn(gate) * value).double()  # type: ignore[no-any-return]
     rows = rows if experts.is_concatenated else rows.mT
     result: torch.Tensor = experts._apply_gate(rows.flatten(1))
     return result.double().flatten()[: len(gate)]

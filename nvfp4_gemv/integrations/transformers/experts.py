@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,12 +11,11 @@ from torch.utils.checkpoint import checkpoint
 from ...core.activations import Activations
 from ...core.problems import MAX_EXPERTS
 from ...core.swiglu import SwiGLU
-from ...core.tensor import NVFP4Tensor
 from ...ops.grouped_linear import grouped_linear
 from ...ops.linear import follow_autocast
 from ...ops.moe import moe
 from ...packed.module import PackedModule, in_16_bits
-from ...packed.nvfp4 import ALTERNATE_ROWS, NVFP4Weight, copy_rows, empty_rows, largest, rows_of
+from ...packed.nvfp4 import ALTERNATE_ROWS, NVFP4Weight
 from ...packed.weight import PackedWeight
 from .expert_activation import moe_activation
 
@@ -42,64 +39,20 @@ def stack_names(module: Any) -> tuple[str, ...]:
     return names if is_known and names[1] == "down_proj" else ()
 
 
-def layout_of(module: Any, name: str) -> dict[str, bool]:
-    """How the stack `name` differs from the order that the kernels read."""
-    gates_first = name == "gate_up_proj" and getattr(module, "is_concatenated", True)
-    return {"gates_first": gates_first, "transposed": getattr(module, "is_transposed", True)}
+def is_transposed(module: Any) -> bool:
+    """Whether its stacks are [E, K, N]."""
+    return bool(getattr(module, "is_transposed", True))
 
 
-def split_stack(module: Any, name: str, stack: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Views [E, N, K] of each projection in a 16-bit stack."""
-    layout = layout_of(module, name)
-    rows = stack.mT if layout["transposed"] else stack
-    if name != "gate_up_proj":
-        return {name: rows}
-    halves = rows.chunk(2, 1) if layout["gates_first"] else [rows[:, x] for x in ALTERNATE_ROWS]
-    return dict(zip(PARTS[name], halves, strict=True))
-
-
-def expert_parts(module: Any) -> dict[str, torch.Tensor]:
-    """If `module` holds experts that are not packed, their [E, N, K] weights by name."""
-    names = () if isinstance(module, PackedModule) else stack_names(module)
-    stacks = (split_stack(module, name, module._parameters[name]) for name in names)
-    return {part: weight for stack in stacks for part, weight in stack.items()}
+def is_gates_first(module: Any) -> bool:
+    """Whether an expert's gates all come ahead of its values. Otherwise they alternate."""
+    return bool(getattr(module, "is_concatenated", True))
 
 
 def require_packable_experts(name: str, module: Any) -> None:
     """For use before any layer is read or changed. Other modules than experts pass."""
     if stack_names(module) and (count := len(module.down_proj)) > MAX_EXPERTS:
         raise ValueError(f"{name} has {count:,} experts; NVFP4 layers take at most {MAX_EXPERTS:,}")
-
-
-def projections(name: str, stack: NVFP4Tensor) -> Iterator[tuple[int, str, NVFP4Tensor]]:
-    """Each expert's, as views but for blocked scales."""
-    stack = stack.to_layout("linear")
-    for expert in range(len(stack.data)):
-        own = rows_of(stack, expert)
-        parts = [rows_of(own, x) for x in ALTERNATE_ROWS] if name == "gate_up_proj" else [own]
-        yield from ((expert, part, x) for part, x in zip(PARTS[name], parts, strict=True))
-
-
-def nvfp4_stack(
-    module: Any,
-    name: str,
-    weight_of: Callable[[int, str], NVFP4Tensor],
-    device: torch.device,
-    scale_of: Callable[[int, str], torch.Tensor | None] = lambda expert, part: None,
-) -> NVFP4Weight:
-    """`weight_of(expert, part)` is asked for one weight at a time, and `scale_of` for its input's.
-
-    An expert that calibration never reached has no input scale, and takes the largest of the rest.
-    """
-    old = module._parameters[name]
-    n, k = weight_of(0, PARTS[name][0]).shape
-    stack = empty_rows((len(old), len(PARTS[name]) * n, k), device)
-    for expert, part, place in projections(name, stack):
-        copy_rows(place, weight_of(expert, part))
-    scales = [largest(scale_of(i, part) for part in PARTS[name]) for i in range(len(old))]
-    if (widest := largest(scales)) is not None:
-        widest = torch.stack([widest if scale is None else scale for scale in scales]).to(device)
-    return NVFP4Weight.of(stack, old.dtype, widest, **layout_of(module, name))
 
 
 class PackedExperts(PackedModule):
@@ -110,11 +63,14 @@ class PackedExperts(PackedModule):
     activations: Activations = None
 
     @classmethod
-    def pack(cls, module: Any, stacks: dict[str, Any], activations: Activations = None) -> None:
-        inner = split_stack(module, "down_proj", module.down_proj)["down_proj"].shape[-1]
-        module.moe_activation = moe_activation(module, "gate_up_proj" in stacks, inner)
-        module.stacks, module.activations = tuple(stacks), activations
-        module._parameters.update({name: x.laid_out_for(activations) for name, x in stacks.items()})
+    def pack(cls, module: Any, activations: Activations = None) -> None:
+        """For one whose stacks are now packed."""
+        module.stacks, module.activations = stack_names(module), activations
+        inner = module.down_proj.shape[1 if is_transposed(module) else 2]
+        module.moe_activation = moe_activation(module, "gate_up_proj" in module.stacks, inner)
+        for name, stack in module._parameters.items():
+            if isinstance(stack, PackedWeight):
+                module._parameters[name] = stack.laid_out_for(activations)
         (PackedExpertsOfEveryToken if takes_no_routing(module) else cls).add_to(module)
 
     def make_plain(self) -> None:
@@ -171,21 +127,32 @@ class PackedExperts(PackedModule):
         """The architecture's own code, on a 16-bit copy that lasts for the call.
 
         This is how an adapter on the experts runs: peft adds it to a stack by a parametrization.
+        FP8 experts run so too. For a few tokens, only the experts that they chose are copied.
         """
         changes = dict(getattr(self, "parametrizations", {}))
 
-        def run(*inputs: torch.Tensor) -> Any:
-            plain = object.__new__(self.plain_class)
-            vars(plain).update(vars(self), _parameters=copy.copy(self._parameters))
-            for name in self.stacks:
-                stack = changes[name]() if name in changes else self._parameters[name]
-                plain._parameters[name] = stack.clone() if isinstance(stack, PackedWeight) else stack
-            return self.plain_class.forward(plain, *inputs)
+        def run(x: torch.Tensor, *routing: torch.Tensor) -> Any:
+            plain: Any = object.__new__(self.plain_class)
+            tensors = self._parameters | {name: change() for name, change in changes.items()}
+            vars(plain).update(vars(self))
+            chosen, is_few = None, routing and routing[0].numel() < len(tensors["down_proj"])
+            if is_few and not changes and not getattr(self, "has_post_expert_norm", False):
+                chosen = routing[0].flatten()
+                plain.num_experts = len(chosen)
+                routing = torch.arange(len(chosen), device=x.device).view_as(routing[0]), routing[1]
+            plain._parameters = {name: _values(own, chosen) for name, own in tensors.items()}
+            return self.plain_class.forward(plain, x, *routing)
 
         # The backward pass makes the copy again, or else every layer's would wait for it.
         if torch.is_grad_enabled():
             return checkpoint(run, *inputs, use_reentrant=False)
         return run(*inputs)
+
+
+def _values(stack: Any, experts: torch.Tensor | None) -> Any:
+    if isinstance(stack, PackedWeight):
+        return stack.dequantize(index=experts)
+    return stack if stack is None or experts is None else stack[experts]
 
 
 class PackedExpertsOfEveryToken(PackedExperts):

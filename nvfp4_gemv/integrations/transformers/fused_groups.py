@@ -7,11 +7,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 import torch
 
-from ...checkpoint.dialects import Weight
-from ...core.tensor import NVFP4Tensor
+from ...packed.nvfp4 import NVFP4Weight
 from .fusion import GATE_UP, QKV
+from .layers import is_plain_linear
 from .names import EXPERT_WEIGHT
-from .skeleton import is_plain_linear
 
 # These read their module's result, however wide it is.
 _OUTPUT_LAYERS = {
@@ -55,20 +54,23 @@ def fused_with(name: str) -> list[str]:
     return [f"{path}{dot}{part}.weight" for part in parts]
 
 
-def check_groups(weights: Mapping[str, Weight], inherited: Collection[str]) -> None:
+def check_groups(weights: Mapping[str, torch.Tensor], inherited: Collection[str]) -> None:
     """Refuses a group that vLLM would misread, unless it came so: `inherited` from a checkpoint.
 
     One that vLLM itself refuses gets a warning, once for each kind.
     """
     reported = set()
     for name, weight in weights.items():
-        if not isinstance(weight, NVFP4Tensor):
+        if not isinstance(weight, NVFP4Weight):
             continue
         group = {x: weights[x] for x in fused_with(name) if x in weights}
-        packed = {part: x for part, x in group.items() if isinstance(x, NVFP4Tensor)}
+        packed = {part: x for part, x in group.items() if isinstance(x, NVFP4Weight)}
         fuses = f"vLLM fuses {_last_words(group)}, as in {name.rsplit('.', 2)[0]}, and"
         is_ours = not EXPERT_WEIGHT.fullmatch(name) and any(x not in inherited for x in packed)
-        if is_ours and len({float(x.scale_or_one().flatten()[0]) for x in packed.values()}) > 1:
+        if (
+            is_ours
+            and len({float(x.packed.scale_or_one().flatten()[0]) for x in packed.values()}) > 1
+        ):
             raise ValueError(
                 f"{fuses} would keep only one of their global scales, which differ; quantise them "
                 "in one call of quantize_model"

@@ -15,10 +15,11 @@ from typing import Any, ClassVar
 
 import torch
 
+from ...core.tensor import rows_of
 from ...nn import NVFP4Linear
 from ...packed.mixin import Mixin
 from ...packed.module import Lookup, load_weight
-from ...packed.nvfp4 import ALTERNATE_ROWS, NVFP4Weight, copy_rows, empty_rows, largest, rows_of
+from ...packed.nvfp4 import ALTERNATE_ROWS, NVFP4Weight, copy_rows, empty_rows, largest
 
 QKV = ("q_proj", "k_proj", "v_proj")
 GATE_UP = ("gate_proj", "up_proj")
@@ -211,7 +212,9 @@ def _has_hooks(module: torch.nn.Module) -> bool:
 
 
 def _are_alike(layers: Sequence[Any]) -> bool:
-    return len({(x.in_features, x.bias is None, x.weight.device, x.activations) for x in layers}) == 1
+    return (
+        len({(x.in_features, x.bias is None, x.weight.device, x.activations) for x in layers}) == 1
+    )
 
 
 def _is_silu(activation: object) -> bool:

@@ -79,7 +79,7 @@ def lean_step(model: Any) -> Iterator[None]:
         torch.cuda.synchronize(model.device)  # so that the weights have settled
     with ExitStack() as undo, torch.no_grad():
         for module in model.modules():
-            if isinstance(module, NVFP4Linear) and "static_weight" in vars(module):
+            if isinstance(module, NVFP4Linear):
                 undo.callback(setattr, module, "static_weight", module.static_weight)
                 module.static_weight = True
             elif "forward" not in vars(module) and (fused := _as_one_kernel(module)):

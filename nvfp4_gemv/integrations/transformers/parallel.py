@@ -10,17 +10,16 @@ from __future__ import annotations
 import math
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from ...checkpoint.dialects import Weight
 from ...core.formats import BLOCK
-from ...core.tensor import NVFP4Tensor
-from .experts import expert_parts
-from .fusion import rows_of
+from ...packed.weight import PackedWeight
+from .experts import PARTS, stack_names
+from .stacks import part_shape
 
 
 class Cut(NamedTuple):
@@ -28,12 +27,11 @@ class Cut(NamedTuple):
     start: int
     stop: int
 
-    def of(self, weight: Weight) -> Weight:
+    def of(self, weight: torch.Tensor) -> torch.Tensor:
         """A copy, so that the rest can be freed."""
         own = slice(self.start, self.stop)
-        if isinstance(weight, NVFP4Tensor):
-            part = weight.columns(self.start, self.stop) if self.columns else rows_of(weight, own)
-            return replace(part, data=_copy(part.data), scales=_copy(part.scales))
+        if isinstance(weight, PackedWeight):
+            return weight.cut(self.columns, self.start, self.stop).mapped(_copy)
         if not self.columns:
             return _copy(weight[own])
         if weight.dim() == 1:  # a bias, which the sum must hold only once
@@ -90,8 +88,8 @@ class Sharding:
         self._plan = model.tp_plan or {}
         tied = model.all_tied_weights_keys
         for name, module in model.named_modules():
-            if parts := expert_parts(module):
-                self._cut_experts(name, parts)
+            if stack_names(module):
+                self._cut_experts(name, module)
             elif type(module) is not torch.nn.Linear:
                 self._cut_pair(name, module)
             elif self._style(name) and name not in self.cuts and f"{name}.weight" not in tied:
@@ -149,8 +147,10 @@ class Sharding:
             cut = self.cuts[name] = self._share(n, n)
             self.hooks[name] = _Gather(cut.start, n - cut.stop)
 
-    def _cut_experts(self, name: str, parts: dict[str, torch.Tensor]) -> None:
-        inner = parts["down_proj"].shape[-1]
-        if (units := self._units(inner)) >= self._ranks:
+    def _cut_experts(self, name: str, module: Any) -> None:
+        """A norm of an expert's result would need the whole of it."""
+        inner, parts = part_shape(module, "down_proj")[1], [*PARTS["gate_up_proj"], "down_proj"]
+        units = 0 if getattr(module, "has_post_expert_norm", False) else self._units(inner)
+        if units >= self._ranks:
             self.cuts |= {f"{name}.{x}": self._share(inner, units, x == "down_proj") for x in parts}
             self.hooks[name] = _sum_over_ranks

@@ -1,8 +1,8 @@
 """Hands the NVFP4 checkpoints of `from_pretrained` to `load_model`'s loader.
 
-transformers still finds the files, builds the model and plans its devices. Its table of quantisers
-has one entry for all of compressed-tensors, and its loader cannot join experts that have a scale
-each, so some of its functions are wrapped. Every other checkpoint passes through them unchanged.
+transformers still finds the files, builds the model, plans its devices and starts a new head.
+docs/models.md says why three of its functions are wrapped. Every other checkpoint passes through
+them unchanged.
 
 It picks a quantiser by the label, before it knows the files. So the tensors have the last word when
 the weights are loaded: NVFP4 ones never reach its loader.
@@ -13,7 +13,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,7 @@ import safetensors
 import torch
 import transformers
 from transformers import modeling_utils
-from transformers.quantizers import AutoQuantizationConfig, HfQuantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.quantizers import AutoQuantizationConfig
 
 from ...checkpoint.dialects import Checkpoint
 from ...checkpoint.files import CONFIG, MODELOPT_CONFIG
@@ -30,34 +29,20 @@ from ...checkpoint.labels import describes_nvfp4, has_nvfp4_tensors
 from ...checkpoint.marks import require_stated, unusual_marks
 from ...core.activations import Activations
 from ...core.arguments import require_dtype
-from ...core.formats import BLOCK, FLOAT_DTYPES, HALF_DTYPES
-from ...core.weight_readers import is_read
-from ...nn import NVFP4Linear
+from ...core.formats import FLOAT_DTYPES, HALF_DTYPES
 from ..patching import wrap
-from .experts import expert_parts
+from .experts import PARTS, stack_names
+from .filling import Wishes
 from .limits import require_plausible_counts
-from .load import chosen_device, fill_model
+from .load import fill_model
 from .names import Names
-from .skeleton import blocks, compute_buffers
+from .placing import PACKED_BYTES, Placement
+from .quantizer import Label, Quantizer, mark_as_packed
 
-_PACKED_BYTES = 1 / 2 + 1 / BLOCK  # for each value
-
-
-class Label(QuantizationConfigMixin):  # type: ignore[misc]
-    """config.json's `quantization_config` as it is, which needs no producer's package."""
-
-    dequantize = False
-
-    def __init__(self, **fields: Any) -> None:
-        self.__dict__.update({"quant_method": "modelopt"} | fields)
+ON_LOAD = "nvfp4_gemv"  # QuantizationConfig's method
 
 
-class Quantizer(HfQuantizer):  # type: ignore[misc]
-    is_trainable = is_compileable = True
-
-    def is_serializable(self) -> bool:
-        return False
-
+class StoredQuantizer(Quantizer):
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         if dtype in HALF_DTYPES or self.quantization_config.dequantize:
             return dtype
@@ -68,22 +53,20 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         self, model: Any, checkpoint_files: Sequence[str] | None = None, **unused: Any
     ) -> None:
         with Checkpoint(_path_of(checkpoint_files)) as checkpoint:
-            stored = [name for name, x in checkpoint.names.items() if x.global_scale]
-        self._packed = set(map(Names(model).in_model, stored))
+            stored = checkpoint.names
+        self._sizes: dict[str, float] = {}
+        for name, origin in Names(model).match(stored)[0].items():
+            own = stored[origin if isinstance(origin, str) else min(origin.sources)]
+            if own.scales and not self.quantization_config.dequantize:
+                self._sizes[name] = PACKED_BYTES if own.global_scale else 1
         for path, module in model.named_modules():
-            if expert_parts(module) and f"{path}.0.down_proj.weight" in self._packed:
-                self._packed |= {f"{path}.{name}" for name in module._parameters}
-
-    def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> None:
-        """With this mark, Jamba and others avoid reading a weight, by a less exact formula."""
-        for module in model.modules():
-            if isinstance(module, transformers.PreTrainedModel):
-                vars(module.config).pop("_is_quantized", None)
+            for name in stack_names(module):
+                if size := self._sizes.get(f"{path}.0.{PARTS[name][0]}.weight"):
+                    self._sizes[f"{path}.{name}"] = size
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         """What `device_map="auto"` plans with."""
-        is_packed = param_name in self._packed and not self.quantization_config.dequantize
-        return _PACKED_BYTES if is_packed else param.element_size()
+        return self._sizes.get(param_name) or param.element_size()
 
 
 def _path_of(files: Sequence[str] | None) -> Path:
@@ -128,16 +111,16 @@ def _choose_quantizer(
     if not describes_nvfp4(label):
         return original(config, requested, device_map, *others, **options)
     wishes = getattr(requested, "__dict__", requested) or label  # to_dict leaves some out
-    if _method(wishes) not in (_method(label), "compressed-tensors", "None"):
+    if _method(wishes) not in (_method(label), "compressed-tensors", "None", ON_LOAD):
         raise _other_method(_method(wishes))
     require_plausible_counts(config.to_dict() | {"quantization_config": None}, CONFIG)
     if wishes.get("dequantize") or wishes.get("run_compressed") is False:
         label = label | {"dequantize": True}
     config.quantization_config = Label(**label | unusual_marks(wishes))
-    return Quantizer(config.quantization_config), config, device_map
+    return StoredQuantizer(config.quantization_config), config, device_map
 
 
-def _stored_names(files: Sequence[str] | None, load_config: Any) -> Collection[str]:
+def stored_names(files: Sequence[str] | None, weights_only: bool = True) -> Collection[str]:
     names: set[str] = set()
     for file in files or ():
         if str(file).endswith(".safetensors"):
@@ -145,49 +128,18 @@ def _stored_names(files: Sequence[str] | None, load_config: Any) -> Collection[s
             with reader:
                 names.update(reader.offset_keys())
         elif str(file).endswith(".bin"):
-            names.update(modeling_utils.load_state_dict(file, "meta", load_config.weights_only))
+            names.update(modeling_utils.load_state_dict(file, "meta", weights_only))
     return names
 
 
-def _has_several_devices(device_map: dict[str, Any] | None) -> bool:
-    return len(set((device_map or {}).values())) > 1
-
-
-def _require_no_dequantized_weights(model: Any) -> None:
-    """accelerate's hooks would store what `weight` gives in place of the packed bytes."""
-    for name, layer in model.named_modules():
-        if isinstance(layer, NVFP4Linear) and is_read(model, name):
-            raise ValueError(
-                f"{type(model).__name__} computes with {name}.weight itself; expected a device_map "
-                "of one device"
-            )
-
-
-def _placement(model: Any, device_map: dict[str, Any] | None) -> Callable[[str], torch.device]:
-    """The device of a tensor, by its name."""
-    places = device_map or {"": "cpu"}
-    kinds = {x if x == "disk" else torch.device(x).type for x in places.values()}
-    if "disk" in kinds or len(kinds) > 1:
-        raise ValueError(
-            f"the device_map has {' and '.join(sorted(kinds))}, but NVFP4 layers cannot be "
-            "offloaded; expected only GPUs, with room for the model, or only the CPU"
-        )
-    devices = {name: chosen_device(place) for name, place in places.items()}
-
-    def device_of(name: str) -> torch.device:
-        owner = name
-        while owner and owner not in devices:
-            owner = owner.rpartition(".")[0]
-        if owner not in devices and name in dict(model.named_parameters()):
-            raise ValueError(f"the device_map has no device for {name}")
-        return devices.get(owner, next(iter(devices.values())))
-
-    for layer in blocks(model) if _has_several_devices(places) else ():
-        if inside := [name for name in places if name.startswith(f"{layer}.")]:
-            raise ValueError(
-                f"the device_map has {inside[0]}, but a layer's parts are fused; name {layer}"
-            )
-    return device_of
+def _leave_to_initialise(model: Any, new: Collection[str]) -> None:
+    """Lets transformers compute the buffers that no checkpoint holds, and start a new head."""
+    for name, tensor in (*model.named_parameters(remove_duplicate=False), *model.named_buffers()):
+        tensor._is_hf_initialized = name not in new
+    for path, module in model.named_modules():
+        has_new = any(name.startswith(f"{path}.") or not path for name in new)
+        computes = any(x._non_persistent_buffers_set for x in module.modules())
+        module._is_hf_initialized = not (has_new or computes)
 
 
 def _load_weights(
@@ -201,10 +153,11 @@ def _load_weights(
 ) -> Any:
     quantizer = load_config.hf_quantizer
     is_adapter = expected_keys is not None
-    is_labelled = isinstance(quantizer, Quantizer)
-    if is_adapter or not (
-        is_labelled or has_nvfp4_tensors(state_dict or _stored_names(checkpoint_files, load_config))
-    ):
+    is_labelled = isinstance(quantizer, StoredQuantizer)
+    names = (
+        () if is_adapter else state_dict or stored_names(checkpoint_files, load_config.weights_only)
+    )
+    if is_adapter or not (is_labelled or has_nvfp4_tensors(names)):
         return original(model, state_dict, checkpoint_files, load_config, expected_keys)
     if quantizer is not None and not is_labelled:
         raise _other_method(_method(_fields(quantizer.quantization_config)))
@@ -220,28 +173,23 @@ def _load_weights(
         _raise_exceptions_for_missing_entries=False,
         **load_config.download_kwargs,
     )
-    device_of = _placement(model, load_config.device_map)
+    placement = Placement(model, load_config.device_map, load_config.disk_offload_folder)
+    wishes = Wishes(placement.device_of, dtype, activations, dequantize)
+    wishes.mapping = load_config.weight_mapping
+    wishes.may_resize_head = load_config.ignore_mismatched_sizes
     with Checkpoint(path) as checkpoint:
         if set(checkpoint.files.paths.values()) != set(map(Path, checkpoint_files)):
             raise ValueError(f"{checkpoint_files[0]} is a variant's shard, which is not supported")
         require_stated(checkpoint.files, model.config.to_dict())
-        compute_buffers(model)
         model.tie_weights()
-        fill_model(
-            model, checkpoint, device_of, dtype, activations=activations, dequantize=dequantize
-        )
+        new = fill_model(model, checkpoint, wishes, placement.settle)
     if dequantize:  # which is asked for in order to train
         model.requires_grad_()
-    if _has_several_devices(load_config.device_map):
-        _require_no_dequantized_weights(model)
-    # A tensor that is missing or left over has been an error, so there is nothing to report.
-    fields = dataclasses.fields(modeling_utils.LoadStateDictInfo)
-    return modeling_utils.LoadStateDictInfo(**{field.name: set() for field in fields}), None
-
-
-def _finalize(original: Any, model: Any, load_config: Any, loading_info: Any) -> Any:
-    is_ours = hasattr(model, "nvfp4_ranks")
-    return loading_info if is_ours else original(model, load_config, loading_info)
+    _leave_to_initialise(model, new)
+    mark_as_packed(model)
+    # Any other tensor that is missing or left over has been an error.
+    report = {field.name: set() for field in dataclasses.fields(modeling_utils.LoadStateDictInfo)}
+    return modeling_utils.LoadStateDictInfo(**report | {"missing_keys": new}), placement.index
 
 
 def register(activations: Activations) -> None:
@@ -251,5 +199,4 @@ def register(activations: Activations) -> None:
         (AutoQuantizationConfig, "from_dict", _label_from_dict),
         (modeling_utils, "get_hf_quantizer", _choose_quantizer),
         (model, "_load_pretrained_model", functools.partial(_load_weights, activations)),
-        (model, "_finalize_model_loading", _finalize),
     )

@@ -17,7 +17,7 @@ from ...packed.mixin import Mixin
 from ...packed.module import PackedModule, has_packed_layers
 from ...packed.weight import PackedWeight
 from .adapters import check_adapter_state, load_checked_adapter
-from .save import for_save_pretrained
+from .saving import for_save_pretrained
 
 _MARKS = ("hf_quantizer", "hqq_quantized", "_load_pretrained_model", "save_pretrained")
 

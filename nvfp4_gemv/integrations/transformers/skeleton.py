@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 import transformers
@@ -17,9 +17,14 @@ def _model_class(config: Any) -> Any:
         found = getattr(transformers, name, None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
             return found
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(f"transformers has no language model for {config.model_type!r}")
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    # The name may be that of the checkpoint's own code, so the configuration decides.
+    for classes in (
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    ):
+        if type(config) in classes:
+            return classes[type(config)]
+    raise ValueError(f"transformers has no language model for {config.model_type!r}")
 
 
 def build(settings: dict[str, Any], dtype: torch.dtype) -> Any:
@@ -49,11 +54,6 @@ def compute_buffers(model: Any) -> None:
         # Initialising a parameter may take memory, even though the parameter has none.
         module._is_hf_initialized = not any(x._non_persistent_buffers_set for x in module.modules())
     model.initialize_weights()
-
-
-def is_plain_linear(module: object) -> TypeGuard[torch.nn.Linear]:
-    """A subclass of Linear may compute anything. Falcon's is known not to."""
-    return type(module) is torch.nn.Linear or type(module).__name__ == "FalconLinear"
 
 
 def blocks(model: torch.nn.Module) -> list[str]:

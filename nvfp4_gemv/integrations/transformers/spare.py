@@ -15,13 +15,14 @@ from typing import Any, TypedDict
 import huggingface_hub
 import torch
 
-from ...checkpoint.dialects import Checkpoint, Weight
+from ...checkpoint.dialects import Checkpoint
 from ...checkpoint.files import CONFIG, folder_of
 from ...checkpoint.labels import quantization_settings
 from ...checkpoint.replacing import marks_of
 from ...core.formats import as_bytes
-from ...core.tensor import NVFP4Tensor
 from ...ops.quantize import quantize
+from ...packed.nvfp4 import NVFP4Weight
+from ...packed.weight import PackedWeight
 from .fused_groups import fused_with
 from .names import EXPERT_WEIGHT, Names
 
@@ -37,18 +38,16 @@ class Source(TypedDict, total=False):
     label: dict[str, Any]
     spare: dict[str, list[str]]  # the digests that each may have
     extras: dict[str, torch.Tensor]  # the tensors that are no part of a layer's weight or input
-    fp8: dict[str, tuple[torch.Tensor, torch.Tensor | None]]  # each weight's and input's scales
     packed: list[str]  # the linear layers that came in NVFP4
 
 
-def _digest(weight: Weight) -> str:
+def _digest(weight: torch.Tensor) -> str:
     """The same in either format, so that saving in place does not change it."""
-    is_packed = isinstance(weight, NVFP4Tensor)
-    digest = hashlib.sha256(f"{list(weight.shape)} {is_packed}".encode())
-    if isinstance(weight, NVFP4Tensor):
-        parts = [weight.data, weight.scales, weight.scale_or_one().reciprocal()]
+    digest = hashlib.sha256(f"{list(weight.shape)} {isinstance(weight, NVFP4Weight)}".encode())
+    if isinstance(weight, NVFP4Weight):
+        parts = [weight.codes, weight.scales, weight.global_scale.reciprocal()]
     else:
-        parts = [weight]
+        parts = [weight.dequantize() if isinstance(weight, PackedWeight) else weight]
     for part in parts:
         digest.update(as_bytes(part.reshape(-1)).numpy().data)
     return digest.hexdigest()
@@ -59,24 +58,15 @@ def _describe(checkpoint: Checkpoint, names: Names, unused: Iterable[str]) -> So
     for name in spare.keys() & checkpoint.names.keys():
         with suppress(ValueError):  # the model runs without it, and saving names the cause
             spare[name].append(_digest(checkpoint.read(name, torch.bfloat16)))
-    fp8, packed, taken = {}, [], set(checkpoint.refused)
-    for name, stored in checkpoint.names.items():
-        inputs = name.removesuffix("weight") + "input_scale"
-        taken.update(filter(None, stored))
-        if stored.scales:
-            taken.update((inputs, inputs.replace("input_scale", "input_global_scale")))
-        if stored.scales and not stored.global_scale:
-            fp8[name] = files.read(stored.scales), files.read(inputs) if inputs in files else None
-        elif stored.global_scale and not EXPERT_WEIGHT.fullmatch(name):
-            packed.append(name)
+    taken = {*checkpoint.refused, *(x for stored in checkpoint.names.values() for x in stored)}
+    in_nvfp4 = (name for name, stored in checkpoint.names.items() if stored.global_scale)
     settings = quantization_settings(files, checkpoint.config)
     return Source(
         path=str(files.path.absolute()),
         label={key: x for key, x in settings.items() if key.startswith(_KEPT_SETTINGS)},
         spare=spare,
         extras={name: files.read(name) for name in files.paths if name not in taken},
-        fp8=fp8,
-        packed=packed,
+        packed=[name for name in in_nvfp4 if not EXPERT_WEIGHT.fullmatch(name)],
     )
 
 
@@ -97,14 +87,18 @@ def _folder_named_by(model: Any) -> Path:
     return Path(config).parent
 
 
+def _is_packed(weight: torch.Tensor) -> bool:
+    return isinstance(weight, PackedWeight)
+
+
 def _holds(checkpoint: Checkpoint, model: Any, names: Names) -> bool:
     """Training moves a weight far less than the distance to another model's."""
     parameters = dict(model.named_parameters())
     for name in checkpoint.names:
         own = parameters.get(names.in_model(name))
-        if own is not None and own.dim() == 2 and not own.is_meta:
+        if own is not None and own.dim() == 2 and not own.is_meta and not _is_packed(own):
             stored = checkpoint.read(name)
-            if isinstance(stored, torch.Tensor) and stored.shape[1:] == own.shape[1:]:
+            if not _is_packed(stored) and stored.shape[1:] == own.shape[1:]:
                 rows = min(len(own), len(stored), 1024)  # tokens may have been added
                 ours, theirs = (x.detach()[:rows].cpu().float() for x in (own, stored))
                 return bool((ours - theirs).norm() <= ours.norm() / 2)
@@ -142,11 +136,12 @@ def _has_a_run_of_zeros(weight: torch.Tensor) -> bool:
     return bool((is_zero[1:] & is_zero[:-1]).any())
 
 
-def require_whole_source(model: Any) -> None:
+def require_whole_source(model: Any, weights: Iterable[torch.Tensor]) -> None:
     """transformers' own loader takes an unfinished download, and quantising would hide its gaps."""
     if hasattr(model, "nvfp4_ranks") or not model.name_or_path:
         return
-    if not any(_has_a_run_of_zeros(x) for x in model.parameters() if x.dim() > 1 and not x.is_meta):
+    matrices = (x for x in weights if x.dim() > 1 and not x.is_meta and not _is_packed(x))
+    if not any(map(_has_a_run_of_zeros, matrices)):
         return
     try:
         checkpoint = Checkpoint(_folder_named_by(model))
@@ -163,25 +158,26 @@ def _cannot_copy(name: str, path: str, cause: object) -> ValueError:
     )
 
 
-def _like_its_group(name: str, weight: Weight, stored: Mapping[str, Weight]) -> Weight:
+def _like_its_group(name: str, weight: Any, stored: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """Gemma 4 stores keys and values that it never uses, and vLLM fuses them with the queries."""
     for other in map(stored.get, fused_with(name)):
-        if isinstance(other, NVFP4Tensor) and isinstance(weight, torch.Tensor):
-            return quantize(weight, other.scale_or_one().flatten()[0].cpu())
-    return weight
+        if isinstance(other, NVFP4Weight) and not isinstance(weight, NVFP4Weight):
+            packed = quantize(weight, other.packed.scale_or_one().flatten()[0].cpu())
+            scale = None if other.input_scale is None else other.input_scale.cpu()
+            return NVFP4Weight.of(packed, weight.dtype, scale)
+    return weight  # type: ignore[no-any-return]
 
 
 def spare_weights(
-    source: Source, names: Names, stored: Mapping[str, Weight]
-) -> tuple[dict[str, Weight], dict[str, torch.Tensor | None]]:
-    """Those that `stored` lacks, and their input scales."""
+    source: Source, names: Names, stored: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """Those that `stored` lacks."""
     digests = source.get("spare", {})
     placed = set(map(names.in_model, stored)) if digests else set()
     spare = [name for name in digests if names.in_model(name) not in placed]
-    weights: dict[str, Weight] = {}
-    input_scales: dict[str, torch.Tensor | None] = {}
+    weights: dict[str, torch.Tensor] = {}
     if not spare:
-        return weights, input_scales
+        return weights
     name = spare[0]
     try:
         with Checkpoint(Path(source["path"])) as checkpoint:
@@ -191,9 +187,8 @@ def spare_weights(
                 if weight is None or _digest(weight) not in digests[name]:
                     raise ValueError("that checkpoint has changed since the model was loaded")
                 weights[name] = _like_its_group(name, weight, stored)
-                input_scales[name] = checkpoint.input_scale(name)
                 if weights[name] is not weight:  # which a save in place leaves there
                     digests[name].append(_digest(weights[name]))
     except (OSError, ValueError) as error:
         raise _cannot_copy(name, source["path"], error) from error
-    return weights, input_scales
+    return weights

@@ -12,9 +12,9 @@ import torch
 
 from ...core.swiglu import SwiGLU
 from ...core.tensor import NVFP4Tensor
-from ...packed.nvfp4 import MAX_EXACT_TOKENS
 from ...ops.linear import linear
 from ...ops.moe import moe
+from ...packed.nvfp4 import MAX_EXACT_TOKENS
 
 
 def _weight(codes: torch.Tensor, scales: torch.Tensor, row_scales: torch.Tensor) -> NVFP4Tensor:
