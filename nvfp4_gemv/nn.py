@@ -14,7 +14,7 @@ from .ops.checks import check_bias
 from .ops.linear import linear
 from .ops.quantize import quantize
 from .packed.module import PackedModule, in_16_bits
-from .packed.nvfp4 import NVFP4Weight
+from .packed.nvfp4 import NVFP4Weight, activation_options
 
 
 class NVFP4Linear(PackedModule, torch.nn.Linear):
@@ -104,7 +104,7 @@ class NVFP4Linear(PackedModule, torch.nn.Linear):
         """`linear` with this layer's settings."""
         require_tensor("x", x)
         narrow = in_16_bits(x)
-        options = self.weight.activation_options(self._activations, x) if self._activations else {}
+        options = activation_options(self.weight, self._activations, x) if self._activations else {}
         y = linear(narrow, weight, bias, static_weight=self.static_weight, gated=gated, **options)
         return y if narrow is x else y.to(x.dtype)
 

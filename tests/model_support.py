@@ -15,7 +15,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 CHECKPOINTS = sorted(path.parent.name for path in FIXTURES.glob("*/config.json"))
 CALIBRATED = [name for name in CHECKPOINTS if "a16" not in name]  # they have input scales
 TOKENS = torch.arange(3, 27).view(2, 12)
-_TINY = {
+TINY = {
     "vocab_size": 128,
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -31,7 +31,7 @@ _TINY = {
 
 def tiny_model(kind="llama", dtype=torch.bfloat16, **settings):
     torch.manual_seed(0)
-    config = transformers.CONFIG_MAPPING[kind](**_TINY | settings)
+    config = transformers.CONFIG_MAPPING[kind](**TINY | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     for name, parameter in model.named_parameters():
         # As initialised, biases are zero and norms one, so losing them would go unseen.

@@ -9,7 +9,7 @@ from model_support import distance, logits_of, saved_and_opened, tiny_model
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.integrations.transformers.expert_activation import moe_activation
-from nvfp4_gemv.integrations.transformers.experts import NVFP4Experts, expert_parts
+from nvfp4_gemv.integrations.transformers.experts import PackedExperts
 from nvfp4_gemv.testing.reference import random_values
 
 F = torch.nn.functional
@@ -51,27 +51,14 @@ def assert_alike(ours, theirs, device):
     assert distance(result, theirs(x.float(), ids, weights)) < 0.005
 
 
-@pytest.mark.parametrize("kind", [kind for kind in ARCHITECTURES if kind != "gpt_oss"])
+@pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_packed_experts_match_transformers(kind, device):
-    theirs = experts_of(kind)
-    parts = expert_parts(theirs)
-    packed = {(i, part): nv.quantize(parts[part][i]) for part in parts for i in range(4)}
-    for (expert, part), weight in packed.items():
-        parts[part][expert] = weight.dequantize()
-    ours = NVFP4Experts(experts_of(kind), lambda *key: packed[key], torch.device(device))
-    assert ours.activation == ARCHITECTURES[kind][-1]
+    theirs, ours = experts_of(kind), experts_of(kind)
+    nv.quantize_model(torch.nn.Sequential(ours.to(device)))
+    for name, parameter in theirs.named_parameters():
+        parameter.copy_(ours.get_parameter(name).float())
+    assert ours.moe_activation == ARCHITECTURES[kind][-1]
     assert_alike(ours, theirs, device)
-
-
-def test_moe_matches_the_experts_of_gpt_oss(device):
-    theirs = experts_of("gpt_oss")
-    packed = [nv.quantize(stack.mT) for stack in (theirs.gate_up_proj, theirs.down_proj)]
-    theirs.gate_up_proj.data, theirs.down_proj.data = (x.dequantize().mT for x in packed)
-    biases = [bias.to(device) for bias in (theirs.gate_up_proj_bias, theirs.down_proj_bias)]
-    terms = {"biases": biases, "activation": moe_activation(theirs, True, 32)}
-    assert terms["activation"] == ARCHITECTURES["gpt_oss"][-1]
-    packed = [weight.to(device) for weight in packed]
-    assert_alike(lambda x, *routing: nv.moe(x, *packed, *routing, **terms), theirs, device)
 
 
 def found(function):
@@ -123,14 +110,14 @@ MODELS = {
 
 
 def activations_in(model):
-    return {x.activation for x in model.modules() if isinstance(x, NVFP4Experts)}
+    return {x.moe_activation for x in model.modules() if isinstance(x, PackedExperts)}
 
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_model_matches_one_whose_experts_run_their_own_activation(kind, monkeypatch):
     """Older pickles are of that kind."""
     model = saved_and_opened(nv.quantize_model(tiny_model(kind, **MODELS[kind])))
-    monkeypatch.setattr(f"{NVFP4Experts.__module__}.moe_activation", lambda *unused: None)
+    monkeypatch.setattr(f"{PackedExperts.__module__}.moe_activation", lambda *unused: None)
     own = saved_and_opened(nv.quantize_model(tiny_model(kind, **MODELS[kind])))
     assert [x.value_limit for x in activations_in(model)] == [0.05]
     assert activations_in(own) == {None}

@@ -10,6 +10,7 @@ from model_support import (
     CHECKPOINTS,
     FAMILIES,
     FIXTURES,
+    TOKENS,
     copy_of,
     distance_from_expected,
     edit_json,
@@ -27,8 +28,6 @@ import nvfp4_gemv as nv
 from nvfp4_gemv.checkpoint.labels import describes_nvfp4
 from nvfp4_gemv.integrations.patching import wrap
 
-# Two names for the CPU are two devices to accelerate, which then hooks each module.
-TWO_PLACES = {"model": torch.device("cpu"), "lm_head": "cpu"}
 MIXTURES = ["qwen3moe-modelopt", "qwen3moe-ct-nvfp4a16"]
 from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 
@@ -105,46 +104,36 @@ def test_a_pipeline(tmp_path):
 def test_it_is_saved_and_pickled(tmp_path):
     model = from_pretrained(FIXTURES / "llama-modelopt")
     assert torch.equal(logits_of(saved_and_opened(model)), logits_of(model))
-    with pytest.raises(ValueError, match=r"use nvfp4_gemv\.save_model"):
-        model.save_pretrained(tmp_path)
-    nv.save_model(model, tmp_path)
+    model.save_pretrained(tmp_path)
     assert distance_from_expected(from_pretrained(tmp_path), "llama-modelopt") < 0.03
 
 
-def test_device_maps():
-    pytest.importorskip("accelerate")
+def test_a_class_with_another_head():
     folder = FIXTURES / "qwen3moe-modelopt"
-    model = from_pretrained(folder, device_map=TWO_PLACES)
-    assert hasattr(model.model.layers[0].self_attn.qkv_proj, "_hf_hook")
-    assert_as_load_model(model, folder)
-    for device_map, message in [
-        ({"model": "cpu", "lm_head": "disk"}, "cannot be offloaded"),
-        ({"model": "cpu"}, r"no device for lm_head\.weight"),
-        ({"": "cpu:0", "model.layers.1.self_attn.k_proj": "cpu:1"}, r"name model\.layers\.1$"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            from_pretrained(folder, device_map=device_map)
+    expected = nv.load_model(folder, device="cpu").model(TOKENS).last_hidden_state
+    assert torch.equal(transformers.AutoModel.from_pretrained(folder)(TOKENS)[0], expected)
+    model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
+        folder, num_labels=3, pad_token_id=0, output_loading_info=True
+    )
+    assert set(report["missing_keys"]) == {"score.weight"}
+    assert [name for name, x in model.named_parameters() if x.requires_grad] == ["score.weight"]
+    assert 0.5 < model.score.weight.std() / model.config.initializer_range < 1.5
+    assert torch.equal(model.model(TOKENS)[0], expected)
 
 
-def test_a_model_that_reads_its_weights_needs_one_device(tmp_path):
-    pytest.importorskip("accelerate")
-    layers = {"attn_layer_period": 2, "attn_layer_offset": 1}
-    model = tiny_model("jamba", num_experts=1, mamba_dt_rank=16, **layers)
-    nv.save_model(nv.quantize_model(model, search=False), tmp_path)
-    assert_as_load_model(from_pretrained(tmp_path), tmp_path)
-    with pytest.raises(ValueError, match="expected a device_map of one device"):
-        from_pretrained(tmp_path, device_map=TWO_PLACES)
-
-
-@pytest.mark.parametrize("checkpoint", ["llama-modelopt", "qwen3moe-ct-nvfp4a16"])
-def test_auto_plans_with_the_packed_size(checkpoint):
-    pytest.importorskip("accelerate")
-    folder = FIXTURES / checkpoint
-    size = (folder / "model.safetensors").stat().st_size  # under half of that in 16 bits
-    options = {"device_map": "auto", "max_memory": {"cpu": int(1.5 * size)}}
-    assert_as_load_model(from_pretrained(folder, **options), folder)
-    with pytest.raises(ValueError, match="cannot be offloaded"):
-        from_pretrained(folder, **options | {"max_memory": {"cpu": int(0.7 * size)}})
+def test_a_classifier_is_saved_and_resized(tmp_path):
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    model = load(FIXTURES / "llama-modelopt", num_labels=3, pad_token_id=0)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits_of(load(tmp_path)), logits_of(model))
+    with pytest.raises(ValueError, match=r"score\.weight .* has shape \[3, "):
+        load(tmp_path, num_labels=5)
+    assert logits_of(load(tmp_path, num_labels=5, ignore_mismatched_sizes=True)).shape == (2, 5)
+    with pytest.raises(ValueError, match=r"lm_head\.weight .* is missing"):
+        from_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors.pop("score.weight"))
+    with pytest.raises(ValueError, match=r"score\.weight .* is missing"):
+        load(tmp_path)
 
 
 def test_a_damaged_checkpoint_gets_the_loaders_error(tmp_path):
@@ -219,8 +208,7 @@ def test_a_label_with_a_group_in_another_format(tmp_path):
     edit_json(folder / "config.json", relabel)
     assert_as_load_model(from_pretrained(folder), folder)
     edit_tensors(folder, to_mxfp8)
-    with pytest.raises(ValueError, match="MXFP8 is not supported"):
-        from_pretrained(folder)
+    assert (from_pretrained(folder).get_parameter(name) == 1).all()
 
 
 @pytest.mark.parametrize("checkpoint", MIXTURES)

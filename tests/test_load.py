@@ -24,7 +24,7 @@ from model_support import (
 from safetensors.torch import load_file
 
 import nvfp4_gemv as nv
-from nvfp4_gemv.integrations.transformers.experts import NVFP4Experts
+from nvfp4_gemv.integrations.transformers.experts import PackedExperts
 
 
 @pytest.mark.parametrize("dtype", [None, torch.float16])
@@ -35,7 +35,7 @@ def test_logits_match_the_producers(checkpoint, dtype, device):
     assert distance_from_expected(model, checkpoint) < 0.03
     mlp = model.model.layers[1].mlp
     assert isinstance(
-        mlp.experts if "moe" in checkpoint else mlp.up_proj, NVFP4Experts | nv.NVFP4Linear
+        mlp.experts if "moe" in checkpoint else mlp.up_proj, PackedExperts | nv.NVFP4Linear
     )
 
 

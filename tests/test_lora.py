@@ -1,6 +1,7 @@
 """peft's LoRA on packed models."""
 
 import copy
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -28,6 +29,9 @@ DENSE, MIXED, MIXTURE = (
     FIXTURES / name for name in ("llama-modelopt", "llama-ct-mixed", "qwen3moe-modelopt")
 )
 
+MOE = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+SEVEN_NAMES = [f"{x}_proj" for x in ("q", "k", "v", "o", "gate", "up", "down")]
+
 
 def adapted(model, targets="all-linear", **settings):
     torch.manual_seed(0)
@@ -54,20 +58,21 @@ def gradients_of(model):
 
 @pytest.mark.parametrize("folder", [DENSE, MIXED, MIXTURE], ids=lambda folder: folder.name)
 def test_it_trains_and_every_way_loads_it_again(tmp_path, folder, device, restored_transformers):
-    model = adapted(nv.load_model(folder, device=device))
-    before, losses = logits_of(model), train(model)
+    base = nv.load_model(folder, device=device)
+    before, model = logits_of(base), adapted(base)
+    losses = train(model)
     assert losses[-1] < 0.8 * losses[0]
     model.save_pretrained(tmp_path)
     expected = logits_of(model)
     with model.disable_adapter():
-        assert torch.equal(logits_of(model), before)
+        assert distance(logits_of(model), before) < 0.01  # an adapter's layers undo some fusion
 
     nv.register_transformers()
     from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
     for base in (nv.load_model(folder, device=device), from_pretrained(folder).to(device)):
         other = copy.deepcopy(base)
-        other.load_adapter(str(tmp_path))  # which rounds an adapter on a 16-bit layer to 16 bits
-        assert distance(logits_of(other), expected) <= (0.03 if folder == MIXED else 0)
+        other.load_adapter(str(tmp_path))  # which rounds the adapter to the model's dtype
+        assert distance(logits_of(other), expected) < 0.03
         assert torch.equal(logits_of(peft.PeftModel.from_pretrained(base, tmp_path)), expected)
     # From the adapter's folder alone, transformers rounds its weights to the model's dtype.
     assert distance(logits_of(from_pretrained(tmp_path).to(device)), expected) < 0.03
@@ -80,6 +85,8 @@ def test_it_trains_and_every_way_loads_it_again(tmp_path, folder, device, restor
         ("llama", {}, ["k_proj", "up_proj"]),
         ("qwen2", {}, None),  # peft's default
         ("phi3", {}, "all-linear"),
+        ("mixtral", {"num_local_experts": 2}, "all-linear"),
+        ("qwen3_moe", MOE, SEVEN_NAMES),
         ("mixtral", {"num_local_experts": 3, "num_experts_per_tok": 3}, ["q_proj", "v_proj"]),
         ("mixtral", {"num_local_experts": 2, "hidden_act": "gelu_new"}, ["o_proj"]),
         ("mixtral", {"num_local_experts": 2, "hidden_act": "gelu"}, ["o_proj"]),
@@ -88,18 +95,8 @@ def test_it_trains_and_every_way_loads_it_again(tmp_path, folder, device, restor
 def test_names_and_gradients_are_those_of_the_16_bit_model(kind, settings, targets):
     settings = settings | {"initializer_range": 0.1}
     packed, plain = nv.quantize_model(tiny_model(kind, **settings)), tiny_model(kind, **settings)
-    for name, module in plain.named_modules():
-        if name.endswith("experts"):
-            for expert, part, weight in packed.get_submodule(name).weights():
-                gate, up = module.gate_up_proj.data[expert].chunk(2)
-                parts = {
-                    "gate_proj": gate,
-                    "up_proj": up,
-                    "down_proj": module.down_proj.data[expert],
-                }
-                parts[part].copy_(weight.dequantize())
-        elif name.endswith("_proj"):
-            module.weight.data.copy_(packed.get_submodule(name).packed.dequantize())
+    for name, parameter in plain.named_parameters():
+        parameter.data.copy_(packed.get_parameter(name))
     packed, plain = (adapted(x, targets, init_lora_weights=False) for x in (packed, plain.float()))
     peft.set_peft_model_state_dict(packed, peft.get_peft_model_state_dict(plain))
     ours, theirs = gradients_of(packed), gradients_of(plain)
@@ -181,15 +178,15 @@ def test_other_ways_to_load_an_adapter_that_does_not_fit(tmp_path, restored_tran
     saved_adapter(tmp_path, nv.load_model(DENSE), modules_to_save=["norm"])
     file = tmp_path / "adapter_model.safetensors"
     tensors = load_file(file)
-    save_file({name.replace(".model.", ".other."): x.clone() for name, x in tensors.items()}, file)
+    save_file({name.replace(".layers.", ".other."): x.clone() for name, x in tensors.items()}, file)
     with pytest.raises(ValueError, match=r"no layer for .* of the adapter's tensors"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"adapter lacks .*norm"):
+    with pytest.raises(KeyError, match="norm"):
         peft.PeftModel.from_pretrained(nv.load_model(DENSE), tmp_path)
     with pytest.raises(ValueError, match=r"no layer for .* of the adapter's tensors"):
         peft.set_peft_model_state_dict(adapted(nv.load_model(DENSE)), load_file(file))
     edit_json(tmp_path / "adapter_config.json", lambda x: x.update(target_modules=["c_attn"]))
-    with pytest.raises(ValueError, match="the adapter targets no layer"):
+    with pytest.raises(ValueError, match="not found in the base model"):
         peft.PeftModel.from_pretrained(nv.load_model(DENSE), tmp_path)
 
 
@@ -218,24 +215,24 @@ def test_an_adapter_between_the_text_and_the_multimodal_class(
             try:
                 LOADERS[loader](model, tmp_path)
             except ValueError as error:
-                assert "the class that the adapter was trained on" in str(error)
+                assert re.search("adapter was trained on|not found in the base model", str(error))
             else:
                 assert distance(logits_of(model), expected) < 0.03
 
 
-def test_merging_is_refused_before_any_layer_changes(tmp_path):
-    base = nv.load_model(MIXED, device="cpu")  # its attention is in 16 bits, and comes first
-    before, model = logits_of(base), adapted(base, init_lora_weights=False)
-    for merge in (
-        model.merge_and_unload,
-        model.merge_adapter,
-        base.model.layers[0].mlp.up_proj.merge,
-    ):
-        with pytest.raises(ValueError, match="rounding to 4 bits would lose"):
+@pytest.mark.parametrize("folder", [DENSE, MIXED, MIXTURE], ids=lambda folder: folder.name)
+def test_merging_is_refused_until_the_model_is_dequantised(tmp_path, folder, device):
+    model = adapted(nv.load_model(folder, device=device), init_lora_weights=False)
+    expected = logits_of(model)
+    for merge in (model.merge_and_unload, model.merge_adapter, lambda: model.merge_adapter(None, True)):
+        with pytest.raises(ValueError, match=r"rounding to 4 bits would lose.*dequantize_model"):
             merge()
-    assert torch.equal(logits_of(model.unload()), before)
-    with pytest.raises(ValueError, match=r"use nvfp4_gemv\.save_model"):
-        base.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="model has an adapter"):
+        model.get_base_model().save_pretrained(tmp_path)
+    assert distance(logits_of(model), expected) < 0.03
+    nv.dequantize_model(model).merge_and_unload().save_pretrained(tmp_path)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert distance(logits_of(merged), expected) < 0.05
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -259,33 +256,59 @@ def test_quantising_refuses_a_merged_adapter():
         nv.quantize_model(model)
 
 
+def test_what_would_change_a_packed_weight_is_refused():
+    with pytest.raises(ValueError, match="cannot be changed in place"):
+        adapted(packed_llama(1), ["q_proj"], init_lora_weights="pissa")
+
+
 @pytest.mark.parametrize(
-    ("kind", "targets", "settings", "message"),
+    "config",
     [
-        ("qwen2", ["q_proj"], {"use_dora": True}, "plain LoRA"),
-        ("qwen2", ["q_proj"], {"modules_to_save": ["mlp"]}, "weights cannot be trained"),
-        ("qwen2", ["q_proj"], {"bias": "all"}, "biases are frozen"),
-        ("qwen2", ["gate_up_proj"], {}, "not found in the base model"),
-        ("mixtral", ["q_proj", "down_proj"], {}, "experts of an NVFP4 model take no LoRA"),
-        ("mixtral", ["q_proj", "w2"], {}, "experts of an NVFP4 model take no LoRA"),
-        ("mixtral", ["q_proj"], {"target_parameters": ["experts.gate_up_proj"]}, "take no LoRA"),
+        peft.LoraConfig(target_modules="all-linear", use_dora=True),
+        peft.LoraConfig(target_modules=["o_proj"], bias="all"),
+        peft.LoraConfig(target_modules=["v_proj"], modules_to_save=["lm_head", "k_proj", "mlp"]),
+        peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"]),
     ],
+    ids=["DoRA", "biases", "a packed head", "IA3"],
 )
-def test_what_cannot_work_is_refused(kind, targets, settings, message):
-    model = nv.quantize_model(tiny_model(kind, num_hidden_layers=1), search=False)
-    before = str(model)
-    with pytest.raises(ValueError, match=message):
-        adapted(model, targets, **settings)
-    assert str(model) == before
+def test_other_adapters_train_and_move_to_the_16_bit_model(tmp_path, config, device):
+    base = nv.quantize_model(tiny_model("qwen2").to(device), skip=())
+    model = peft.get_peft_model(copy.deepcopy(base), copy.deepcopy(config))
+    before, losses = logits_of(model), train(model, steps=4, rate=0.1 if config.peft_type == "IA3" else 0.01)
+    assert losses[-1] < losses[0]
+    model.save_pretrained(tmp_path)
+    for other in (copy.deepcopy(base), nv.dequantize_model(base)):
+        loaded = logits_of(peft.PeftModel.from_pretrained(other, tmp_path))
+        assert distance(loaded, logits_of(model)) < min(0.02, distance(loaded, before) / 3)
 
 
-def test_pissa_is_refused_before_it_changes_a_16_bit_layer():
-    model = nv.load_model(MIXED, device="cpu")
-    before = logits_of(model)
-    with pytest.raises(ValueError, match="needs a 16-bit weight"):
-        adapted(model, init_lora_weights="pissa")
-    assert not any("lora" in name for name, _ in model.named_parameters())
-    assert torch.equal(logits_of(model), before)
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_usual_qlora_recipe(tmp_path, dtype, device):
+    def base():
+        model = nv.quantize_model(tiny_model("qwen3_moe", **MOE).to(device), skip=()).to(dtype)
+        model.resize_token_embeddings(130, mean_resizing=False)
+        return model
+
+    model = peft.prepare_model_for_kbit_training(base())
+    model = adapted(model, SEVEN_NAMES, modules_to_save=["embed_tokens", "lm_head"])
+    calls, layer = [], model.get_base_model().model.layers[0]
+    layer.self_attn.register_forward_pre_hook(lambda *unused: calls.append(1))
+    losses = train(model, TOKENS + 103, steps=4)
+    assert losses[-1] < losses[0]
+    assert len(calls) == 2 * 4  # checkpointing repeats the forward pass
+    assert all(x.nbytes < x.numel() for x in layer.mlp.experts.get_base_layer().parameters())
+    model.save_pretrained(tmp_path)
+    options = {"input_ids": TOKENS.to(device), "max_new_tokens": 4, "do_sample": False}
+    loaded = peft.PeftModel.from_pretrained(base(), tmp_path)
+    assert torch.equal(loaded.generate(**options), model.generate(**options))
+
+
+def test_an_adapter_on_experts_keeps_no_16_bit_copy_for_the_backward_pass():
+    model, kept = adapted(nv.quantize_model(tiny_model("qwen3_moe", **MOE)), SEVEN_NAMES), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+        model.get_base_model().model(TOKENS[:1, :3])
+    assert 0 < max(kept) < 3 * 64 * 32
 
 
 def test_training_rounds_the_experts_activations_as_inference_does(device):

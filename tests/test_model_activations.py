@@ -55,7 +55,6 @@ def test_every_product_of_a_prompt_gets_them_and_no_step_does(checkpoint, activa
         return call
 
     monkeypatch.setattr("nvfp4_gemv.nn.linear", watched(nv.linear))
-    monkeypatch.setattr("nvfp4_gemv.integrations.transformers.fusion.linear", watched(nv.linear))
     monkeypatch.setattr(experts_module, "moe", watched(nv.moe))
     with lean_step(model):
         Decoder(model, list(range(20)), 2, transformers.GenerationConfig()).step()
@@ -92,10 +91,9 @@ def test_the_parts_of_a_fused_layer_quantise_too():
         expected = nv.linear(x, part.packed, activations="nvfp4", input_scale=part.input_scale)
         torch.testing.assert_close(part(x), expected)
     fused, calls = layer.mlp(x), []
-    for module in (layer.mlp.up_proj, layer.mlp.gate_up_proj):
-        module.register_forward_hook(lambda module, *_: calls.append(module))
+    layer.mlp.up_proj.register_forward_hook(lambda module, *_: calls.append(module))
     assert distance(layer.mlp(x).float(), fused.float()) < 0.05
-    assert calls == [layer.mlp.gate_up_proj, layer.mlp.up_proj]
+    assert calls == [layer.mlp.up_proj]
 
 
 def test_fused_parts_take_the_largest_scale_and_experts_their_own(tmp_path):
@@ -110,7 +108,7 @@ def test_fused_parts_take_the_largest_scale_and_experts_their_own(tmp_path):
     model = nv.load_model(folder, device="cpu", activations="nvfp4")
     attention, experts = model.model.layers[0].self_attn, model.model.layers[0].mlp.experts
     assert (attention.qkv_proj.input_scale, attention.o_proj.input_scale) == (0.5, None)
-    assert experts.up_proj.input_scale.tolist() == [up, 0.25, 0.125, up, up, up]
+    assert experts.gate_up_proj.input_scale.tolist() == [up, 0.25, 0.125, up, up, up]
     assert experts.down_proj.input_scale.tolist() == [down, down, down, 2, 2, down]
 
     nv.save_model(model, tmp_path / "out")

@@ -82,16 +82,18 @@ def test_loading_takes_bits_and_refuses_values():
         assert packed_state(target) == packed_state(source)
 
 
-def test_passes_on_static_weight(monkeypatch):
+def options_of_calls(monkeypatch):
     seen = []
-    monkeypatch.setattr(
-        "nvfp4_gemv.nn.linear", lambda *_, static_weight: seen.append(static_weight)
-    )
-    module = layer()
-    module(None)
+    monkeypatch.setattr("nvfp4_gemv.nn.linear", lambda x, *_, **options: seen.append(options) or x)
+    return seen
+
+
+def test_passes_on_static_weight(monkeypatch):
+    module, seen = layer(), options_of_calls(monkeypatch)
+    module(torch.zeros(64))
     module.static_weight = True
-    module(None)
-    assert seen == [False, True]
+    module(torch.zeros(64))
+    assert [options["static_weight"] for options in seen] == [False, True]
 
 
 def quantizing(activations="nvfp4", input_scale=0.002, seed=0):
@@ -111,10 +113,11 @@ def test_activations_are_quantised_above_16_tokens(device, input_scale):
 
 
 def test_fp8_is_passed_on_without_the_input_scale(monkeypatch):
-    monkeypatch.setattr("nvfp4_gemv.nn.linear", lambda *_, static_weight, **options: options)
-    module = quantizing("fp8")
-    assert module(torch.zeros(17, 64)) == {"activations": "fp8", "input_scale": None}
-    assert module(torch.zeros(16, 64)) == {}
+    module, seen = quantizing("fp8"), options_of_calls(monkeypatch)
+    module(torch.zeros(17, 64))
+    module(torch.zeros(16, 64))
+    assert (seen[0]["activations"], seen[0]["input_scale"]) == ("fp8", None)
+    assert "activations" not in seen[1]
 
 
 def test_the_gradient_passes_straight_through_the_rounding():
@@ -125,20 +128,23 @@ def test_the_gradient_passes_straight_through_the_rounding():
     assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in results))
 
 
-def test_a_state_dict_may_be_swapped_in():
-    module, x = quantizing(), random_values((40, 64), torch.bfloat16, "cpu")
-    assert torch.equal(torch.func.functional_call(module, module.state_dict(), (x,)), module(x))
+def test_parameters_may_be_swapped_in():
+    module, other = quantizing(), quantizing(seed=1)
+    x, parameters = random_values((40, 64), torch.bfloat16, "cpu"), dict(other.named_parameters())
+    assert torch.equal(torch.func.functional_call(module, parameters, (x,)), other(x))
+    module.load_state_dict(parameters)
+    assert packed_state(module) == packed_state(other)
 
 
 def test_scales_are_held_once_and_stored_linear(device):
     module = quantizing().to(device).half()
     assert module.packed.scale_layout == "blocked"
-    assert [x.numel() for x in module.buffers() if x.dtype == torch.float8_e4m3fn] == [128 * 4]
+    assert module.weight.nbytes == 24 * 32 + 128 * 4 + 4 + 4
     assert module.input_scale == torch.tensor(0.002)
     assert packed_state(module) == packed_state(quantizing(None))
     module.activations = None
     assert torch.equal(module.packed.dequantize().cpu(), layer().packed.dequantize())
-    assert module.weight_scale.shape == (24, 4)
+    assert module.packed.scales.shape == (24, 4)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -153,7 +159,7 @@ def test_the_state_decides_the_input_scale(assign, old, new):
 def test_a_wrong_state_leaves_a_quantising_layer_alone():
     module = quantizing()
     for name, bad, message in [
-        ("weight_scale", quantizing(seed=1).weight_scale, r"weight_scale has shape \[512\]"),
+        ("weight_scale", quantizing(seed=1).packed.scales, r"weight_scale has shape \[512\]"),
         ("input_scale", torch.ones(2), r"input_scale has shape \[2\]"),
         ("input_scale", torch.ones(()).half(), "input_scale is torch.float16"),
     ]:

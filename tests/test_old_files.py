@@ -5,7 +5,7 @@ import pickletools
 
 import pytest
 import torch
-from model_support import FIXTURES, distance, logits_of
+from model_support import FIXTURES, distance, logits_of, saved_and_opened
 from safetensors.torch import load_file
 from torch.utils import _pytree
 
@@ -39,8 +39,7 @@ def test_a_state_dict():
 
 
 def test_a_tensor():
-    with torch.serialization.safe_globals([nv.NVFP4Tensor]):
-        saved = torch.load(FOLDER / "tensor.pt", weights_only=True)
+    saved = torch.load(FOLDER / "tensor.pt")
     pickled = pickle.loads((FOLDER / "tensor.pickle").read_bytes())
     spec = _pytree.treespec_loads((FOLDER / "tree_spec.json").read_text())
     assert spec == _pytree.tree_structure(saved)
@@ -80,8 +79,7 @@ def test_a_whole_models_state_dict():
 
 
 def test_tensors_whose_scales_fit_both_layouts():
-    with torch.serialization.safe_globals([nv.NVFP4Tensor]):
-        saved = torch.load(FOLDER_2 / "tensors.pt", weights_only=True)
+    saved = torch.load(FOLDER_2 / "tensors.pt")
     pickled = pickle.loads((FOLDER_2 / "tensor.pickle").read_bytes())
     spec = _pytree.treespec_loads((FOLDER_2 / "tree_spec.json").read_text())
     rebuilt = _pytree.tree_unflatten(_pytree.tree_leaves(saved["blocked"]), spec)
@@ -94,7 +92,21 @@ def test_tensors_whose_scales_fit_both_layouts():
 def test_a_whole_pickled_model(name):
     if name != "load_model":
         pytest.importorskip("peft", "0.22")
-    assert_recorded_logits(torch.load(FOLDER_2 / f"{name}.pt", weights_only=False), name)
+    model = torch.load(FOLDER_2 / f"{name}.pt", weights_only=False)
+    assert_recorded_logits(saved_and_opened(model), name)
+    assert_recorded_logits(model, name)
+    assert any("qkv_proj.weight" in key for key in model.state_dict())
+    plain = nv.dequantize_model(saved_and_opened(model))
+    assert {type(x) for x in plain.parameters()} == {torch.nn.Parameter}
+    assert_recorded_logits(plain, name)
+
+
+def test_a_pickled_model_is_saved(tmp_path):
+    pytest.importorskip("peft", "0.22")
+    nv.save_model(torch.load(FOLDER_2 / "load_model.pt", weights_only=False), tmp_path / "model")
+    assert_recorded_logits(nv.load_model(tmp_path / "model", device="cpu"), "mixture")
+    torch.load(FOLDER_2 / "quantize_model.pt", weights_only=False).save_pretrained(tmp_path)
+    assert (tmp_path / "adapter_model.safetensors").exists()
 
 
 def test_an_adapter():

@@ -64,7 +64,7 @@ def test_siblings_share_a_scale_whatever_their_names():
     for index, parameter in enumerate(block.parameters()):
         parameter.data.view(-1)[0] = 1 + index
     layers = [x for x in nv.quantize_model(block).modules() if isinstance(x, nv.NVFP4Linear)]
-    assert [round(float(x.weight_scale_2) * 1536) for x in layers] == [3, 3, 5, 7, 9, 11]
+    assert [round(float(x.packed.global_scale) * 1536) for x in layers] == [3, 3, 5, 7, 9, 11]
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -124,8 +124,7 @@ def test_transformers_refuses_a_mixture(tmp_path, kind, settings, only_experts):
 
 def test_transformers_refuses_a_mixture_whose_experts_stay_in_16_bits(tmp_path):
     model = tiny_model("llama4_text", num_local_experts=2, intermediate_size_mlp=64, head_dim=16)
-    with pytest.warns(UserWarning, match="Experts stays unquantised"):
-        nv.save_model(nv.quantize_model(model), tmp_path)
+    nv.save_model(nv.quantize_model(model, skip=("lm_head", "experts")), tmp_path)
     assert "model.layers.0.feed_forward.experts" in label_of(tmp_path)["ignore"]
     with pytest.raises(RuntimeError, match="mismatched_sizes"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)

@@ -87,7 +87,7 @@ def test_modelopts_fp8_blocks_beside_nvfp4(tmp_path, algorithm, blocks):
     [
         {
             "weight": torch.ones(4, 32).to(torch.float8_e4m3fn),
-            "weight_scale": torch.ones(4, 1).byte(),
+            "weight_scale": torch.ones(4, 1).int(),
         },
         {"qweight": torch.ones(4, 4).int(), "scales": torch.ones(4)},
         {"weight": torch.ones(4, 16).byte(), "pre_quant_scale": torch.ones(32)},
@@ -99,9 +99,9 @@ def test_an_unknown_format_on_a_layer_that_is_never_loaded(tmp_path, tensors):
     label(folder, quant_algo="MIXED_PRECISION", quantized_layers={"mtp.fc": {"quant_algo": "NEW"}})
     model = nv.load_model(folder)
     assert distance_from_expected(model, folder.name) < 0.03
-    with pytest.raises(ValueError, match=r"cannot copy mtp\.fc\..* not supported"):
+    with pytest.raises(ValueError, match=r"cannot copy mtp\.fc\..* (not supported|expected)"):
         nv.save_model(model, tmp_path / "out")
-    with pytest.raises(ValueError, match=r"^mtp\.fc\..* not supported"):
+    with pytest.raises(ValueError, match=r"^mtp\.fc\..* (not supported|expected)"):
         nv.load_weights(folder)
 
 

@@ -104,7 +104,7 @@ def test_another_model_is_replaced_only_by_force(tmp_path, capsys, change, name)
 
 @pytest.fixture
 def no_work(monkeypatch):
-    for name in ("quantize.load_quantized", "save.gather"):
+    for name in ("quantize.load_quantized", "saving.gather"):
         monkeypatch.setattr(f"nvfp4_gemv.integrations.transformers.{name}", pytest.fail)
 
 

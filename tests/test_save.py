@@ -102,7 +102,7 @@ def test_shards_split_one_storage_and_hold_linear_scales(tmp_path, monkeypatch):
         weight = nv.NVFP4Tensor(*parts, stack.global_scale, scale_layout="linear").to_layout(
             "blocked"
         )
-        tensors |= writing.stored_tensors(f"{index}.weight", weight)
+        tensors |= writing.stored_tensors(f"{index}.weight", nv.NVFP4Linear(weight).weight)
     config = {"quantization_config": writing.quantization_config([])}
     (tmp_path / "config.json").write_text(json.dumps(config))
     writing.write_shards(tensors, tmp_path)
@@ -197,8 +197,9 @@ def test_a_ragged_layer_is_left_with_a_warning():
 
 
 def test_experts_of_another_layout_are_left_with_a_warning():
-    model = tiny_model("gpt_oss", num_local_experts=4, head_dim=16)
-    with pytest.warns(UserWarning, match="GptOssExperts stays unquantised"):
+    model = tiny_model()
+    model.model.experts = torch.nn.ParameterDict({"w": torch.ones(2, 16, 16)})
+    with pytest.warns(UserWarning, match="ParameterDict stays unquantised"):
         nv.quantize_model(model)
 
 
@@ -215,15 +216,12 @@ class Diffuser(torch.nn.Sequential):
         torch.save(self.state_dict(), folder / "weights.bin")
 
 
-def test_save_pretrained_of_any_model_that_has_packed_layers_refuses(tmp_path):
-    whole, part = tiny_model(), tiny_model()
+def test_save_pretrained_of_another_librarys_model_refuses(tmp_path):
     outer = Diffuser(*(Diffuser(torch.nn.Linear(16, 16)) for _ in range(3)))
-    nv.quantize_model(whole)
-    nv.quantize_model(part.model.layers[0])
     nv.quantize_model(outer[0])
     nv.quantize_model(torch.nn.Sequential(outer[1]))
-    for model in (whole.model, part, part.model, outer, outer[0], saved_and_opened(outer[1])):
-        with pytest.raises(ValueError, match="save_pretrained cannot write NVFP4 layers"):
+    for model in (outer, outer[0], saved_and_opened(outer[1])):
+        with pytest.raises(ValueError, match="save_pretrained cannot write this model's NVFP4"):
             model.save_pretrained(tmp_path)
     assert not contents(tmp_path)
     outer[2].save_pretrained(tmp_path)
@@ -244,9 +242,7 @@ def test_bad_models(tmp_path):
         nv.quantize_model(model)
     assert not any(isinstance(module, nv.NVFP4Linear) for module in model.modules())
     weight[0, 0] = 0
-    with pytest.raises(ValueError, match=r"use nvfp4_gemv\.save_model"):
-        nv.quantize_model(model).save_pretrained(tmp_path / "out")
-    model.model.layers[0].mlp.up_proj.weight_scale_2[0] *= 2
+    nv.quantize_model(model).model.layers[0].mlp.up_proj.packed.global_scale[0] *= 2
     with pytest.raises(ValueError, match=r"up_proj\.weight has the global scales"):
         nv.save_model(model, tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -106,7 +106,7 @@ def test_a_cache_that_cannot_be_kept_is_refused(tmp_path):
     assert not out.exists()
 
 
-def test_fp8_layers_are_saved_as_stored_until_they_change(tmp_path):
+def test_fp8_layers_are_saved_as_stored(tmp_path):
     folder, attention = FIXTURES / "llama-ct-mixed", "model.layers.0.self_attn"
     model = nv.load_model(folder, device="cpu")
     nv.save_model(model, tmp_path / "same")
@@ -115,10 +115,10 @@ def test_fp8_layers_are_saved_as_stored_until_they_change(tmp_path):
     assert ours["input_activations"] == theirs["input_activations"]
     assert distance(*(logits_of(from_pretrained(x)) for x in (tmp_path / "same", folder))) < 0.003
 
-    model.get_submodule(attention).k_proj.weight.data *= 1.03
+    model.get_submodule(attention).k_proj.unpack()
     nv.save_model(model, tmp_path / "changed")
     saved = tensors_of(tmp_path / "changed")
-    assert [saved[f"{attention}.{x}_proj.weight"].dtype == FP8 for x in "qkvo"] == [0, 0, 0, 1]
+    assert [saved[f"{attention}.{x}_proj.weight"].dtype == FP8 for x in "qkvo"] == [1, 0, 1, 1]
     assert torch.equal(
         logits_of(nv.load_model(tmp_path / "changed", device="cpu")), logits_of(model)
     )
@@ -149,7 +149,7 @@ def test_a_draft_layer_in_fp8(tmp_path, name, shape, algorithm, strategy):
 
 
 @pytest.mark.parametrize("shape", [(), (1, 1), None], ids=["static", "dynamic", "rows"])
-def test_fp8_experts_are_kept_where_vllm_reads_them_and_decoded_elsewhere(tmp_path, shape):
+def test_fp8_experts_are_saved_as_stored(tmp_path, shape):
     folder, out = copy_of("qwen3moe-modelopt", tmp_path), tmp_path / "out"
     weights = {k: x for k, x in nv.load_weights(folder).items() if "1.mlp.experts" in k}
 
@@ -166,10 +166,9 @@ def test_fp8_experts_are_kept_where_vllm_reads_them_and_decoded_elsewhere(tmp_pa
     model = nv.load_model(folder, device="cpu")
     nv.save_model(model, out)
     assert torch.equal(logits_of(nv.load_model(out, device="cpu")), logits_of(model))
-    if shape == ():
-        assert_holds(out, tensors_of(folder))
-    else:
-        assert "model.layers.1.mlp.experts" in label_of(out)["ignore"]
+    assert_holds(out, tensors_of(folder))
+    algorithm = "FP8" if shape == () else "W8A16_FP8"  # which vLLM refuses, and never misreads
+    assert label_of(out)["quantized_layers"]["model.layers.1.mlp.experts"]["quant_algo"] == algorithm
 
 
 def test_a_packed_draft_layer_changes_format_in_place(tmp_path):

@@ -88,8 +88,7 @@ def test_copies_keep_the_layout(device):
     plain, blocked = both_layouts((256, 128))
     file = io.BytesIO()
     torch.save(blocked, file)
-    with torch.serialization.safe_globals([nv.NVFP4Tensor]):
-        loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     for other in (
         loaded,
         blocked.to(device),
@@ -170,3 +169,18 @@ def test_bad_arguments():
         plain.to_layout(None)
     with pytest.raises(TypeError, match="positional"):
         nv.NVFP4Tensor(plain.data, blocked.scales, None, "blocked")
+
+
+@pytest.mark.parametrize("layout", ["linear", "blocked"])
+def test_rows_size_and_device(device, layout):
+    values = torch.randn(3, 10, 32, device=device)
+    tensor = nv.quantize(values, torch.rand(3, 1, 1, device=device) / 100 + 0.01).to_layout(layout)
+    whole = tensor.dequantize()
+    for part, expected in ((tensor[1:], whole[1:]), (tensor[-1][2:9:3], whole[-1, 2:9:3])):
+        assert part.scale_layout == layout
+        assert torch.equal(part.cpu().dequantize(), expected.cpu())
+    assert tensor.nbytes == 3 * (10 * 16 + (10 * 2 if layout == "linear" else 512) + 4)
+    with pytest.raises(TypeError, match="rows must be an integer or a slice"):
+        tensor[:, 1]
+    with pytest.raises(IndexError, match="has no rows"):
+        tensor[0][0][0]

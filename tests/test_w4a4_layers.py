@@ -10,9 +10,8 @@ from support import assert_accurate
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.backends.target import target_of
-from nvfp4_gemv.integrations.transformers.experts import NVFP4Experts
-from nvfp4_gemv.integrations.transformers.fusion import GatedMLP, Joined, Part
-from nvfp4_gemv.nn import PackedModule
+from nvfp4_gemv.integrations.transformers.experts import PackedExperts
+from nvfp4_gemv.integrations.transformers.fusion import FusedMLP, FusedPart
 from nvfp4_gemv.testing.reference import Expected, exact_linear, exact_values
 
 # Well above the token counts that stream.
@@ -49,7 +48,7 @@ def recorded_calls(model):
     for name, module in model.named_modules():
         # A hook on one of these would undo their fusion.
         is_fused = name.endswith((".gate_proj", ".up_proj"))
-        if isinstance(module, nv.NVFP4Linear | GatedMLP | NVFP4Experts) and not is_fused:
+        if isinstance(module, nv.NVFP4Linear | FusedMLP | PackedExperts) and not is_fused:
             hooks.append(module.register_forward_hook(lambda *x, at=name: calls.update({at: x})))
     assert logits_of(model, TOKENS).isfinite().all()
     for hook in hooks:
@@ -65,11 +64,11 @@ def check_experts(reference, name, experts, arguments, result):
     # The second product's inputs must be the rounded ones, since an ulp can change a code.
     inner = nv.grouped_linear(
         x[order // top_k].to(device),
-        experts.up_proj.packed,
+        experts.gate_up_proj.packed,
         counts.cumsum(0).int().to(device),
         gated=True,
         activations="nvfp4",
-        input_scale=experts.up_proj.input_scale,
+        input_scale=experts.gate_up_proj.input_scale,
     ).cpu()
     total = Expected(*torch.zeros(2, *x.shape, dtype=torch.float64))
     groups = zip(order.split(counts.tolist()), inner.split(counts.tolist()), strict=True)
@@ -89,21 +88,17 @@ def test_each_layer_matches_float64_on_the_same_quantised_inputs(checkpoint, dev
     model = nv.load_model(FIXTURES / checkpoint, device=device, activations="nvfp4")
     reference, calls, checked = Reference(checkpoint), recorded_calls(model), 0
     for name, (module, arguments, result) in calls.items():
-        if isinstance(module, NVFP4Experts):
+        if isinstance(module, PackedExperts):
             check_experts(reference, name, module, arguments, result)
             checked += 3 * module.num_experts
-        elif isinstance(module, GatedMLP):
+        elif isinstance(module, FusedMLP):
             inner = calls[f"{name}.down_proj"][1][0]
             assert_accurate(inner.cpu(), reference.gated(name, arguments[0]))
             checked += 2
-        elif not isinstance(module, Joined):  # whose parts are checked
+        else:
             assert_accurate(result.cpu(), reference.product(name, arguments[0]))
             checked += 1
     assert checked == sum(isinstance(x, nv.NVFP4Tensor) for x in reference.weights.values())
-
-
-def owns_a_weight(module):
-    return isinstance(module, PackedModule) and not isinstance(module, Part)
 
 
 def kernels_of(run):
@@ -120,8 +115,10 @@ def test_a_profile_shows_block_scaled_kernels_and_no_relayout(checkpoint):
     model = nv.load_model(FIXTURES / checkpoint, device="cuda", activations="nvfp4")
     calls = recorded_calls(model)
     # Only these run, since attention and cuBLAS have kernels with CUTLASS's name too.
-    own = [x for name, x in calls.items() if not (isinstance(x[0], Part) or "down_proj" in name)]
-    weights = [x.packed for module, _, _ in own for x in module.modules() if owns_a_weight(x)]
+    own = [x for name, x in calls.items() if "down_proj" not in name]
+    own = [call for call in own if not isinstance(call[0], FusedPart)]
+    weights = [x.whole for module, _, _ in own for x in module.parameters() if x.dim() > 1]
+    weights = list({id(weight.data): weight for weight in weights}.values())
     names = kernels_of(lambda: [module(*arguments) for module, arguments, _ in own])
     assert len(names) >= len(weights) > 0
     assert not [name for name in names if RELAYOUT in name]

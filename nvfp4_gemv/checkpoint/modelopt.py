@@ -59,7 +59,10 @@ def labels(
     for scheme in sorted(layers, reverse=True):
         entry: Label = {"quant_algo": _algorithm(scheme)}
         entry |= {"group_size": BLOCK} if scheme.strategy == NVFP4 else {}
-        table |= {_EXPERT.sub("", name): entry for name in layers[scheme]}
+        # vLLM would take such experts for unquantised. Under this name it refuses them.
+        for_experts = {"quant_algo": "W8A16_FP8"} if scheme.strategy == "channel" else entry
+        for name in layers[scheme]:
+            table[_EXPERT.sub("", name)] = for_experts if _EXPERT.search(name) else entry
     modules = dict.fromkeys(_EXPERT.sub("", name) for name in ignored)
     # vLLM leaves out every layer whose name contains one of these. The table leaves out the rest.
     quantised = " ".join(table)

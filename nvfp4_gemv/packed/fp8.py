@@ -115,10 +115,10 @@ class FP8Linear(PackedModule, torch.nn.Linear):
     plain_class = torch.nn.Linear
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not isinstance(weight := self.weight, PackedWeight):
+        if not isinstance(weight := self.weight, FP8Weight):
             return super().forward(x)
         narrow = in_16_bits(x)
-        y = weight.linear(narrow, self.bias)
+        y = fp8_linear(narrow, weight.codes, weight.scales, weight.form, self.bias)
         return y if narrow is x else y.to(x.dtype)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import weakref
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -48,11 +48,10 @@ class PackedModule(Mixin):
         super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        is_on_its_own = not memo
         clone = memo[id(self)] = object.__new__(type(self))
         vars(clone).update(copy.deepcopy(self.__getstate__(), memo))
-        for weight in clone.packed_weights().values() if is_on_its_own else ():
-            weight.unpack_to_train = weakref.WeakMethod(clone.unpack)
+        if _is_copied_to_train():
+            clone.unpack()
         return clone
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
@@ -95,6 +94,12 @@ class PackedModule(Mixin):
                 super()._load_from_state_dict(state_dict, prefix, metadata, strict, *report)
         finally:
             self._parameters.update(weights)
+
+
+def _is_copied_to_train() -> bool:
+    """peft's `modules_to_save` trains a copy of a module, and tells the module nothing."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "peft.utils.other" in callers
 
 
 def _has_values(tensor: Any) -> bool:

@@ -124,13 +124,6 @@ class NVFP4Weight(PackedWeight):
             return self
         return self.like(self.packed.to_layout(layout), self.input_scale)
 
-    def activation_options(self, activations: Activations, x: torch.Tensor) -> dict[str, Any]:
-        """The arguments with which a product quantises `x`. Empty where it stays in 16 bits."""
-        if activations is None or math.prod(x.shape[:-1]) <= MAX_EXACT_TOKENS:
-            return {}
-        scale = self.input_scale if activations == "nvfp4" else None
-        return {"activations": activations, "input_scale": scale}
-
     def dequantize(self, dtype: torch.dtype | None = None, index: Any = None) -> torch.Tensor:
         _, gates_first, transposed = self.form
         packed = self.packed if index is None else rows_of(self.packed, index)
@@ -162,6 +155,14 @@ class NVFP4Weight(PackedWeight):
             raise ValueError(f"weight_scale_2: {error}") from None
         packed = NVFP4Tensor(codes, scales, scale, scale_layout="linear")
         return self.like(packed.to_layout(self.whole.scale_layout), next(iter(input_scale), None))
+
+
+def activation_options(weight: NVFP4Weight, activations: Activations, x: torch.Tensor) -> Any:
+    """The arguments with which a product quantises `x`. Empty where it stays in 16 bits."""
+    if activations is None or math.prod(x.shape[:-1]) <= MAX_EXACT_TOKENS:
+        return {}
+    scale = weight.input_scale if activations == "nvfp4" else None
+    return {"activations": activations, "input_scale": scale}
 
 
 def _in_order(state: State) -> list[torch.Tensor]:

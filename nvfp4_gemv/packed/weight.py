@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -37,8 +37,6 @@ class PackedWeight(torch.Tensor):
     tensor_names: ClassVar[tuple[str, ...]]
     state_dtypes: ClassVar[dict[str, tuple[torch.dtype, ...]]]  # by the key in a state dict
     form: tuple[Any, ...]
-    # Set on the weight of a layer that was copied on its own.
-    unpack_to_train: weakref.WeakMethod[Callable[[], None]] | None = None
     _is_param = True
 
     def __new__(cls, weight: torch.Tensor, requires_grad: bool = False) -> Any:
@@ -126,11 +124,8 @@ class PackedWeight(torch.Tensor):
         return self.dequantize().tolist()
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
-        """peft's `modules_to_save` trains a copy of a layer, so such a copy unpacks itself."""
         if requires_grad:
-            if not (unpack := self.unpack_to_train and self.unpack_to_train()):
-                raise ValueError(_CANNOT_TRAIN)
-            unpack()
+            raise ValueError(_CANNOT_TRAIN)
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -176,11 +171,18 @@ class PackedWeight(torch.Tensor):
         kwargs, first = kwargs or {}, args[0] if args else None
         if any(isinstance(x, PackedWeight) for x in _written(func, args, kwargs)):
             raise ValueError(_CANNOT_CHANGE)
-        if isinstance(first, PackedWeight) and (result := first._shortcut(func, args, kwargs)):
-            return result[0]
-        args, kwargs = tree_map_only(PackedWeight, lambda x: x.dequantize(), (args, kwargs))
-        values = func(*args, **kwargs)
-        return tree_map_only(torch.Tensor, View.of, values) if func.is_view else values
+        # Inference mode passes on whole what autograd takes apart, such as `to`.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        # A view is an inference tensor only if its base is.
+        is_inference = first.is_inference() if func.is_view else torch.is_inference_mode_enabled()
+        changes_mode = is_inference != torch.is_inference_mode_enabled()
+        with torch.inference_mode(is_inference) if changes_mode else contextlib.nullcontext():
+            if isinstance(first, PackedWeight) and (result := first._shortcut(func, args, kwargs)):
+                return result[0]
+            args, kwargs = tree_map_only(PackedWeight, lambda x: x.dequantize(), (args, kwargs))
+            values = func(*args, **kwargs)
+            return tree_map_only(torch.Tensor, View.of, values) if func.is_view else values
 
     def _shortcut(self, func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
         """The result, for the operations that need none of the values, or only some rows."""

@@ -21,7 +21,8 @@ def stored(weights, biases, is_modelopt):
     """With the placeholder of 1 for each input scale."""
     write = modelopt.stored_tensors if is_modelopt else writing.stored_tensors
     for (expert, part), weight in weights.items():
-        yield from write(f"{expert}.{part}.weight", weight, torch.ones(())).items()
+        layer = nv.NVFP4Linear(weight, input_scale=1.0)
+        yield from write(f"{expert}.{part}.weight", layer.weight).items()
     yield from ((f"{expert}.{part}.bias", bias) for (expert, part), bias in biases.items())
 
 

@@ -25,15 +25,30 @@ def adapters_own_modules(model: torch.nn.Module) -> set[str]:
     return own
 
 
-def _refuse(model: Any, strays: Collection[str], unfilled: Collection[str], is_new: bool) -> None:
-    """Takes out an adapter that was being loaded on its own, so that no part of it acts."""
+def _newest(model: Any) -> tuple[str, bool]:
+    """The adapter that was added last, and whether that was only in order to load it."""
+    name = list(model.peft_config)[-1]
+    is_loaded = name in vars(model).setdefault("nvfp4_adapters", set())
+    return name, model.peft_config[name].inference_mode and not is_loaded
+
+
+def _discard(model: Any) -> None:
+    """So that no part of a refused adapter acts."""
+    name, is_new = _newest(model)
     if is_new and len(model.peft_config) == 1:
-        for name, module in reversed(list(model.named_modules())):
+        for path, module in reversed(list(model.named_modules())):
             if is_adapted(module):
                 inner = module._modules.get("base_layer", module._modules.get("original_module"))
-                model.set_submodule(name, inner)
+                model.set_submodule(path, inner)
         del model.peft_config
         model._hf_peft_config_loaded = False
+    elif is_new and model._hf_peft_config_loaded:  # transformers has made it the active one
+        model.set_adapter(list(model.peft_config)[-2])
+        model.delete_adapter(name)
+
+
+def _refuse(model: Any, strays: Collection[str], unfilled: Collection[str]) -> None:
+    _discard(model)
     if not strays:
         raise ValueError(
             f"the adapter lacks {len(unfilled)} of the tensors that its configuration implies for "
@@ -58,21 +73,19 @@ def check_adapter_state(model: Any, state_dict: Any, prefix: str, *unused: objec
     given = {name.removeprefix(prefix) for name in state_dict if ".lora_" in name}
     if not given or not (configs := getattr(model, "peft_config", None)):
         return
-    newest, loaded = list(configs)[-1], vars(model).setdefault("nvfp4_adapters", set())
-    is_new = configs[newest].inference_mode and newest not in loaded
-    strays = given.difference(*(_lora_keys(model, name) for name in configs))
+    newest = _newest(model)[0]
+    own, strays = _lora_keys(model, newest), given.difference(*(_lora_keys(model, x) for x in configs))
     # Part of an adapter may be loaded over one that is there, but never as the whole.
-    own = _lora_keys(model, newest)
-    unfilled = own - given if strays or (own & given and newest not in loaded) else set()
-    if strays or unfilled:
-        _refuse(model, strays, unfilled, is_new)
-    loaded.update([newest] if own <= given else [])
+    if strays or (own & given and own - given and newest not in model.nvfp4_adapters):
+        _refuse(model, strays, own - given)
+    model.nvfp4_adapters.update([newest] if own <= given else [])
 
 
-def load_checked_adapter(model: Any, *arguments: Any, **options: Any) -> Any:
+def load_checked_adapter(model: Any, expected_keys: Collection[str], **options: Any) -> Any:
     """Stands for one model's `_load_pretrained_model`, through which `load_adapter` loads."""
-    report, index = type(model)._load_pretrained_model(model, *arguments, **options)
-    if report.unexpected_keys or report.missing_keys.intersection(options["expected_keys"]):
-        unfilled = report.missing_keys.intersection(options["expected_keys"])
-        _refuse(model, report.unexpected_keys, unfilled, is_new=True)
+    report, index = type(model)._load_pretrained_model(model, expected_keys=expected_keys, **options)
+    unfilled, newest = report.missing_keys.intersection(expected_keys), _newest(model)[0]
+    if report.unexpected_keys or unfilled:
+        _refuse(model, report.unexpected_keys, unfilled)
+    model.nvfp4_adapters.add(newest)
     return report, index

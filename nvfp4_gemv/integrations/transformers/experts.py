@@ -15,7 +15,7 @@ from ...ops.grouped_linear import grouped_linear
 from ...ops.linear import follow_autocast
 from ...ops.moe import moe
 from ...packed.module import PackedModule, in_16_bits
-from ...packed.nvfp4 import ALTERNATE_ROWS, NVFP4Weight
+from ...packed.nvfp4 import ALTERNATE_ROWS, NVFP4Weight, activation_options
 from ...packed.weight import PackedWeight
 from .expert_activation import moe_activation
 
@@ -93,7 +93,7 @@ class PackedExperts(PackedModule):
 
     def mix(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         up, down = (getattr(self, name) for name in self.stacks)
-        first, second = (stack.activation_options(self.activations, x) for stack in (up, down))
+        first, second = (activation_options(stack, self.activations, x) for stack in (up, down))
         biases = [getattr(self, f"{name}_bias", None) for name in self.stacks]
         has_norm = getattr(self, "has_post_expert_norm", False)
         if self.moe_activation and not has_norm:

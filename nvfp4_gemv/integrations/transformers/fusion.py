@@ -56,6 +56,9 @@ class FusedPart(NVFP4Linear):
 
         return super().offloaded(name, own_rows, "")
 
+    def _get_name(self) -> str:
+        return NVFP4Linear.__name__
+
     def make_plain(self) -> None:
         del self.name, self.sharing
         super().make_plain()

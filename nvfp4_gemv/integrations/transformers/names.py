@@ -67,6 +67,10 @@ def _places(model: Any) -> set[str]:
     return places
 
 
+def _with_named_parts(name: str) -> str:
+    return re.sub(r"(experts\.\d+\.)(w[123])\b", lambda x: x[1] + NUMBERED_PARTS[x[2]], name)
+
+
 def _renamed(name: str, renamings: Sequence[Any]) -> str:
     for renaming in renamings:
         name = renaming.rename_source_key(name)[0]
@@ -86,16 +90,14 @@ class Names:
 
     def _place(self, name: str) -> str | None:
         """With or without the base model's prefix. A stack may be stored as a module's weight."""
-        if (expert := EXPERT_WEIGHT.fullmatch(name)) and expert["part"] in NUMBERED_PARTS:
-            start, stop = expert.span("part")
-            name = name[:start] + NUMBERED_PARTS[expert["part"]] + name[stop:]
+        name = _with_named_parts(name)
         forms = (name, self._prefix + name, name.removeprefix(self._prefix))
         stacks = (re.sub(r"(?<=_proj)[._]weight$", "", form) for form in forms)
         return next((x for names in (forms, stacks) for x in names if x in self.places), None)
 
     def in_model(self, name: str) -> str:
         renamed = _renamed(name, self._renamings)
-        return self._place(renamed) or self._place(name) or renamed
+        return self._place(renamed) or self._place(name) or _with_named_parts(renamed)
 
     def _reverse_renamed(self, name: str) -> str:
         for number, part in NUMBERED_PARTS.items() if self._numbered else ():

@@ -31,7 +31,7 @@ class Cut(NamedTuple):
         """A copy, so that the rest can be freed."""
         own = slice(self.start, self.stop)
         if isinstance(weight, PackedWeight):
-            return weight.cut(self.columns, self.start, self.stop).mapped(_copy)
+            return weight.cut(int(self.columns), self.start, self.stop).mapped(_copy)
         if not self.columns:
             return _copy(weight[own])
         if weight.dim() == 1:  # a bias, which the sum must hold only once

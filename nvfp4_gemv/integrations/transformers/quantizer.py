@@ -114,8 +114,8 @@ def dequantize_in_place(model: torch.nn.Module, dtype: torch.dtype | None) -> No
                 del module._load_state_dict_pre_hooks[key]
             for mark in _MARKS:
                 vars(module).pop(mark, None)
+    for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel):
             vars(module.config).pop("quantization_config", None)
             vars(module).pop("_weight_conversions", None)
-            if module.all_tied_weights_keys:
-                module.tie_weights(recompute_mapping=False)
+            module.tie_weights(recompute_mapping=False)
