@@ -29,7 +29,7 @@ class NVFP4Linear(PackedModule, torch.nn.Linear):
     """
 
     plain_class, unpacks_to_load = torch.nn.Linear, False
-    weight: NVFP4Weight  # type: ignore[assignment]
+    weight: NVFP4Weight
     static_weight = False
     _activations: Activations = None
 
@@ -121,4 +121,4 @@ class NVFP4Linear(PackedModule, torch.nn.Linear):
     def __setstate__(self, state: dict[str, Any]) -> None:
         from .stored_names import upgrade_layer
 
-        super().__setstate__(upgrade_layer(state))
+        super().__setstate__(upgrade_layer(state))  # type: ignore[no-untyped-call]

@@ -19,6 +19,7 @@ from .integrations.transformers import experts, fusion
 from .nn import NVFP4Linear
 from .packed import weight
 from .packed.fp8 import FP8Weight
+from .packed.mixin import Module
 from .packed.nvfp4 import NVFP4Weight
 
 _TRANSFORMERS = f"{__package__}.integrations.transformers"
@@ -41,7 +42,7 @@ def upgrade_layer(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-class Joined(torch.nn.Module):
+class Joined(Module):  # type: ignore[misc]
     """Held a fused layer's weight. Its parts take that, and its parent then drops it."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -49,14 +50,14 @@ class Joined(torch.nn.Module):
         super().__setstate__(state | {"_parameters": {}})
 
 
-class Part(torch.nn.Module):
+class Part(Module):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         whole, rows = state.pop("whole"), state.pop("rows")
         bias = None if whole.bias is None else torch.nn.Parameter(whole.bias[rows].clone(), False)
         state["_parameters"] = {"weight": whole.weight.part(rows), "bias": bias}
         state |= {x: vars(whole).get(x) for x in ("static_weight", "_activations")}
         super().__setstate__(state)
-        self.__class__ = NVFP4Linear  # type: ignore[assignment]
+        self.__class__ = NVFP4Linear
 
 
 def _fuse_again(kind: Any, module: torch.nn.Module) -> None:
@@ -68,7 +69,7 @@ def _fuse_again(kind: Any, module: torch.nn.Module) -> None:
             fusion.fuse_as(kind, module, layers)
 
 
-class GatedMLP(torch.nn.Module):
+class GatedMLP(Module):  # type: ignore[misc]
     """Stood in place of the architecture's own class, which the pickle does not name."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -95,7 +96,7 @@ def _stop_sharing(*unused: object) -> None:
     """The hook that paired with it."""
 
 
-class NVFP4Experts(torch.nn.Module):
+class NVFP4Experts(Module):  # type: ignore[misc]
     """Stood in place of the architecture's own class, and kept that only for its activation."""
 
     is_concatenated, is_transposed = True, False
@@ -107,13 +108,13 @@ class NVFP4Experts(torch.nn.Module):
         up, down = (vars(self._modules.pop(name)) for name in ("up_proj", "down_proj"))
         if (original := self._modules.pop("original", None)) is not None:
             self.__class__ = type(original)
-            vars(self).update(vars(original))
+            self.__dict__.update(vars(original))
         first = "gate_up_proj" if state["has_gate"] else "up_proj"
         stacks = {first: _taken_weight(up, state["has_gate"]), "down_proj": _taken_weight(down)}
         self._parameters.update(stacks)
         self.activation = "silu" if state.get("gated_epilogue") else state.get("activation")
         own = {"stacks": tuple(stacks), "activations": up.get("_activations")}
-        vars(self).update(own, moe_activation=self.activation)
+        self.__dict__.update(own, moe_activation=self.activation)
         experts.PackedExperts.add_to(self)
 
     def forward(self: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Any:

@@ -65,7 +65,9 @@ def plain_model(kind, **settings):
     torch.manual_seed(0)
     own = json.loads(json.dumps({"tie_word_embeddings": False} | ARCHITECTURES[kind] | settings))
     is_text = "text_config" not in own
-    auto = transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
+    auto = (
+        transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
+    )
     model = auto.from_config(transformers.CONFIG_MAPPING[kind](**own), dtype=torch.float32)
     for name, parameter in model.requires_grad_(False).named_parameters():
         if parameter.dim() > 1 and not re.search("conv|A_log|patch_embed", name):

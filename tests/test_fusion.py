@@ -73,16 +73,18 @@ def test_the_model_has_its_parameters_and_the_state_dict_the_joined_names():
 def test_a_part_that_is_replaced_or_changed_acts(part):
     models = [unfused(), unfused()]
     fuse(models[0])
+    other = tiny_model().model.layers[1].get_submodule(part)
     for change in (
         lambda layer: layer.get_submodule(part).bias.data.add_(1),
         lambda layer: setattr(layer.get_submodule(part), "weight", other.weight),
-        lambda layer: layer.set_submodule(part, other),
+        lambda layer: layer.set_submodule(part, copy.deepcopy(other)),
     ):
-        other = tiny_model().model.layers[1].get_submodule(part)
         before = logits_of(models[0])
         for model in models:
             change(model.model.layers[0])
-        assert distance(*map(logits_of, models)) < 0.015 < distance(logits_of(models[0]), before) * 9
+        assert (
+            distance(*map(logits_of, models)) < 0.015 < distance(logits_of(models[0]), before) * 9
+        )
 
 
 def test_a_part_on_its_own_sees_a_changed_input():

@@ -224,7 +224,11 @@ def test_an_adapter_between_the_text_and_the_multimodal_class(
 def test_merging_is_refused_until_the_model_is_dequantised(tmp_path, folder, device):
     model = adapted(nv.load_model(folder, device=device), init_lora_weights=False)
     expected = logits_of(model)
-    for merge in (model.merge_and_unload, model.merge_adapter, lambda: model.merge_adapter(None, True)):
+    for merge in (
+        model.merge_and_unload,
+        model.merge_adapter,
+        lambda: model.merge_adapter(None, True),
+    ):
         with pytest.raises(ValueError, match=r"rounding to 4 bits would lose.*dequantize_model"):
             merge()
     with pytest.raises(ValueError, match="model has an adapter"):
@@ -274,7 +278,10 @@ def test_what_would_change_a_packed_weight_is_refused():
 def test_other_adapters_train_and_move_to_the_16_bit_model(tmp_path, config, device):
     base = nv.quantize_model(tiny_model("qwen2").to(device), skip=())
     model = peft.get_peft_model(copy.deepcopy(base), copy.deepcopy(config))
-    before, losses = logits_of(model), train(model, steps=4, rate=0.1 if config.peft_type == "IA3" else 0.01)
+    before, losses = (
+        logits_of(model),
+        train(model, steps=4, rate=0.1 if config.peft_type == "IA3" else 0.01),
+    )
     assert losses[-1] < losses[0]
     model.save_pretrained(tmp_path)
     for other in (copy.deepcopy(base), nv.dequantize_model(base)):
@@ -306,7 +313,9 @@ def test_the_usual_qlora_recipe(tmp_path, dtype, device):
 
 def test_an_adapter_on_experts_keeps_no_16_bit_copy_for_the_backward_pass():
     model, kept = adapted(nv.quantize_model(tiny_model("qwen3_moe", **MOE)), SEVEN_NAMES), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: kept.append(x.numel()) or x, lambda x: x
+    ):
         model.get_base_model().model(TOKENS[:1, :3])
     assert 0 < max(kept) < 3 * 64 * 32
 

@@ -58,11 +58,15 @@ def test_a_device_map(tmp_path, device, checkpoint, place, part):
     whole = nv.load_model(folder, device=device)
     leaves = [x for x, module in whole.named_modules() if module._parameters or module._buffers]
     places = {x: 0 if device == "cuda" else "cpu" for x in leaves if not x.startswith(name)}
-    model = from_pretrained(folder, device_map=places | {name: place}, offload_folder=tmp_path / "o")
+    model = from_pretrained(
+        folder, device_map=places | {name: place}, offload_folder=tmp_path / "o"
+    )
     assert distance(logits_of(model), logits_of(whole)) < 0.02
     assert all(x.is_meta == (place != device) for x in model.get_submodule(name).parameters())
     nv.save_model(model, tmp_path / "saved")
-    assert torch.equal(logits_of(nv.load_model(tmp_path / "saved", device=device)), logits_of(whole))
+    assert torch.equal(
+        logits_of(nv.load_model(tmp_path / "saved", device=device)), logits_of(whole)
+    )
 
 
 @pytest.mark.parametrize("checkpoint", ["llama-modelopt", "qwen3moe-ct-nvfp4a16"])

@@ -31,13 +31,20 @@ def weights(device="cpu"):
             ("qwen3moe-modelopt", None),
         ]
     )
-    layers = (mixed.mlp.down_proj, mixed.mlp.up_proj, dense.self_attn.k_proj, mixed.self_attn.k_proj)
+    layers = (
+        mixed.mlp.down_proj,
+        mixed.mlp.up_proj,
+        dense.self_attn.k_proj,
+        mixed.self_attn.k_proj,
+    )
     return [*(layer.weight for layer in layers), *mixture.mlp.experts.parameters()]
 
 
 def test_its_values_are_the_checkpoints():
     stored = nv.load_weights(FIXTURES / "qwen3moe-modelopt")
-    for name, weight in nv.load_model(FIXTURES / "qwen3moe-modelopt", device="cpu").named_parameters():
+    for name, weight in nv.load_model(
+        FIXTURES / "qwen3moe-modelopt", device="cpu"
+    ).named_parameters():
         assert isinstance(weight, torch.nn.Parameter) and not weight.requires_grad
         if name.endswith("gate_up_proj"):
             parts = (name.replace("gate_up_proj", f"2.{x}_proj.weight") for x in ("gate", "up"))
@@ -120,7 +127,9 @@ def test_f_linear_takes_the_kernels(device, monkeypatch):
             patch.setattr(type(weight), "dequantize", pytest.fail)
             y = F.linear(x, weight=weight, bias=bias)
         assert distance(y.detach().float(), x.detach().float() @ values.T + bias) < 0.01
-        assert distance(torch.autograd.grad(y.sum(), x)[0].float(), values.sum(0).expand(3, -1)) < 0.01
+        assert (
+            distance(torch.autograd.grad(y.sum(), x)[0].float(), values.sum(0).expand(3, -1)) < 0.01
+        )
 
 
 def test_a_layer_takes_float32(device):

@@ -36,12 +36,18 @@ def stored(folder):
 
 def assert_loads_and_saves(folder, reference, device="cpu"):
     """Returns the tensors that were saved."""
-    model, size = nv.load_model(folder, device=device), sum(x.nbytes for x in stored(folder).values())
+    model, size = (
+        nv.load_model(folder, device=device),
+        sum(x.nbytes for x in stored(folder).values()),
+    )
     assert_logits(model, reference)
     # Fused layers and experts have a scale for each row, which shows in rows as short as these.
-    assert sum(x.nbytes for x in model.parameters()) < 1.15 * size
+    # What transformers widens to float32 counts as stored.
+    assert sum(min(x.nbytes, 2 * x.numel()) for x in model.parameters()) < 1.15 * size
     nv.save_model(model, folder / "again")
-    assert sum(x.nbytes for x in stored(folder / "again").values()) < 1.05 * size
+    assert (
+        sum(min(x.nbytes, 2 * x.numel()) for x in stored(folder / "again").values()) < 1.05 * size
+    )
     assert torch.equal(logits_of(nv.load_model(folder / "again", device=device)), logits_of(model))
     return stored(folder / "again")
 
@@ -57,7 +63,11 @@ def test_every_route(tmp_path, kind, device, restored_transformers):
     packed = {name for name, x in model.named_parameters() if isinstance(x, PackedWeight)}
     assert not [name for name in packed if re.search("vis|project(or)", name)]
     for name, parameter in reference.named_parameters():
-        assert name in packed or not re.search(r"experts\.\w+_proj$|o_proj.weight", name) or "vis" in name
+        assert (
+            name in packed
+            or not re.search(r"experts\.\w+_proj$|o_proj.weight", name)
+            or "vis" in name
+        )
         if name in packed:
             values = model.get_parameter(name).float().cpu()
             assert (values - parameter).norm() < 0.12 * parameter.norm()
@@ -77,7 +87,11 @@ def test_every_route(tmp_path, kind, device, restored_transformers):
         ("kimi_k25", {EXPERTS: modelopt}, "wqkv.weight"),
         ("hrm_text", {PROJECTIONS: compressed}, "gqkv_proj.weight_packed"),
         ("minimax_m3_vl", {"vision": None, "shared": modelopt}, "shared_experts.up_proj.weight"),
-        ("minimax_m3_vl", {EXPERTS: modelopt, "shared": fp8(32, 32)}, "shared_experts.up_proj.weight"),
+        (
+            "minimax_m3_vl",
+            {EXPERTS: modelopt, "shared": fp8(32, 32)},
+            "shared_experts.up_proj.weight",
+        ),
     ],
 )
 def test_tensors_that_transformers_rearranges(tmp_path, kind, formats, name):
@@ -125,19 +139,26 @@ def test_fp8_layers_stay_as_stored(tmp_path, kind, form, device):
     write(tmp_path, reference, tensors, COMPRESSED | {"weight_block_size": [32, 32]})
     saved = assert_loads_and_saves(tmp_path, reference, device)
     for name in (name for name, x in tensors.items() if x.dtype == FP8 and name.endswith("weight")):
-        (scale,), (again,) = ([x[key] for key in x if key.startswith(f"{name}_scale")] for x in (tensors, saved))
+        (scale,), (again,) = (
+            [x[key] for key in x if key.startswith(f"{name}_scale")] for x in (tensors, saved)
+        )
         assert torch.equal(saved[name].view(torch.uint8), tensors[name].view(torch.uint8))
         assert (again.dtype, again.flatten().tolist()) == (scale.dtype, scale.flatten().tolist())
 
     model, x = nv.load_model(tmp_path, device=device), torch.randn(1, 5, 64, requires_grad=True)
-    losses = (own(inputs_embeds=x.to(own.device, own.dtype)).logits[..., 0].sum() for own in (model, reference))
+    losses = (
+        own(inputs_embeds=x.to(own.device, own.dtype)).logits[..., 0].sum()
+        for own in (model, reference)
+    )
     ours, theirs = (torch.autograd.grad(loss, x)[0] for loss in losses)
     assert (ours - theirs).norm() < 0.1 * theirs.norm()
 
 
 def test_a_state_dict_from_when_fp8_layers_were_dequantised(tmp_path):
     reference, tensors = release(tmp_path, "llama", {"attn.*proj": fp8(), PROJECTIONS: compressed})
-    model, other = (nv.load_model(write(tmp_path, reference, tensors, COMPRESSED)) for _ in range(2))
+    model, other = (
+        nv.load_model(write(tmp_path, reference, tensors, COMPRESSED)) for _ in range(2)
+    )
     other.load_state_dict(model.state_dict())
     for name, module in other.named_modules():
         if re.search("attn.*proj", name):
@@ -178,7 +199,9 @@ def stacked(model, form, name_of, arrange):
             parts, exact = form(rows)
             rows.copy_(exact)
             del tensors[name]
-            tensors |= {name_of(name, key): arrange(x) if x.dim() == 3 else x for key, x in parts.items()}
+            tensors |= {
+                name_of(name, key): arrange(x) if x.dim() == 3 else x for key, x in parts.items()
+            }
     return tensors
 
 
@@ -209,15 +232,21 @@ def test_experts_in_one_tensor(tmp_path, case, device):
 def test_transposed_experts_with_a_module_each(tmp_path):
     """As llm-compressor writes gpt-oss."""
     reference = plain_model("gpt_oss")
-    tensors = {name: x.bfloat16() for name, x in reference.state_dict().items() if "experts" not in name}
+    tensors = {
+        name: x.bfloat16() for name, x in reference.state_dict().items() if "experts" not in name
+    }
     places = {"gate": ("gate_up", 0, 2), "up": ("gate_up", 1, 2), "down": ("down", 0, 1)}
     for index, layer in enumerate(reference.model.layers):
-        for expert, (part, (stack, first, step)) in ((i, x) for i in range(4) for x in places.items()):
+        for expert, (part, (stack, first, step)) in (
+            (i, x) for i in range(4) for x in places.items()
+        ):
             own = f"model.layers.{index}.mlp.experts.{expert}.{part}_proj"
             rows = getattr(layer.mlp.experts, f"{stack}_proj")[expert].T[first::step]
             parts, exact = compressed(rows)
             rows.copy_(exact)
-            parts["bias"] = getattr(layer.mlp.experts, f"{stack}_proj_bias")[expert, first::step].bfloat16()
+            parts["bias"] = getattr(layer.mlp.experts, f"{stack}_proj_bias")[
+                expert, first::step
+            ].bfloat16()
             tensors |= {f"{own}.{key}": x for key, x in parts.items()}
     assert_loads_and_saves(write(tmp_path, reference, tensors, COMPRESSED), reference)
 

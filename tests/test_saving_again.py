@@ -168,7 +168,9 @@ def test_fp8_experts_are_saved_as_stored(tmp_path, shape):
     assert torch.equal(logits_of(nv.load_model(out, device="cpu")), logits_of(model))
     assert_holds(out, tensors_of(folder))
     algorithm = "FP8" if shape == () else "W8A16_FP8"  # which vLLM refuses, and never misreads
-    assert label_of(out)["quantized_layers"]["model.layers.1.mlp.experts"]["quant_algo"] == algorithm
+    assert (
+        label_of(out)["quantized_layers"]["model.layers.1.mlp.experts"]["quant_algo"] == algorithm
+    )
 
 
 def test_a_packed_draft_layer_changes_format_in_place(tmp_path):

@@ -54,7 +54,9 @@ def test_it_holds_less_than_a_layer_in_16_bits(tmp_path, monkeypatch):
 
     def watched(model, *others):
         weights = model.model.layers.parameters()
-        held.append(sum(x.numel() for x in weights if type(x) is torch.nn.Parameter and not x.is_meta))
+        held.append(
+            sum(x.numel() for x in weights if type(x) is torch.nn.Parameter and not x.is_meta)
+        )
         quantize(model, *others)
 
     monkeypatch.setattr(on_load, "quantize_layers", watched)
@@ -74,9 +76,14 @@ def test_a_new_head_is_not_quantised_on_load(tmp_path):
 def test_quantising_on_load_with_a_layer_offloaded(tmp_path):
     tiny_model("mixtral", num_local_experts=2).save_pretrained(tmp_path)
     expected = logits_of(nv.quantize_model(from_pretrained(tmp_path)).cuda())
-    on_gpu = ("lm_head", *(f"model.{x}" for x in ("embed_tokens", "norm", "rotary_emb", "layers.0")))
+    on_gpu = (
+        "lm_head",
+        *(f"model.{x}" for x in ("embed_tokens", "norm", "rotary_emb", "layers.0")),
+    )
     places = dict.fromkeys(on_gpu, 0) | {"model.layers.1": "cpu"}
-    model = from_pretrained(tmp_path, quantization_config=nv.QuantizationConfig(), device_map=places)
+    model = from_pretrained(
+        tmp_path, quantization_config=nv.QuantizationConfig(), device_map=places
+    )
     assert all(x.is_meta for x in model.model.layers[1].parameters())
     assert distance(logits_of(model), expected) < 0.02
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..core.formats import BLOCK
 from ..core.layouts import padded_shapes
@@ -114,7 +114,7 @@ class Finder:
     def _check_block_scales(self, name: str, codes: list[int]) -> None:
         *stack, rows, half = codes
         found = self.files.describe(name)
-        forms = [[*stack, rows, 2 * half / BLOCK]]
+        forms: list[Any] = [[*stack, rows, 2 * half / BLOCK]]
         blocked = list(padded_shapes(rows, 2 * half // BLOCK, stack)[-1])
         if self.layout.has_blocked_scales:
             forms = [blocked]

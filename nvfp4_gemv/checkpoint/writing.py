@@ -38,8 +38,10 @@ class Scheme(NamedTuple):
     has_input_scale: bool = False
 
 
-def scheme_of(weight: NVFP4Weight | FP8Weight, block: list[int]) -> Scheme | None:
-    """None if no format holds its scales. `block` is the checkpoint's, for FP8."""
+def scheme_of(weight: torch.Tensor, block: list[int]) -> Scheme | None:
+    """None unless it is packed, and a format holds its scales. `block` is the one for FP8."""
+    if not isinstance(weight, NVFP4Weight | FP8Weight):
+        return None
     strategy: str | None = NVFP4
     if isinstance(weight, FP8Weight):
         n, k = weight.shape

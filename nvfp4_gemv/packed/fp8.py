@@ -123,7 +123,7 @@ class FP8Linear(PackedModule, torch.nn.Linear):
 
 
 def block_for(shape: Sequence[int], scales: Sequence[int], usual: Sequence[int]) -> Block | None:
-    """The block that gives so many scales. A weight's last blocks may be cut short only if usual."""
+    """The block that gives so many scales. Only the usual one need not divide the weight."""
     block = []
     for size, count, stated in zip(shape, scales, usual, strict=True):
         fitting = (size, 1, stated, size // max(1, count) if size % max(1, count) == 0 else 1)

@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
+if TYPE_CHECKING:  # a mixin also has the members of the class that it is added to
+    Module = Any
+else:
+    Module = torch.nn.Module
 
-class Mixin(torch.nn.Module):
-    plain_class: ClassVar[type[torch.nn.Module]]
+
+def change_class(module: Any, kind: Any) -> None:
+    module.__class__ = kind
+    if "_old_forward" in vars(module):  # accelerate's hook holds the method that it wrapped
+        module._old_forward = kind.forward.__get__(module)
+
+
+class Mixin(Module):  # type: ignore[misc]
+    plain_class: ClassVar[Any]
 
     @classmethod
-    def add_to(cls, module: torch.nn.Module) -> Any:
-        module.__class__ = _combined(cls, type(module))
+    def add_to(cls: Any, module: Any) -> Any:
+        change_class(module, _combined(cls, module.__class__))
         return module
 
     def make_plain(self) -> None:
-        self.__class__ = self.plain_class  # type: ignore[assignment]
-        if "_old_forward" in vars(self):  # accelerate's hook holds the method that it wrapped
-            vars(self)["_old_forward"] = self.plain_class.forward.__get__(self)
+        change_class(self, self.plain_class)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if "mixin_class" not in vars(type(self)):
@@ -28,11 +37,11 @@ class Mixin(torch.nn.Module):
 
 
 @functools.cache
-def _combined(mixin: type[Mixin], plain: type[torch.nn.Module]) -> Any:
+def _combined(mixin: Any, plain: Any) -> Any:
     """It keeps the plain class's name, by which frameworks know a module."""
     return type(plain.__name__, (mixin, plain), {"mixin_class": mixin, "plain_class": plain})
 
 
-def empty_module(mixin: type[Mixin], plain: type[torch.nn.Module]) -> Any:
+def empty_module(mixin: Any, plain: Any) -> Any:
     """Pickles name this function, since they could not find a combined class by its name."""
     return object.__new__(_combined(mixin, plain))

@@ -29,7 +29,7 @@ class PackedModule(Mixin):
         """What stands ahead of the keys of the parameter `name`."""
         return "" if name == "weight" else f"{name}."
 
-    def offloaded(self, name: str, lookup: Lookup, path: str) -> torch.Tensor | None:
+    def offloaded(self, name: str, lookup: Lookup, path: str) -> Any:
         """The parameter `name`, from the state dict of a model that has this module at `path`."""
         weight, whole = self._parameters.get(name), lookup(path + name)
         if not isinstance(weight, PackedWeight) or isinstance(whole, PackedWeight):
@@ -49,7 +49,7 @@ class PackedModule(Mixin):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         clone = memo[id(self)] = object.__new__(type(self))
-        vars(clone).update(copy.deepcopy(self.__getstate__(), memo))
+        clone.__dict__.update(copy.deepcopy(self.__getstate__(), memo))
         if _is_copied_to_train():
             clone.unpack()
         return clone

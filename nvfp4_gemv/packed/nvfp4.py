@@ -64,6 +64,14 @@ class NVFP4Weight(PackedWeight):
         return cls.build(tensors, (None, gates_first, transposed), shape, dtype)
 
     @property
+    def rows(self) -> Any:
+        return self.form[0]
+
+    @property
+    def gates_first(self) -> Any:
+        return self.form[1]
+
+    @property
     def whole(self) -> NVFP4Tensor:
         """With the rows of the other weights that share its tensors."""
         layout: ScaleLayout = "blocked" if self.scales.dim() == 1 else "linear"
@@ -74,8 +82,7 @@ class NVFP4Weight(PackedWeight):
     @property
     def packed(self) -> NVFP4Tensor:
         """It shares the weight's memory, but for a fused layer's blocked scales."""
-        rows = self.form[0]
-        return self.whole if rows is None else rows_of(self.whole, slice(*rows))
+        return self.whole if self.rows is None else rows_of(self.whole, slice(*self.rows))
 
     def like(self, packed: NVFP4Tensor, input_scale: torch.Tensor | float | None) -> NVFP4Weight:
         _, gates_first, transposed = self.form
@@ -90,7 +97,7 @@ class NVFP4Weight(PackedWeight):
         return self.build(self.tensors(), (bounds, False, False), shape, self.dtype)
 
     def alone(self) -> NVFP4Weight:
-        if self.form[0] is None:
+        if self.rows is None:
             return self
         own = self.like(self.packed.to_layout(self.whole.scale_layout), self.input_scale)
         return own.mapped(torch.Tensor.contiguous)

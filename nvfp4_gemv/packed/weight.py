@@ -144,7 +144,7 @@ class PackedWeight(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return rebuild, (type(self), self.tensors(), self.form, tuple(self.shape), self.dtype)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         fields = f"shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}'"
         return f"{type(self).__name__}({fields})"
 
@@ -167,8 +167,10 @@ class PackedWeight(torch.Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, first = kwargs or {}, args[0] if args else None
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, first = kwargs or {}, args[0]
         if any(isinstance(x, PackedWeight) for x in _written(func, args, kwargs)):
             raise ValueError(_CANNOT_CHANGE)
         # Inference mode passes on whole what autograd takes apart, such as `to`.

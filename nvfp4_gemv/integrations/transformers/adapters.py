@@ -1,4 +1,4 @@
-"""What we need to know of peft, which may not be installed, and a check of the adapters it loads."""
+"""Knows peft's wrappers without importing it, and refuses an adapter that fits only in part."""
 
 from __future__ import annotations
 
@@ -74,7 +74,10 @@ def check_adapter_state(model: Any, state_dict: Any, prefix: str, *unused: objec
     if not given or not (configs := getattr(model, "peft_config", None)):
         return
     newest = _newest(model)[0]
-    own, strays = _lora_keys(model, newest), given.difference(*(_lora_keys(model, x) for x in configs))
+    own, strays = (
+        _lora_keys(model, newest),
+        given.difference(*(_lora_keys(model, x) for x in configs)),
+    )
     # Part of an adapter may be loaded over one that is there, but never as the whole.
     if strays or (own & given and own - given and newest not in model.nvfp4_adapters):
         _refuse(model, strays, own - given)
@@ -83,7 +86,9 @@ def check_adapter_state(model: Any, state_dict: Any, prefix: str, *unused: objec
 
 def load_checked_adapter(model: Any, expected_keys: Collection[str], **options: Any) -> Any:
     """Stands for one model's `_load_pretrained_model`, through which `load_adapter` loads."""
-    report, index = type(model)._load_pretrained_model(model, expected_keys=expected_keys, **options)
+    report, index = type(model)._load_pretrained_model(
+        model, expected_keys=expected_keys, **options
+    )
     unfilled, newest = report.missing_keys.intersection(expected_keys), _newest(model)[0]
     if report.unexpected_keys or unfilled:
         _refuse(model, report.unexpected_keys, unfilled)

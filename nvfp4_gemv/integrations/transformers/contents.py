@@ -59,21 +59,30 @@ def _weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _in_stored_order(stack: NVFP4Weight) -> NVFP4Weight:
-    """As [E, N, K], with the rows in the order of the model's own."""
-    if not stack.form[1]:
-        return NVFP4Weight.of(stack.packed, stack.dtype, stack.input_scale)
-    rows = torch.arange(stack.codes.shape[:2].numel()).view(len(stack), -1, 2).mT.flatten(1)
-    whole: Any = NVFP4Weight.concatenated(
-        [NVFP4Weight.of(stack.packed, stack.dtype, stack.input_scale)]
-    )
-    return whole.with_rows(rows.to(stack.device))  # type: ignore[no-any-return]
+    """As [E, N, K], with the rows in the order of the model's own. A copy is on the CPU."""
+    weight = NVFP4Weight.of(stack.packed, stack.dtype, stack.input_scale)
+    if not stack.gates_first:
+        return weight
+    rows = torch.arange(weight.shape[:2].numel()).view(len(weight), -1, 2).mT.flatten(1)
+    matrix = NVFP4Weight.concatenated([weight.cpu()])
+    assert matrix is not None
+    return matrix.with_rows(rows)
+
+
+def _names_as_saved(model: Any) -> Names:
+    """A model may have come under another type's name, and its settings are saved under its own."""
+    loaded_as, model.config.model_type = model.config.model_type, type(model.config).model_type
+    try:
+        return Names(model)
+    finally:
+        model.config.model_type = loaded_as
 
 
 class _Layers:
     """A model's weights and its spare ones, by their names in the checkpoint."""
 
     def __init__(self, model: Any, source: Source) -> None:
-        self.names, self.source = Names(model), source
+        self.names, self.source = _names_as_saved(model), source
         self.weights: dict[str, Any] = {}
         self.aliases: dict[str, list[str]] = {}  # of the weights that a runtime might quantise
         self.embeddings: list[str] = []  # those that are packed
@@ -159,7 +168,7 @@ def gather(model: Any, source: Source) -> Contents:
             weight = weight.coarsest(block[0])
         elif isinstance(weight, NVFP4Weight) and weight.dim() == 3:
             weight = _in_stored_order(weight)
-        if isinstance(weight, PackedWeight) and (scheme := writing.scheme_of(weight, block)):
+        if scheme := writing.scheme_of(weight, block):
             tensors |= stored_tensors(name, weight, scheme.strategy)
             schemes.setdefault(scheme, []).extend(ignored.pop(name))
             continue

@@ -12,7 +12,6 @@ import torch
 from ...checkpoint.dialects import Checkpoint
 from ...checkpoint.files import CONFIG
 from ...core.activations import Activations
-from ...packed.fp8 import FP8Weight
 from ...packed.nvfp4 import NVFP4Weight
 from ...packed.weight import PackedWeight
 from . import parallel
@@ -22,7 +21,7 @@ from .layers import is_changed_by_its_model, pack_layer
 from .modalities import Absent, other_modalities
 from .names import Names, lookalikes
 from .skeleton import untie_head
-from .stacks import dense_stack, expert_of, fp8_stack, nvfp4_stack, part_shape
+from .stacks import dense_stack, each_part, expert_of, packed_stack, part_shape
 
 
 @dataclass
@@ -88,8 +87,8 @@ class Loader:
         return self.checkpoint.files.error(stored, problem)
 
     def _sources(self, name: str) -> list[str]:
-        origin = self.origins.get(name, [])
-        return [origin] if isinstance(origin, str) else list(getattr(origin, "sources", ()))
+        origin = self.origins.get(name)
+        return [origin] if isinstance(origin, str) else list(origin.sources) if origin else []
 
     def _is_stored_packed(self, *names: str) -> bool:
         sources = [x for name in names for x in self._sources(name)]
@@ -197,35 +196,20 @@ class Loader:
         return read
 
     def _fill_experts(self, path: str, module: Any, stacks: Sequence[str]) -> None:
-        experts = range(len(module.down_proj))
-        each = [f"{path}.{i}.{x}.weight" for name in stacks for x in PARTS[name] for i in experts]
-        names = [*each, *(f"{path}.{name}" for name in stacks)]
+        """They stay packed if all are in one format."""
+        names = [f"{path}.{i}.{x}.weight" for name in stacks for i, x in each_part(module, name)]
+        names += [f"{path}.{name}" for name in stacks]
         stored = [self.checkpoint.names[x] for name in names for x in self._sources(name)]
-        kinds = {bool(x.global_scale) for x in stored} if self._is_stored_packed(*names) else set()
-        filled: dict[str, Any] = {}
+        is_packed = (
+            self._is_stored_packed(*names) and len({not x.global_scale for x in stored}) == 1
+        )
         for name in [x for x in module._parameters if x.removesuffix("_bias") in stacks]:
-            read, device = (
-                self._experts_of(path, module, name),
-                self.wishes.device_of(f"{path}.{name}"),
-            )
-            if (
-                name in stacks
-                and kinds == {True}
-                and isinstance(read(0, PARTS[name][0]), NVFP4Weight)
-            ):
-                filled[name] = nvfp4_stack(module, name, read, device)
-            elif (
-                name in stacks
-                and kinds == {False}
-                and isinstance(read(0, PARTS[name][0]), FP8Weight)
-            ):
-                filled[name] = fp8_stack(module, name, read, device)
-            if filled.get(name) is None:
-                dtype = self._dtype_of(f"{path}.{name}", module._parameters[name])
-                filled[name] = dense_stack(module, name, read, device, dtype)
-        for name, stack in filled.items():
+            read, own = self._experts_of(path, module, name), f"{path}.{name}"
+            device, dtype = self.wishes.device_of(own), self._dtype_of(own, getattr(module, name))
+            stack = packed_stack(module, name, read, device) if is_packed else None
+            stack = dense_stack(module, name, read, device, dtype) if stack is None else stack
             module._parameters[name] = torch.nn.Parameter(stack, requires_grad=False)
-        if any(isinstance(stack, PackedWeight) for stack in filled.values()):
+        if any(isinstance(stack, PackedWeight) for stack in module.parameters()):
             PackedExperts.pack(module, self.wishes.activations)
 
     def require_all_read(self) -> None:

@@ -17,7 +17,7 @@ import torch
 
 from ...core.tensor import rows_of
 from ...nn import NVFP4Linear
-from ...packed.mixin import Mixin
+from ...packed.mixin import Mixin, change_class
 from ...packed.module import Lookup, load_weight
 from ...packed.nvfp4 import ALTERNATE_ROWS, NVFP4Weight, copy_rows, empty_rows, largest
 
@@ -38,7 +38,7 @@ class FusedPart(NVFP4Linear):
     name: str
     sharing: Sharing
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor) -> Any:
         if (call := self.sharing.call) is None:
             return super().forward(x)
         if (last := call[1]) is None or last[0] is not x:
@@ -57,7 +57,7 @@ class FusedPart(NVFP4Linear):
         return super().offloaded(name, own_rows, "")
 
     def _get_name(self) -> str:
-        return NVFP4Linear.__name__
+        return "NVFP4Linear"
 
     def make_plain(self) -> None:
         del self.name, self.sharing
@@ -86,10 +86,14 @@ class Fused(Mixin):
     def are_joined(self, parts: Sequence[Any]) -> bool:
         return bool(parts) and all(
             x.weight.codes is parts[0].weight.codes
-            and x.weight.form[0] == self.sharing.rows[x.name]
+            and x.weight.rows == self.sharing.rows[x.name]
             and x.activations == parts[0].activations
             for x in parts
         )
+
+    @staticmethod
+    def rows_for(sizes: Sequence[int]) -> list[tuple[int, int, int]]:
+        raise NotImplementedError
 
     def joined_bias(self, parts: Sequence[Any]) -> torch.Tensor | None:
         """Made for each call, since the parts' biases are ordinary parameters."""
@@ -244,11 +248,12 @@ def _is_plain_gated_mlp(module: torch.nn.Module) -> bool:
     return len(nodes) == 7 and formulas[nodes[-1]] == expected
 
 
-def fuse_as(kind: type[FusedAttention | FusedMLP], module: Any, layers: Sequence[Any]) -> None:
+def fuse_as(kind: type[Fused], module: Any, layers: Sequence[Any]) -> None:
     rows = dict(zip(kind.part_names, kind.rows_for([x.out_features for x in layers]), strict=True))
     module.sharing = Sharing(kind.whole_name, rows)
     for name, layer in zip(rows, layers, strict=True):
-        layer.__class__, layer.name, layer.sharing = FusedPart, name, module.sharing
+        change_class(layer, FusedPart)
+        layer.name, layer.sharing = name, module.sharing
     kind.add_to(module).join()
 
 

@@ -9,6 +9,7 @@ import torch
 from ...core.activations import Activations
 from ...nn import NVFP4Linear
 from ...packed.fp8 import FP8Linear
+from ...packed.mixin import change_class
 from ...packed.module import PackedModule
 from ...packed.nvfp4 import NVFP4Weight
 
@@ -28,8 +29,7 @@ def pack_layer(module: Any, activations: Activations) -> None:
     """For one whose `weight` is now packed. Any but a plain linear layer keeps its own code."""
     if not is_plain_linear(module):
         PackedModule.add_to(module)
-    elif isinstance(module.weight, NVFP4Weight):
-        module.__class__ = NVFP4Linear
-        module.activations = activations
     else:
-        module.__class__ = FP8Linear
+        change_class(module, NVFP4Linear if isinstance(module.weight, NVFP4Weight) else FP8Linear)
+    if isinstance(module, NVFP4Linear):
+        module.activations = activations

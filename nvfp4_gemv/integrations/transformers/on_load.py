@@ -54,8 +54,8 @@ class QuantizerOnLoad(Quantizer):
     ) -> None:
         if has_nvfp4_tensors(stored_names(checkpoint_files)):
             raise ValueError(
-                "the checkpoint is in NVFP4 already; call nvfp4_gemv.register_transformers() first, "
-                "or use nvfp4_gemv.load_model"
+                "the checkpoint is in NVFP4 already; call nvfp4_gemv.register_transformers() "
+                "first, or use nvfp4_gemv.load_model"
             )
         skipped = skipped_modules(model, self.quantization_config.skip)
         self._groups: dict[str, list[str]] = {}  # of the modules that wait, by their parent

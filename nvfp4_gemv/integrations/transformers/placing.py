@@ -46,10 +46,11 @@ class Placement:
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         is_tie_on_disk = all(self._place_of(name) == "disk" for name in tied)
         for path in (name for name in names if self.index is not None):
-            module, prefix, state = model.get_submodule(path), f"{path}." if path else "", {}
+            module, prefix = model.get_submodule(path), f"{path}." if path else ""
             own = [name for name, _ in module.named_parameters(recurse=False)]
             if "disk" not in map(self._place_of, (path, *(prefix + name for name in own))):
                 continue
+            state: dict[str, torch.Tensor] = {}
             module._save_to_state_dict(state, prefix, False)
             for name, tensor in state.items():
                 offload_weight(storable(tensor), name, self.folder, self.index)

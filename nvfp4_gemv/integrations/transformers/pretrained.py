@@ -188,7 +188,9 @@ def _load_weights(
     _leave_to_initialise(model, new)
     mark_as_packed(model)
     # Any other tensor that is missing or left over has been an error.
-    report = {field.name: set() for field in dataclasses.fields(modeling_utils.LoadStateDictInfo)}
+    report: Any = {
+        field.name: set() for field in dataclasses.fields(modeling_utils.LoadStateDictInfo)
+    }
     return modeling_utils.LoadStateDictInfo(**report | {"missing_keys": new}), placement.index
 
 

@@ -138,11 +138,9 @@ def quantize_layers(model: Any, chosen: Collection[str], search: bool) -> None:
         module = model.get_submodule(name)
         if isinstance(module, PackedModule):  # it is in FP8
             module.unpack()
-        for parameter in module.parameters(recurse=False):
-            parameter.requires_grad = parameter.requires_grad and parameter.dim() > 1
         if stacks := stack_names(module):
             module._parameters |= {x: _quantize_stack(module, x, search) for x in stacks}
-            PackedExperts.pack(module)
+            PackedExperts.pack(module.requires_grad_(False))
             continue
         if name not in scales:
             together = [x for x in sharing_an_input(model, name) if x in waiting]
@@ -152,7 +150,7 @@ def quantize_layers(model: Any, chosen: Collection[str], search: bool) -> None:
             untie_head(model)
         packed = quantize(module.weight, scales[name], search=search)
         module.weight = NVFP4Weight.of(packed, module.weight.dtype)
-        pack_layer(module, None)
+        pack_layer(module.requires_grad_(False), None)
 
 
 def nothing_to_do(model: torch.nn.Module) -> ValueError:

@@ -19,7 +19,13 @@ from ...packed.weight import PackedWeight
 from .adapters import check_adapter_state, load_checked_adapter
 from .saving import for_save_pretrained
 
-_MARKS = ("hf_quantizer", "hqq_quantized", "_load_pretrained_model", "save_pretrained")
+_MARKS: tuple[str, ...] = (
+    "hf_quantizer",
+    "hqq_quantized",
+    "_load_pretrained_model",
+    "save_pretrained",
+)
+_MARKS += ("quantization_method", "_weight_conversions")
 
 
 class Label(QuantizationConfigMixin):  # type: ignore[misc]
@@ -46,10 +52,11 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return for_save_pretrained(model, folder)
 
     def postprocess_model(self, model: Any, **unused: Any) -> None:
-        """Without transformers' marks, which forbid casts and make Jamba less exact."""
-        self.remove_quantization_config(model)
-        if has_packed_layers(model):
-            mark_as_packed(model)
+        """Without transformers' marks, which forbid casts, and make Jamba less exact."""
+        model.is_quantized = False
+        mark_as_packed(model)
+        if not has_packed_layers(model):
+            self.remove_quantization_config(model)
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         dequantize_in_place(model, dtype)
@@ -117,5 +124,4 @@ def dequantize_in_place(model: torch.nn.Module, dtype: torch.dtype | None) -> No
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel):
             vars(module.config).pop("quantization_config", None)
-            vars(module).pop("_weight_conversions", None)
             module.tie_weights(recompute_mapping=False)

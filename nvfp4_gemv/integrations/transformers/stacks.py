@@ -42,7 +42,7 @@ def expert_of(module: Any, name: str, stack: Any, expert: int, part: str) -> Any
     """A view. A packed `stack` is the module's own, or else [E, N, K] in its order of rows."""
     alternate = not is_gates_first(module)
     if isinstance(stack, NVFP4Weight):
-        rows = _rows(name, part, stack.codes.shape[1], alternate or stack.form[1])
+        rows = _rows(name, part, stack.codes.shape[1], alternate or stack.gates_first)
         scale = None if stack.input_scale is None else stack.input_scale[expert]
         return NVFP4Weight.of(rows_of(rows_of(stack.packed, expert), rows), stack.dtype, scale)
     if isinstance(stack, FP8Weight):
@@ -77,7 +77,7 @@ def nvfp4_stack(module: Any, name: str, read: Reader, device: torch.device) -> N
     return NVFP4Weight.of(stack, old.dtype, widest, gates_first=gates_first, transposed=transposed)
 
 
-def fp8_stack(module: Any, name: str, read: Reader, device: torch.device) -> Any:
+def _fp8_stack(module: Any, name: str, read: Reader, device: torch.device) -> Any:
     """None unless the module has the usual order, and its experts one kind of scales."""
     if is_transposed(module) or not is_gates_first(module):
         return None
@@ -88,6 +88,12 @@ def fp8_stack(module: Any, name: str, read: Reader, device: torch.device) -> Any
     scale = None if None in scales else torch.stack([x.view(()) for x in scales]).view(count, -1)
     codes = whole.codes.unflatten(0, (count, -1))
     return FP8Weight.of(codes, whole.scales, whole.form, whole.dtype, scale).to(device)
+
+
+def packed_stack(module: Any, name: str, read: Reader, device: torch.device) -> Any:
+    """In the format that the experts come in, or None if that cannot be stacked."""
+    build = {NVFP4Weight: nvfp4_stack, FP8Weight: _fp8_stack}.get(type(read(0, _parts(name)[0])))
+    return build and build(module, name, read, device)
 
 
 def dense_stack(
