@@ -15,6 +15,7 @@ from nvfp4_gemv.backends import fp8_weights
 from nvfp4_gemv.backends.portable import slices
 from nvfp4_gemv.core.formats import HALF_DTYPES
 from nvfp4_gemv.ops.fp8_linear import FP8_SCALE_DTYPES, dequantize_fp8, fp8_linear
+from nvfp4_gemv.testing.configs import dirty_memory
 from nvfp4_gemv.testing.fp8_weights import exact_dense, exact_fp8_values, random_fp8_weight
 from nvfp4_gemv.testing.reference import random_values
 
@@ -57,7 +58,8 @@ def test_matches_float64(device, dtype, block, scale_dtype):
 
 
 @pytest.mark.parametrize(
-    ("n", "k"), [(1, 1), (5, 100), (40, 48), (1, 32), (31, 4224), (4500, 1152), (20001, 160)]
+    ("n", "k"),
+    [(1, 1), (5, 100), (40, 48), (1, 32), (31, 4224), (4500, 1152), (20001, 128), (20001, 160)],
 )
 @pytest.mark.parametrize("block", [(1, WHOLE), (128, 128), (3, 5)], ids=str)
 def test_takes_any_size(device, n, k, block):
@@ -210,10 +212,25 @@ def test_torchs_settings_cost_no_accuracy(monkeypatch, setting, value, k):
 
 
 @pytest.mark.gpu
+@each_dtype
+def test_a_tensors_scale_goes_through_cublas(dtype):
+    """So long a K invites split-K. torch must find its handle as it left it."""
+    x, (codes, scale, block) = layer(MANY, 64, 32768, (WHOLE, WHOLE), "cuda", dtype)
+    weight, before = (codes, shifted(scale, 1), block), x @ x.T
+    assert not any("finish" in name for name in launched_kernels(lambda: fp8_linear(x, *weight)))
+    with dirty_memory():
+        check(x, weight)
+    check(x[:1].expand_as(x), weight)
+    assert_same(x @ x.T, before)
+    assert_same_bits_over_runs(lambda: fp8_linear(x, *weight), 100)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("block", [(WHOLE, WHOLE), (1, WHOLE), (128, 128), (1, 32)], ids=str)
 def test_few_tokens_take_one_launch(block):
-    x, weight = layer(16, 256, 512, block, "cuda", scale_dtype=torch.float8_e8m0fnu)
-    (name,) = launched_kernels(lambda: fp8_linear(x, *weight, x[0, :256]))
+    x, (codes, scales, _) = layer(16, 256, 512, block, "cuda", scale_dtype=torch.float8_e8m0fnu)
+    codes = torch.nn.Parameter(codes, requires_grad=False)
+    (name,) = launched_kernels(lambda: fp8_linear(x, codes, scales, block, x[0, :256]))
     assert "fp8_linear_kernel" in name
 
 

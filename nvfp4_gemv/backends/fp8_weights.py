@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._native import launches_directly, ops, relaxed_capture
+from .._native import has_kernels, launches_directly, ops, relaxed_capture
 from ..core.epilogue import Epilogue
 from ..core.formats import CHUNK_VALUES, HALF_DTYPES, ceil_div
 from ..core.operands import Layer, Matrix, Operand
+from . import cublas
 from .cpu.in_torch import _exact_matmul_dtype
 from .native import launch_layer
 from .portable import slices
@@ -19,6 +20,13 @@ from .portable.slices import _cuts, _padded
 # The kernel reads the weight for every 16 tokens, and slices move five times its bytes.
 KERNEL_TOKENS = 64
 _LEAST_COLUMNS = 32  # as in csrc/sm80/fp8/weight.h
+
+
+def _widened(codes: torch.Tensor) -> torch.Tensor:
+    """As `codes.float()`, which takes a CPU several times as long. weight.cuh does the same."""
+    bits = codes.view(torch.int8).short().mul_(1 << 7).bitwise_and_(~0x4000)
+    bits |= (bits + 0x80).bitwise_and_(0x4000)  # only a NaN carries into that bit
+    return bits.view(torch.float16).float().mul_(1 << 8)
 
 
 class Fp8Weight(NamedTuple):
@@ -32,7 +40,7 @@ class Fp8Weight(NamedTuple):
     def suits_kernels(self) -> bool:
         codes, scales, _, columns = self
         return (
-            launches_directly(codes)
+            has_kernels(codes)
             and (codes.shape[1] | columns) % _LEAST_COLUMNS == 0
             and codes.is_contiguous()
             and codes.data_ptr() % 16 == 0
@@ -48,18 +56,19 @@ class Fp8Weight(NamedTuple):
         first = rows.start // self.block_rows
         scales = self.scales.detach()[first : ceil_div(rows.stop, self.block_rows)].float()
         if scales.shape[1] > 1:
-            scales = scales[:, blocks(columns, self.block_columns)]
-        return scales[blocks(rows, self.block_rows) - first]
+            scales = scales.index_select(1, blocks(columns, self.block_columns))
+        return scales.index_select(0, blocks(rows, self.block_rows) - first)
 
     def dequantize(self, out: torch.Tensor, first_row: int = 0, first_column: int = 0) -> None:
         """Fills `out` with the values from there on, which are worked out in float32."""
-        if out.dtype in HALF_DTYPES and self.suits_kernels():
+        if out.dtype in HALF_DTYPES and launches_directly(out) and self.suits_kernels():
             ops.dequantize_fp8_slice.default(*self, first_row, first_column, True, out)
             return
         columns = slice(first_column, first_column + out.shape[1])
-        for part in _cuts(len(out), max(1, CHUNK_VALUES // out.shape[1])):
+        chunk = CHUNK_VALUES if out.is_cuda else CHUNK_VALUES // 16  # it stays in a CPU's cache
+        for part in _cuts(len(out), max(1, chunk // out.shape[1])):
             rows = slice(first_row + part.start, first_row + part.stop)
-            out[part] = self.codes[rows, columns].float() * self.scales_at(rows, columns)
+            out[part] = _widened(self.codes[rows, columns]).mul_(self.scales_at(rows, columns))
 
 
 def multiply(
@@ -88,7 +97,7 @@ def multiply_transposed(x: torch.Tensor, weight: Fp8Weight, out: torch.Tensor) -
 def _product(x: torch.Tensor, values: torch.Tensor, out: torch.Tensor) -> None:
     widening: Any = {} if out.dtype == x.dtype else {"out_dtype": out.dtype}
     # A thread's first product makes cuBLAS's handle, which a graph's capture would forbid.
-    with relaxed_capture() if launches_directly(x) else contextlib.nullcontext():
+    with relaxed_capture() if has_kernels(x) else contextlib.nullcontext():
         torch.mm(x, values, out=out, **widening)
 
 
@@ -102,9 +111,9 @@ def _multiply_in_floats(x: torch.Tensor, weight: Fp8Weight, epilogue: Epilogue) 
     n, k = weight.codes.shape
     narrows = x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     dtype = torch.float64 if narrows else _exact_matmul_dtype()
-    step = max(1, CHUNK_VALUES // k)
-    for rows in _cuts(n, step):
-        values = x.new_empty((rows.stop - rows.start, k), dtype=dtype)
+    room = x.new_empty((min(max(1, CHUNK_VALUES // k), n), k), dtype=dtype)
+    for rows in _cuts(n, len(room)):
+        values = room[: rows.stop - rows.start]
         weight.dequantize(values, rows.start)
         for tokens in _cuts(len(x), max(1, CHUNK_VALUES // max(values.shape))):
             sums = values.new_empty(tokens.stop - tokens.start, len(values))
@@ -128,6 +137,8 @@ def _multiply_slices(x: torch.Tensor, weight: Fp8Weight, epilogue: Epilogue) -> 
         part = epilogue.part(slice(len(x)), rows)
         if scaled and epilogue.bias is None:
             _product(x, values.T, part.out)
+        elif weight.scales.numel() == 1 and epilogue.bias is None and cublas.is_loaded():
+            cublas.scaled_product(x, values, scales, part.out)
         else:
             _finish_products(x, room[: _padded(len(values))], part)
 

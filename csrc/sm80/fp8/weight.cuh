@@ -14,21 +14,28 @@ __device__ inline uint32_t widen_pair(uint32_t word, int pair) {
   constexpr bool kIsHalf = kType == FloatType::kFloat16;
   constexpr int kShift = kIsHalf ? 7 : 4;
   constexpr uint32_t kMagnitudes = 0x007F007Fu << kShift;
+  constexpr uint32_t kFactors = kIsHalf ? 0x5C005C00u : 0x7B807B80u;  // 2^8 or 2^120
   const uint32_t sign_extended = prmt(word, 0, pair == 0 ? 0x9180 : 0xB3A2);
   const uint32_t bits = sign_extended << kShift & (kMagnitudes | 0x80008000u);
   // All ones, a NaN in either type, where the code is a NaN.
   const uint32_t nans =
       __heq2_mask(__habs2(bit_cast<__half2>(bits)), bit_cast<__half2>(kMagnitudes));
-  return OrderedDequantizer<kType>::fma(bits, kIsHalf ? 0x5C005C00u : 0x7B807B80u,
-                                        nans);  // 2^8, 2^120
+  return OrderedDequantizer<kType>::fma(bits, kFactors, nans);
 }
 
-// Where the scales of a row start, and how far from there is the one of a column.
 __device__ inline int first_scale_of(const Fp8Weight& weight, int row) {
   return weight.block_rows.divide(row) * weight.scale_row_stride;
 }
 
-// A scale's bits. All the loads can be under way before `scale_of` uses the first.
+__device__ inline void prefetch_scale(const Fp8Weight& weight, int row, int column) {
+  const int64_t index = first_scale_of(weight, row) + weight.block_columns.divide(column);
+  const bool is_byte = weight.scale_type == FloatType::kFloat8;
+  prefetch_to_l2(is_byte ? static_cast<const uint8_t*>(weight.scales) + index
+                         : element_at(weight.scales, weight.scale_type, index));
+}
+
+// The bits of some rows' scales at a column. All the loads can be under way before `scale_of` uses
+// the first.
 template <int kCount>
 __device__ inline void load_scales(const Fp8Weight& weight, const int (&firsts)[kCount], int column,
                                    uint32_t (&bits)[kCount]) {
