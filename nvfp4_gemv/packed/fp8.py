@@ -111,7 +111,7 @@ class FP8Weight(PackedWeight):
         return list(zip(self.state_dtypes, self.tensor_names, strict=True))
 
 
-class FP8Linear(PackedModule, torch.nn.Linear):
+class LinearInFP8(PackedModule, torch.nn.Linear):
     plain_class = torch.nn.Linear
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

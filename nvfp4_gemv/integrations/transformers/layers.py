@@ -8,7 +8,7 @@ import torch
 
 from ...core.activations import Activations
 from ...nn import NVFP4Linear
-from ...packed.fp8 import FP8Linear
+from ...packed.fp8 import LinearInFP8
 from ...packed.mixin import change_class
 from ...packed.module import PackedModule
 from ...packed.nvfp4 import NVFP4Weight
@@ -16,7 +16,7 @@ from ...packed.nvfp4 import NVFP4Weight
 
 def is_plain_linear(module: object) -> TypeGuard[torch.nn.Linear]:
     """A subclass of Linear may compute anything. Falcon's is known not to."""
-    return type(module) in (torch.nn.Linear, FP8Linear) or type(module).__name__ == "FalconLinear"
+    return type(module) in (torch.nn.Linear, LinearInFP8) or type(module).__name__ == "FalconLinear"
 
 
 def is_changed_by_its_model(model: Any, path: str) -> bool:
@@ -30,6 +30,6 @@ def pack_layer(module: Any, activations: Activations) -> None:
     if not is_plain_linear(module):
         PackedModule.add_to(module)
     else:
-        change_class(module, NVFP4Linear if isinstance(module.weight, NVFP4Weight) else FP8Linear)
+        change_class(module, NVFP4Linear if isinstance(module.weight, NVFP4Weight) else LinearInFP8)
     if isinstance(module, NVFP4Linear):
         module.activations = activations
