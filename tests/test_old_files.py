@@ -1,11 +1,12 @@
 """Files of each format version open, and give the values that their writer recorded."""
 
+import copy
 import pickle
 import pickletools
 
 import pytest
 import torch
-from model_support import FIXTURES, distance, logits_of, saved_and_opened
+from model_support import FIXTURES, distance, edit_json, logits_of, saved_and_opened, tiny_model
 from safetensors.torch import load_file
 from torch.utils import _pytree
 
@@ -107,6 +108,21 @@ def test_a_pickled_model_is_saved(tmp_path):
     assert_recorded_logits(nv.load_model(tmp_path / "model", device="cpu"), "mixture")
     torch.load(FOLDER_2 / "quantize_model.pt", weights_only=False).save_pretrained(tmp_path)
     assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+def test_an_adapter_whose_short_name_meant_only_shared_experts(tmp_path):
+    peft = pytest.importorskip("peft", "0.22")
+    sizes = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    base = nv.quantize_model(tiny_model("glm4_moe", first_k_dense_replace=0, **sizes))
+    shared = [f"shared_experts.{part}_proj" for part in ("gate", "up", "down")]
+    config = peft.LoraConfig(target_modules=shared, init_lora_weights=False)
+    (model := peft.get_peft_model(copy.deepcopy(base), config)).save_pretrained(tmp_path)
+    as_saved = {"target_modules": ["gate_proj", *shared[1:]]}
+    edit_json(tmp_path / "adapter_config.json", lambda settings: settings.update(as_saved))
+    with pytest.raises(ValueError, match="Cannot convert PEFT target"):
+        peft.PeftModel.from_pretrained(base, tmp_path)
+    nv.stored_names.upgrade_adapter(tmp_path)
+    assert torch.equal(logits_of(peft.PeftModel.from_pretrained(base, tmp_path)), logits_of(model))
 
 
 def test_an_adapter():

@@ -48,7 +48,7 @@ class PackedModule(Mixin):
         super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        clone = memo[id(self)] = object.__new__(type(self))
+        clone: Any = memo.setdefault(id(self), object.__new__(type(self)))
         clone.__dict__.update(copy.deepcopy(self.__getstate__(), memo))
         if _is_copied_to_train():
             clone.unpack()

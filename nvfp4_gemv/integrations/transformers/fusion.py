@@ -45,7 +45,7 @@ class FusedPart(NVFP4Linear):
             last = call[1] = (x, self.product(x, self.weight.whole, call[0]))
         return last[1][..., slice(*self.sharing.rows[self.name])]
 
-    def offloaded(self, name: str, lookup: Lookup, path: str) -> torch.Tensor | None:
+    def offloaded(self, name: str, lookup: Lookup, path: str) -> Any:
         if (own := super().offloaded(name, lookup, path)) is not None:
             return own
         whole = f"{path.rpartition(f'{self.name}.')[0]}{self.sharing.whole_name}."
