@@ -37,9 +37,8 @@ def take_over_gating(layer: torch.nn.Module) -> bool:
     # In a model that vLLM takes from transformers, the activation has a wrapper.
     path = "act_fn.act" if "act_fn.act" in parts else "act_fn"
     is_plain = (
-        parts.keys() == {"", "gate_up_proj", "act_fn", path, "down_proj"}
-        and parts["gate_up_proj"] is layer
-        and type(parts[path]) is internals.SiluAndMul
+        parts.get("gate_up_proj") is layer
+        and type(parts.get(path)) is internals.SiluAndMul
         and _only_chains_its_parts(mlp, is_wrapped=path != "act_fn")
     )
     if is_plain:
@@ -48,15 +47,30 @@ def take_over_gating(layer: torch.nn.Module) -> bool:
 
 
 def _only_chains_its_parts(mlp: Any, is_wrapped: bool) -> bool:
-    """Runs `forward` on objects that allow nothing but being passed on, in the right order."""
-    x, projected, gated, result = (object() for _ in range(4))
+    """Runs `forward` on objects that allow nothing but being passed on, in the right order.
+
+    From `down_proj` on there are tensors, since what it does with the result is its own affair.
+    Other parts, such as a shared expert's gate, may read the input.
+    """
+    x, projected, gated = (object() for _ in range(3))
+    result = torch.zeros(1, 1)
+    called = set()
 
     def step(part: object, expected: object, output: object) -> Callable[[object], object]:
-        returned = (output, None) if getattr(part, "return_bias", False) else output
-        return lambda given: returned if given is expected else None
+        def call(given: object) -> object:
+            if given is not expected:
+                raise TypeError
+            called.add(part)
+            return (output, None) if getattr(part, "return_bias", False) else output
+
+        return call
 
     def with_parts(module: Any, **parts: object) -> Callable[..., object]:
-        return functools.partial(module.forward.__func__, SimpleNamespace(**parts))
+        absent = {name: None for name, value in vars(module).items() if value is None}
+        others = {name: step(part, x, result) for name, part in module.named_children()}
+        return functools.partial(
+            module.forward.__func__, SimpleNamespace(**absent | others | parts)
+        )
 
     try:
         activation = step(mlp.act_fn, projected, gated)
@@ -66,6 +80,6 @@ def _only_chains_its_parts(mlp: Any, is_wrapped: bool) -> bool:
             act_fn=with_parts(mlp.act_fn, act=activation) if is_wrapped else activation,
             down_proj=step(mlp.down_proj, gated, result),
         )
-        return forward(x) is result
+        return isinstance(forward(x), torch.Tensor) and mlp.down_proj in called
     except Exception:  # it does something more, whatever that is
         return False
