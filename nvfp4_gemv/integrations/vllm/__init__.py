@@ -17,6 +17,7 @@ def register() -> None:
     from . import configs, gating, internals, summary
 
     internals.replace_configs(configs.BY_NAME)
+    internals.reconsider_experts_methods(configs.experts_method)
     internals.key_compiled_graphs_on(environment.SWITCH, environment.ACTIVATIONS)
     internals.after_each_load(summary.log)
     gating.watch_for_mlps()

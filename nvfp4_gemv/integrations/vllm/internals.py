@@ -52,7 +52,9 @@ LinearMethodBase = _find(f"{_LAYERS}.linear", "LinearMethodBase", "create_weight
 loads_sharded_parameters = _find(f"{_LAYERS}.linear", "register_weight_loader_v2_supported_method")
 ParallelLMHead = _find(f"{_LAYERS}.vocab_parallel_embedding", "ParallelLMHead")
 SiluAndMul = _find(f"{_LAYERS}.activation", "SiluAndMul")
-RoutedExperts = _find(f"{_LAYERS}.fused_moe", "RoutedExperts", "expert_map weight_loader")
+RoutedExperts = _find(
+    f"{_LAYERS}.fused_moe", "RoutedExperts", "expert_map weight_loader _get_quant_method"
+)
 FusedMoEMethodBase = _find(
     f"{_LAYERS}.fused_moe",
     "FusedMoEMethodBase",
@@ -72,6 +74,7 @@ _find(
 _SCALE_FOR_EACH_TOKEN = _find(f"{_LAYERS}.quantization.utils.quant_utils", "kNvfp4DynamicToken")
 
 ModelOptLinearMethod = _find(_MODELOPT, "ModelOptLinearMethod")
+ModelOptNvFp4FusedMoE = _find(_MODELOPT, "ModelOptNvFp4FusedMoE")
 ModelOptNvFp4Config = _find(_MODELOPT, "ModelOptNvFp4Config", "is_layer_excluded")
 ModelOptMixedPrecisionConfig = _find(
     _MODELOPT, "ModelOptMixedPrecisionConfig", "is_layer_excluded _resolve_layer_field"
@@ -128,6 +131,17 @@ def replace_configs(by_name: Mapping[str, type]) -> None:
         logger.warning("nvfp4_gemv is tested with vLLM %s, and this is %s", tested, _version)
     for name, config in by_name.items():
         _register_config(name)(config)
+
+
+@cache
+def reconsider_experts_methods(choose: Callable[[Any, Any], Any]) -> None:
+    """`choose` gets each layer of experts and its configuration's method, and has the last word."""
+    configured = RoutedExperts._get_quant_method
+
+    def chosen(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+        return choose(layer, configured(layer, *arguments, **keywords))
+
+    RoutedExperts._get_quant_method = chosen
 
 
 def key_compiled_graphs_on(*variables: str) -> None:
