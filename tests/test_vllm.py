@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from model_support import (
     saved_model,
 )
 from safetensors.torch import load_file
-from vllm_rig import checkpoints
+from vllm_rig import architectures, checkpoints
 from vllm_rig.checkpoints import centred, fixture
 from vllm_rig.processes import Jobs, require_vllm
 
@@ -37,6 +38,8 @@ OUR_OWN = {
         | {"shared_expert_intermediate_size": 64},
     ),
 }
+# The CPU has no linear attention.
+QWEN3_5 = {"layer_types": ["full_attention"] * 2, "head_dim": 16}
 # Every expert is chosen, so that no tie matters. Then come how many MLPs are gated in the epilogue.
 OTHER_KINDS = {
     "gelu": ("gemma4_text", GEMMA4 | {"top_k_experts": 4, "dtype": torch.float16}, 0),
@@ -47,6 +50,12 @@ OTHER_KINDS = {
         0,
     ),
     "mixtral": ("mixtral", {"num_local_experts": 2}, 0),
+    "qwen3_5": ("qwen3_5_text", QWEN3_5, 2),
+    "qwen3_5-shared-expert": (
+        "qwen3_5_moe_text",
+        QWEN3_5 | OUR_OWN["shared-expert"][1] | {"num_experts_per_tok": 4},
+        2,
+    ),
     "float16": ("llama", {"dtype": torch.float16}, 2),
 }
 MODELS = [*CHECKPOINTS, "modelopt-mixed", *OUR_OWN]
@@ -70,6 +79,9 @@ LONG += [70, 115, 32, 9, 50, 112, 31, 108, 20, 105, 8, 5, 15, 25, 97, 99, 103, 8
 OTHER = [116, 39, 10, 3, 43]
 DAMAGE = {"weight_global_scale": "is missing for a part", "weight_scale": "is missing, or"}
 on_the_cpu = pytest.mark.parametrize("jobs", ["cpu"], indirect=True)
+on_a_gpu = pytest.mark.parametrize(
+    "jobs", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 def recorded(name):
@@ -125,6 +137,22 @@ def other_kinds_jobs(folder):
         yield name, job(model, options={"dtype": "auto", "enforce_eager": True})
 
 
+def architecture_jobs(folder, device):
+    relabelled = checkpoints.under_deepseek_v4s_label(fixture("qwen3moe-modelopt", folder))
+    eager, capability = {"enforce_eager": True}, (9, 0) if device == "cpu" else None
+    yield "own-configuration", job(relabelled, options=eager, capability=capability)
+    latent = quantised(folder / "latent", "deepseek_v3", architectures.DEEPSEEK_V3)
+    yield "latent", job(checkpoints.settle_routers(latent))
+    if device == "cuda":
+        hybrid = quantised(folder / "hybrid", "qwen3_5_text", architectures.QWEN3_5)
+        without_flashinfer = {"gdn_prefill_backend": "triton"}
+        yield "hybrid", job(hybrid, options={"additional_config": without_flashinfer})
+        llama = quantised(folder / "drafts", "llama", architectures.LLAMA)
+        drafts = {"method": "draft_model", "model": llama, "num_speculative_tokens": 3}
+        options = eager | {"speculative_config": drafts, "disable_log_stats": False}
+        yield "drafts", job(llama, options=options)
+
+
 def failing_jobs(folder, models):
     for tensor in DAMAGE:
         model, name = fixture("llama-ct-nvfp4a16", folder / tensor), f"self_attn.k_proj.{tensor}"
@@ -142,13 +170,17 @@ def jobs(request, tmp_path_factory, models):
     single |= {f"{name}-{x}": job(models[name], x) for name, x in QUANTISING}
     lora = {"enable_lora": True, "max_lora_rank": 8}
     single["lora"] = job(models["llama-modelopt"], options=lora, adapter=models["adapter"])
+    others = dict(architecture_jobs(folder, device))
     with Jobs(folder, device) as jobs:
         if device == "cpu":
+            single |= others
             for name, one in single.items():  # tracing is slow, so only these are compiled
                 one.setdefault("options", {})["enforce_eager"] = not name.endswith("-nvfp4")
             jobs.start(single | dict([*other_kinds_jobs(folder), *failing_jobs(folder, models)]))
             jobs.start(dict(two_rank_jobs(folder, models)), ranks=2)
         else:
+            for name, one in others.items():  # none should wait, since these take the longest
+                jobs.start({name: one})
             processes = min(len(single), os.cpu_count())
             for first in range(processes):
                 jobs.start(dict(list(single.items())[first::processes]))
@@ -171,6 +203,15 @@ def assert_right(result, name, models):
         assert distance(centred(result["sequences"][0][1][: len(expected)]), expected) < bound
 
 
+def logged_kinds(result):
+    """For each model that was loaded, how many layers of each kind the log says were taken."""
+    models = []
+    for line in result["log"]:
+        models.append(Counter({kind: int(n) for n, kind in re.findall(r"[:,] (\d+) (\w+)", line)}))
+        assert line.startswith(f"nvfp4_gemv serves {models[-1].total()} layers, with ")
+    return models
+
+
 def assert_served_by_us(result, checkpoint):
     """Just the packed layers, and the log says so."""
     packed = [k for k, v in nv.load_weights(checkpoint).items() if isinstance(v, nv.NVFP4Tensor)]
@@ -179,10 +220,8 @@ def assert_served_by_us(result, checkpoint):
         packed = {re.sub(pattern, layer, name) for name in packed}
     ours = {name for name, method in result["methods"].items() if method.startswith("Nvfp4Gemv")}
     assert {name.removesuffix(".routed_experts") for name in ours} == packed
-    (line,) = result["log"]
-    assert line.startswith(f"nvfp4_gemv serves {len(packed)} layers, with ")
-    kinds = [name.rpartition(".")[2] for name in packed]
-    assert set(line.partition(": ")[2].split(", ")) == {f"{kinds.count(x)} {x}" for x in kinds}
+    kinds = Counter(name.rpartition(".")[2] for name in packed)
+    assert logged_kinds(result) == [kinds]
     has_experts = "experts" in kinds
     assert {call[0] for call in result["calls"]} == (
         {"linear", "moe"} if has_experts else {"linear"}
@@ -249,6 +288,41 @@ def test_lora_adds_to_every_linear_layer(jobs, models):
     assert min(errors(result["sequences"], adapted)) > 10 * EXACT
 
 
+def test_experts_under_a_models_own_configuration(jobs, models):
+    result = jobs.result("own-configuration")
+    assert_right(result, "qwen3moe-modelopt", models)
+    assert logged_kinds(result) == [{"experts": 2}]
+    assert {call[0] for call in result["calls"]} == {"moe"}
+
+
+def test_latent_attention(jobs):
+    result = jobs.result("latent")
+    assert_right(result, "latent", {"latent": jobs.folder / "latent"})
+    kinds = ("fused_qkv_a_proj", "q_b_proj", "kv_b_proj", "o_proj", "gate_up_proj", "down_proj")
+    assert logged_kinds(result) == [dict.fromkeys(kinds, 2) | {"experts": 1}]
+    assert len(result["gated"]) == 2
+    assert jobs.device == "cpu" or result["num_cudagraph_captured"]
+
+
+@on_a_gpu
+def test_a_hybrid_with_linear_attention(jobs):
+    result = jobs.result("hybrid")
+    assert_right(result, "hybrid", {"hybrid": jobs.folder / "hybrid"})
+    mixers = dict.fromkeys(("in_proj_qkvz", "in_proj_ba", "out_proj", "qkv_proj", "o_proj"), 1)
+    assert logged_kinds(result) == [mixers | {"gate_up_proj": 2, "down_proj": 2}]
+    assert len(result["gated"]) == 2
+    assert result["num_cudagraph_captured"]
+
+
+@on_a_gpu
+def test_a_model_accepts_its_own_drafts(jobs):
+    result = jobs.result("drafts")
+    assert_right(result, "drafts", {"drafts": jobs.folder / "drafts"})
+    kinds = dict.fromkeys(("qkv_proj", "o_proj", "gate_up_proj", "down_proj"), 2)
+    assert logged_kinds(result) == [kinds, kinds]
+    assert result["accepted drafts"] >= len(result["sequences"])
+
+
 @on_the_cpu
 @pytest.mark.parametrize("name", OTHER_KINDS)
 def test_other_activations_names_and_dtypes(jobs, name):
@@ -256,7 +330,7 @@ def test_other_activations_names_and_dtypes(jobs, name):
     assert_right(result, name, {name: jobs.folder / name})
     assert len(result["gated"]) == OTHER_KINDS[name][2]
     ops = {call[0] for call in result["calls"]}
-    assert ops == ({"linear"} if name == "float16" else {"linear", "moe"})
+    assert ops == ({"linear"} if name in ("qwen3_5", "float16") else {"linear", "moe"})
 
 
 @on_the_cpu

@@ -5,9 +5,10 @@ import math
 
 import pytest
 import torch
+import transformers
 from model_support import distance, edit_json, edit_tensors, logits_of, saved_model
 from vllm_rig import checkpoints
-from vllm_rig.checkpoints import centred, fixture
+from vllm_rig.checkpoints import V4_LABEL, centred, fixture
 from vllm_rig.processes import Jobs, require_vllm
 
 import nvfp4_gemv as nv
@@ -62,7 +63,13 @@ LEFT = {
     "cache-daemon": ({"builder": "weight_cache_daemon"}, set(), SHARED),
     "dspark": ({"builder": "dspark_head"}, set(), "the draft model gathers their rows"),
     "ergo": ({"builder": "ergo_mixture"}, {"up_proj", "down_proj"}, "the model alters them"),
-    "own-configuration": ({"builder": "with_a_configuration_of_its_own"}, set(), None),
+}
+# The same for DeepSeek-V4, which has its own class for its quantisation.
+DEEPSEEK_V4 = {
+    "v4": ({}, EXPERTS, None),
+    "v4-blackwell": ({"capability": (10, 0)}, set(), ON_TENSOR_CORES),
+    "v4-moe-backend": ({"options": {"moe_backend": "marlin"}}, set(), "moe_backend=marlin"),
+    "v4-mxfp4": ({"options": {"hf_overrides": {"quantization_config": V4_LABEL}}}, set(), None),
 }
 # In the first layer: a part, an expert's parts, an expert, and a whole layer. None removes it.
 UNCALIBRATED = {"self_attn.k_proj": 0, "self_attn.o_proj": math.inf, "experts.0.up_proj": None}
@@ -103,6 +110,17 @@ def w4a16_experts(label):
     }
 
 
+def deepseek_v4(folder):
+    """Its configuration alone, under the label of NVIDIA's checkpoint."""
+    label = V4_LABEL | {"moe_quant_algo": "NVFP4"}
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "n_routed_experts": 8}
+    sizes |= {"num_hidden_layers": 2, "mlp_layer_types": ["hash_moe", "moe"], "vocab_size": 128}
+    config = transformers.DeepseekV4Config(**sizes, quantization_config=label)
+    config.architectures = ["DeepseekV4ForCausalLM"]
+    config.save_pretrained(folder)
+    return folder
+
+
 def marked(model, file):
     edit_json(model / file, lambda content: content.update(swap_weight_nibbles=True))
     return model
@@ -136,6 +154,7 @@ def models(tmp_path_factory):
         "ct-mixed": relabelled(dense, new("model"), w4a4_only_in("re:.*down_proj$")),
         "ct-mixed-experts": relabelled(mixture, new("model"), w4a4_only_in("re:.*experts.*")),
         "labelled-a16": relabelled(dense, new("model"), weights_only),
+        "deepseek-v4": deepseek_v4(new("model")),
         "16-bit": saved_model(new("model")),
         "marked-ct": relabelled(dense, new("model"), lambda x: x.update(swap_weight_nibbles=True)),
         "marked-config": marked(fixture("qwen3moe-modelopt", new("model")), "config.json"),
@@ -158,6 +177,9 @@ def cpu_jobs(models):
         yield value, build(models["modelopt"], value, capability=(10, 3))
     for case, (keywords, _, _) in LEFT.items():
         yield case, build(models["modelopt"], **keywords)
+    for case, (keywords, _, _) in DEEPSEEK_V4.items():
+        yield case, build(models["deepseek-v4"], **keywords)
+    yield "mlps", build(models["ct"], run="mlps:gated")
     yield "not-quantised", build(models["16-bit"])
     yield from ((name, build(models[name])) for name in MARKED)
     for name in ("uncalibrated-modelopt", "uncalibrated-ct", "labelled-a16"):
@@ -242,6 +264,17 @@ def test_an_engine_with_both_kinds_of_layers_is_right(jobs, models):
 @pytest.mark.parametrize("case", LEFT)
 def test_what_is_asked_of_vllms_own_methods_stays_with_them(jobs, case):
     assert_takes(jobs.result(case), *LEFT[case][1:])
+
+
+@on_the_cpu
+@pytest.mark.parametrize("case", DEEPSEEK_V4)
+def test_the_same_holds_for_experts_under_a_models_own_configuration(jobs, case):
+    assert_takes(jobs.result(case), *DEEPSEEK_V4[case][1:])
+
+
+@on_the_cpu
+def test_an_activation_moves_only_if_nothing_else_reads_its_input(jobs):
+    assert jobs.result("mlps")["gated"] == ["Plain", "WeighsItsResult"]
 
 
 @on_the_cpu

@@ -11,6 +11,7 @@ import torch
 from vllm import EngineArgs, distributed
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.quantization import modelopt
 from vllm.model_executor.layers.quantization.online import requantization
 from vllm.model_executor.model_loader import get_model_loader, utils
 from vllm.platforms import PlatformEnum
@@ -44,27 +45,24 @@ def configured(model, options=()):
 
 @contextlib.contextmanager
 def simulated(capability):
-    """If one is given, the plug-in sees such a GPU, and vLLM does W4A4 in torch on the CPU."""
+    """If one is given, the plug-in sees such a GPU, and vLLM does W4A4 in torch on the CPU.
+
+    It has no way to run experts there, but can then build their method.
+    """
     with pytest.MonkeyPatch.context() as patch:
         if capability:
             target = Target.of_gpu(Gpu(*capability, sm_count=1, shared_bytes=0, memory_rate=1))
             patch.setattr("nvfp4_gemv.integrations.vllm.configs.target_of", lambda device: target)
             emulation = [linear.EmulationNvFp4LinearKernel]
             patch.setitem(linear._POSSIBLE_NVFP4_KERNELS, PlatformEnum.CPU, emulation)
+            unselected = requantization.skip_checkpoint_backend_selection()
+            select = unselected(modelopt.select_nvfp4_moe_backend)
+            patch.setattr(modelopt, "select_nvfp4_moe_backend", select)
         yield
 
 
 def whole_model(config):
     return utils.initialize_model(config)
-
-
-def with_a_configuration_of_its_own(config):
-    """As DeepSeek-V4 has: a class that does not derive from the plug-in's."""
-    from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
-
-    label = config.model_config.hf_config.quantization_config
-    config.quant_config = ModelOptNvFp4Config.from_config(label)
-    return whole_model(config)
 
 
 def weight_cache_daemon(config):
@@ -96,8 +94,7 @@ def ergo_mixture(config):
         moe_routed_scaling_factor=None,
         rms_norm_eps=1e-6,
     )
-    with mock.patch("torch.cuda.Event"):
-        return moe.ErgoMoE(config, sizes, "moe")
+    return moe.ErgoMoE(config, sizes, "moe")
 
 
 def methods(model, options=(), capability=None, builder="whole_model"):

@@ -1,6 +1,7 @@
 """Checkpoints for vLLM's tests, and the plain models that say what they should give."""
 
 import json
+import re
 import tempfile
 
 import torch
@@ -11,6 +12,8 @@ from safetensors.torch import load_file, save_file
 import nvfp4_gemv as nv
 
 FP8 = torch.float8_e4m3fn
+# DeepSeek-V4's own. Its experts are in MXFP4, unless "moe_quant_algo" is added.
+V4_LABEL = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _SPREAD = {"q_proj": 4, "k_proj": 2, "gate_proj": 4}
 
 
@@ -90,6 +93,36 @@ def mix_modelopt(folder):
     label["quantized_layers"] = layers
     edit_json(folder / "config.json", lambda config: config.update(quantization_config=label))
     (folder / "hf_quant_config.json").unlink()
+    return folder
+
+
+def under_deepseek_v4s_label(folder):
+    """From ModelOpt's NVFP4. Only the experts stay packed, and the rest is in 16 bits."""
+    weights = {k: v for k, v in nv.load_weights(folder).items() if re.search("attn.*proj", k)}
+
+    def edit(tensors):
+        for name, weight in weights.items():
+            for key in [x for x in tensors if x.startswith(name.removesuffix("weight"))]:
+                del tensors[key]
+            tensors[name] = weight.dequantize(torch.bfloat16)
+
+    edit_tensors(folder, edit)
+    label = V4_LABEL | {"quant_method": "deepseek_v4_fp8", "moe_quant_algo": "NVFP4"}
+    stored = load_file(folder / "model.safetensors").items()
+    label["ignored_layers"] = [k.removesuffix(".weight") for k, v in stored if v.itemsize == 2]
+    edit_json(folder / "config.json", lambda config: config.update(quantization_config=label))
+    (folder / "hf_quant_config.json").unlink()
+    return folder
+
+
+def settle_routers(folder):
+    """The biases choose every other expert, so that rounding breaks no tie."""
+
+    def edit(tensors):
+        for name in (x for x in tensors if x.endswith("e_score_correction_bias")):
+            tensors[name][1::2] = 2
+
+    edit_tensors(folder, edit, {"format": "pt"})
     return folder
 
 

@@ -1,7 +1,9 @@
 """vLLM's CPU platform, with the calls that its CUDA wheel has no code for written in torch.
 
-They cover greedy decoding, with plain attention and no draft tokens.
+They cover greedy decoding, with plain or latent attention and no draft tokens.
 """
+
+from unittest import mock
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
@@ -45,6 +47,14 @@ def _attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens,
         output[start:end] = torch.nn.functional.scaled_dot_product_attention(
             queries, keys, values, visible, scale=others["scale"], enable_gqa=True
         ).transpose(0, 1)
+
+
+def _attend_to_latents(output, queries, cache, scale, block_tables, lengths):
+    """One token of each request. A value is the start of its key."""
+    for request, length in enumerate(lengths.tolist()):
+        keys = cache[block_tables[request].long()].flatten(0, -2)[:length].float()
+        shares = (scale * queries[request].float() @ keys.T).softmax(-1)
+        output[request] = shares @ keys[:, : output.shape[-1]]
 
 
 def _route(weights, ids, unused, logits, renormalize=False, **others):
@@ -122,4 +132,6 @@ def replace_compiled_calls():
     _cpu_ops.cpu_attn_get_scheduler_metadata = nothing
     _cpu_ops.cpu_attn_reshape_and_cache = _write_cache
     _cpu_ops.cpu_attention_with_kv_cache = _attend
+    _cpu_ops.mla_decode_kvcache_cpu = _attend_to_latents
     _custom_ops.topk_softmax = _route
+    torch.cuda.Event = mock.Mock  # some models make these on any platform

@@ -85,6 +85,9 @@ def run(model, batches, options=(), adapter=None, merged=(), capability=None):
                 for *call, scales in calls
             ]
             result |= _describe(module)
+            if llm.llm_engine.log_stats:
+                metrics = (x for x in llm.get_metrics() if x.name.endswith("num_accepted_tokens"))
+                result["accepted drafts"] = sum(x.value for x in metrics)
         finally:
             llm.llm_engine.engine_core.shutdown()
     for count in ("num_models_seen", "num_graphs_seen", "num_cudagraph_captured"):

@@ -1,11 +1,8 @@
 """Jobs for a vLLM in which the plug-in is installed, and not enabled."""
 
 import sys
-from importlib.machinery import ModuleSpec
-from unittest import mock
 
 import pytest
-from transformers.utils import is_torchvision_available
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import get_model_loader
@@ -18,9 +15,6 @@ _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")
 
 def global_scales(model):
     """As vLLM's own methods load them, before they keep one for each layer."""
-    if not is_torchvision_available():  # Qwen3.5's text model shares a file with its image model
-        for name in ("torchvision", "torchvision.transforms", "torchvision.transforms.v2"):
-            sys.modules[name] = mock.MagicMock(__spec__=ModuleSpec(name, None))
     with configured(model) as config:
         module = initialize_model(config)
         scales = {k: v for k, v in module.named_parameters() if k.endswith(_GLOBAL_SCALES)}
