@@ -26,6 +26,7 @@ from .ops.linear import linear
 from .ops.moe import moe
 from .ops.product import gemm, gemv
 from .ops.quantize import quantize
+from .stored_names import upgrade_adapter
 
 __all__ = [
     "NVFP4Linear",
@@ -51,6 +52,7 @@ __all__ = [
     "save_model",
     "set_launch_overlap",
     "to_blocked",
+    "upgrade_adapter",
 ]
 
 stored_names.register()

@@ -121,7 +121,7 @@ def test_an_adapter_whose_short_name_meant_only_shared_experts(tmp_path):
     edit_json(tmp_path / "adapter_config.json", lambda settings: settings.update(as_saved))
     with pytest.raises(ValueError, match="Cannot convert PEFT target"):
         peft.PeftModel.from_pretrained(base, tmp_path)
-    nv.stored_names.upgrade_adapter(tmp_path)
+    nv.upgrade_adapter(tmp_path)
     assert torch.equal(logits_of(peft.PeftModel.from_pretrained(base, tmp_path)), logits_of(model))
 
 
