@@ -25,8 +25,6 @@ from safetensors.torch import load_file
 import nvfp4_gemv as nv
 from nvfp4_gemv.backends.target import CPU
 from nvfp4_gemv.integrations.transformers import experts as experts_module
-from nvfp4_gemv.integrations.transformers.decode import Decoder
-from nvfp4_gemv.integrations.transformers.lean_step import lean_step
 
 DENSE, MIXTURE = "llama-ct-nvfp4", "qwen3moe-modelopt"
 
@@ -56,8 +54,7 @@ def test_every_product_of_a_prompt_gets_them_and_no_step_does(checkpoint, activa
 
     monkeypatch.setattr("nvfp4_gemv.nn.linear", watched(nv.linear))
     monkeypatch.setattr(experts_module, "moe", watched(nv.moe))
-    with lean_step(model):
-        Decoder(model, list(range(20)), 2, transformers.GenerationConfig()).step()
+    model.generate(torch.arange(3, 23)[None], min_new_tokens=2, max_new_tokens=2)
     count, layout = (
         8 if checkpoint == DENSE else 6,
         "blocked" if activations == "nvfp4" else "linear",

@@ -1,8 +1,7 @@
-"""Decoding at batch 1 with models of two published shapes, before and after quantising."""
+"""`model.generate` on models of published shapes, before and after quantising."""
 
 from __future__ import annotations
 
-import collections
 import gc
 import importlib.util
 import time
@@ -37,49 +36,33 @@ QWEN3_30B_A3B = {
     "head_dim": 128,
     "max_position_embeddings": 40960,
 }
-PROMPT_TOKENS = 128
-NEW_TOKENS = 128
-PROFILED_STEPS = 4
-_WORKING_BYTES = 4e9  # beside the weights
-# Words in kernels' names.
-_KINDS = {
-    "norms": ("norm",),
-    "NVFP4 layers": ("nvfp4",),
-    "attention": ("fmha", "sdpa", "flash", "softmax"),
-    "cuBLAS": ("nvjet", "gemm", "gemv", "cublas"),
+QWEN3_5_9B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
 }
+PROMPT_TOKENS = 128
+NEW_TOKENS = 512
+# An eager step takes the host the same time at any length, so fewer of them will do.
+EAGER_TOKENS = 32
+_WORKING_BYTES = 4e9  # beside the weights
 
 
-def _breakdown(step: Any) -> dict[str, float]:
-    """Milliseconds a token. Where kernels overlap, the time goes to the earlier one."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(PROFILED_STEPS):
-            step()
-        torch.cuda.synchronize()
-    kernels = [x for x in profile.events() if x.device_type.name == "CUDA"]
-    kernels.sort(key=lambda kernel: kernel.time_range.end)
-    totals: dict[str, float] = collections.defaultdict(float)
-    end = kernels[0].time_range.start if kernels else 0
-    for kernel in kernels:
-        name = kernel.name.lower()
-        kind = next((x for x, words in _KINDS.items() if any(w in name for w in words)), "other")
-        totals[kind] += (kernel.time_range.end - end) / 1000 / PROFILED_STEPS
-        end = kernel.time_range.end
-    return {f"{kind} (ms)": totals[kind] for kind in (*_KINDS, "other")}
-
-
-def _measure(model: Any, weights: str) -> Row:
-    from ..integrations.transformers.decode import Decoder
-
-    prompt = torch.randint(model.config.vocab_size, (PROMPT_TOKENS,)).tolist()
-    count = NEW_TOKENS + PROFILED_STEPS
-    decoder = Decoder(model, prompt, count, model.generation_config)
-    decoder.count = NEW_TOKENS
-    times = [time.perf_counter() for _ in decoder]
-    if not all(layer.values.isfinite().all() for layer in decoder.cache.layers):
-        raise RuntimeError(f"the {weights} model's activations are not finite")
-    speed = (len(times) - 1) / (times[-1] - times[0])
-    return {"tokens/s": speed, "ms": 1000 / speed, **_breakdown(decoder.step)}
+def tokens_a_second(model: Any, batch: int, count: int, **options: Any) -> float:
+    """Of a whole call, with its prompt and any capture, once another has warmed the libraries."""
+    prompt = torch.randint(model.config.vocab_size, (batch, PROMPT_TOKENS), device=model.device)
+    options |= {"attention_mask": torch.ones_like(prompt), "max_new_tokens": count}
+    for _ in range(2):
+        start = time.perf_counter()
+        text = model.generate(input_ids=prompt, eos_token_id=None, **options).cpu()
+    return float((text.numel() - prompt.numel()) / (time.perf_counter() - start))
 
 
 def random_model(shape: dict[str, Any], device: str, quantized: bool) -> Any:
@@ -107,34 +90,51 @@ def _fits_in_16_bits(shape: dict[str, Any]) -> bool:
 
 
 def _free_memory() -> None:
-    gc.collect()  # a decoder and its step refer to each other
+    gc.collect()
     torch.cuda.empty_cache()
 
 
-def measure(name: str, shape: dict[str, Any]) -> list[Row]:
-    """A GPU that is too small for the 16-bit model has no row for it, and no speed-up."""
-    results: dict[str, Row] = {}
-    _free_memory()
-    if _fits_in_16_bits(shape):
-        results["bf16"] = _measure(random_model(shape, "cuda", quantized=False), "bf16")
+def _with_adapter(model: Any) -> Any:
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).eval()
+
+
+def measure(name: str, shape: dict[str, Any], is_whole_table: bool = False) -> list[Row]:
+    """A GPU that is too small for the 16-bit model has no figures for it."""
+    cases: dict[str, Any] = {"batch 1": (1, lambda model: model)}
+    if is_whole_table:
+        cases["batch 16"] = (16, lambda model: model)
+    if is_whole_table and importlib.util.find_spec("peft"):
+        cases["batch 1, with LoRA"] = (1, _with_adapter)
+    rows: dict[str, Row] = {case: {"shape": name, "call": case, "bf16": None} for case in cases}
+    for weights, count in (("bf16", EAGER_TOKENS), ("NVFP4", NEW_TOKENS)):
         _free_memory()
-    model = random_model(shape, "cuda", quantized=True)
-    results["NVFP4"] = _measure(model, "NVFP4")
-    results["NVFP4, head too"] = _measure(quantize_model(model, skip=(), search=False), "NVFP4")
-    baseline = float(results.get("bf16", {}).get("ms") or 0)
-    return [
-        {
-            "shape": name,
-            "weights": weights,
-            **row,
-            "speed-up": baseline / float(row["ms"] or 0) or None,
-        }
-        for weights, row in results.items()
-    ]
+        if weights == "NVFP4" or _fits_in_16_bits(shape):
+            model = random_model(shape, "cuda", quantized=weights == "NVFP4")
+            for case, (batch, prepare) in cases.items():
+                rows[case][weights] = tokens_a_second(prepare(model), batch, count)
+            del model
+    for row in rows.values():
+        row["speed-up"] = row["bf16"] and float(row["NVFP4"] or 0) / float(row["bf16"])
+    return list(rows.values())
 
 
-_SUITE = Suite(
-    f"Random weights at batch 1: {NEW_TOKENS} tokens after a prompt of {PROMPT_TOKENS}",
-    [lambda: measure("Llama-3.1-8B", LLAMA_8B), lambda: measure("Qwen3-30B-A3B", QWEN3_30B_A3B)],
-)
-SUITES = {"decode": _SUITE} if importlib.util.find_spec("transformers") else {}
+def measure_compiled() -> Row:
+    """The fastest way that transformers has for the 16-bit model. Compiling takes minutes."""
+    _free_memory()
+    model, options = random_model(LLAMA_8B, "cuda", False), {"cache_implementation": "static"}
+    return {"shape": "Llama-3.1-8B", "bf16": tokens_a_second(model, 1, NEW_TOKENS, **options)}
+
+
+_TITLE = f"Tokens a second of `model.generate`, with random weights and a prompt of {PROMPT_TOKENS}"
+_CASES = [
+    lambda: measure("Llama-3.1-8B", LLAMA_8B, is_whole_table=True),
+    lambda: measure("Qwen3-30B-A3B", QWEN3_30B_A3B),
+    lambda: measure("Qwen3.5-9B", QWEN3_5_9B),
+]
+_SUITES = {
+    "decode": Suite(_TITLE, _CASES),
+    "decode-compiled": Suite(f"{_TITLE}, a static cache and torch.compile", [measure_compiled]),
+}
+SUITES = _SUITES if importlib.util.find_spec("transformers") else {}

@@ -115,7 +115,6 @@ def run(args: argparse.Namespace) -> int:
     require_models_extra()
     from transformers import TextStreamer
 
-    from ..integrations.transformers.decode import generate
     from ..integrations.transformers.tokenizer import load_tokenizer
 
     speaks = os.environ.get("RANK", "0") == "0"
@@ -136,7 +135,13 @@ def run(args: argparse.Namespace) -> int:
         _mention_activations(model)
     _seed(model, args.seed)
     text = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if speaks else None
-    generate(model, prompt, count, _settings(model, tokenizer, args), _TimedStreamer(text))
+    tokens, settings = (
+        torch.tensor([prompt], device=model.device),
+        _settings(model, tokenizer, args),
+    )
+    settings.max_length, settings.max_new_tokens = None, count
+    options = {"attention_mask": torch.ones_like(tokens), "streamer": _TimedStreamer(text)}
+    model.generate(tokens, generation_config=settings, **options)
     if model.nvfp4_ranks > 1:
         torch.distributed.destroy_process_group()
     return 0

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 from torch.backends import cuda
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from ...nn import NVFP4Linear
 from ...ops.norm import rms_norm
-from .rotary import matrix_rotary_forwards
+from .fusion import Sharing
+from .rotary import use_matrix_rotary
 
 _ATTENTION = "nvfp4_one_token"
 
@@ -33,10 +33,10 @@ def _attend(
     scale = options.get("scaling") or width**-0.5
     problem = cuda.SDPAParams(query, key, value, attention_mask, 0.0, False, True)
     if query.is_cuda and cuda.can_use_cudnn_attention(problem):
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            result = torch.nn.functional.scaled_dot_product_attention(
-                query, key, value, attention_mask, scale=scale, enable_gqa=True
-            )
+        # Not through `sdpa_kernel`, which would choose for every thread.
+        result = torch.ops.aten._scaled_dot_product_cudnn_attention(
+            query, key, value, attention_mask, False, scale=scale
+        )[0]
     else:
         # The heads that share keys and values stand as that many queries, so nothing is repeated.
         queries = query.reshape(batch, key.shape[1], -1, width) * scale
@@ -54,39 +54,54 @@ transformers.AttentionInterface.register(_ATTENTION, _attend)
 transformers.AttentionMaskInterface.register(_ATTENTION, _additive_mask)
 
 
-def _as_one_kernel(norm: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
+def _as_one_kernel(norm: Any, verdicts: dict[object, bool]) -> Callable[..., Any] | None:
     """A plain RMS norm, if `norm` computes the same. Many that have the name do not."""
-    weight = getattr(norm, "weight", None)
-    eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
-    if not type(norm).__name__.endswith("RMSNorm") or weight is None or eps is None:
+    if not type(norm).__name__.endswith("RMSNorm"):
         return None
-    if len(inspect.signature(norm.forward).parameters) != 1 or weight.element_size() != 2:
+    weight, own = getattr(norm, "weight", None), vars(norm)
+    eps = own.get("variance_epsilon", own.get("eps"))
+    if weight is None or eps is None or weight.element_size() != 2:
         return None
     fused = functools.partial(rms_norm, weight=weight, eps=eps)
-    probe = torch.linspace(-1, 3, weight.numel()).view(1, 1, *weight.shape).to(weight)
-    return fused if torch.allclose(fused(probe), norm(probe), rtol=0.02, atol=0) else None
+    # One trial, which syncs, serves all the norms of a kind.
+    kind = (
+        type(norm),
+        weight.shape,
+        *(x for x in own.values() if isinstance(x, int | float | str)),
+    )
+    if kind not in verdicts:
+        probe = torch.linspace(-1, 3, weight.numel()).view(1, 1, *weight.shape).to(weight)
+        takes_one = len(inspect.signature(norm.forward).parameters) == 1
+        verdicts[kind] = takes_one and torch.allclose(fused(probe), norm(probe), rtol=0.02, atol=0)
+    return fused if verdicts[kind] else None
 
 
-def _replace_forward(module: torch.nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
-    undo.callback(delattr, module, "forward")
-    vars(module)["forward"] = forward
+def _shallow_copy(thing: Any, copies: dict[int, Any]) -> Any:
+    """New modules and configurations around the same tensors."""
+    if isinstance(thing, transformers.PreTrainedConfig | Sharing) and id(thing) not in copies:
+        copies[id(thing)] = copy.copy(thing)
+    elif isinstance(thing, torch.nn.Module) and id(thing) not in copies:
+        own = vars(thing) | {"_parameters": dict(thing._parameters)}
+        own |= {
+            name: _shallow_copy(own[name], copies) for name in own.keys() & {"config", "sharing"}
+        }
+        own["_modules"] = {name: _shallow_copy(x, copies) for name, x in thing._modules.items()}
+        copies[id(thing)] = object.__new__(type(thing))
+        copies[id(thing)].__dict__.update(own)
+    return copies.get(id(thing), thing)
 
 
-@contextmanager
-def lean_step(model: Any) -> Iterator[None]:
-    """For capturing a step. The caller promises that nothing will write the weights."""
-    if model.device.type == "cuda":
-        torch.cuda.synchronize(model.device)  # so that the weights have settled
-    with ExitStack() as undo, torch.no_grad():
-        for module in model.modules():
-            if isinstance(module, NVFP4Linear):
-                undo.callback(setattr, module, "static_weight", module.static_weight)
-                module.static_weight = True
-            elif "forward" not in vars(module) and (fused := _as_one_kernel(module)):
-                _replace_forward(module, fused, undo)
-        for module, forward in matrix_rotary_forwards(model):
-            _replace_forward(module, forward, undo)
-        if model.config._attn_implementation == "sdpa" and model._can_set_attn_implementation():
-            undo.callback(setattr, model.config, "_attn_implementation", "sdpa")
-            model.config._attn_implementation = _ATTENTION
-        yield
+def lean_copy(model: Any) -> Any:
+    """For one-token steps, while nothing writes the weights. The model itself is unchanged."""
+    lean, can_choose = _shallow_copy(model, {}), model._can_set_attn_implementation()
+    verdicts: dict[object, bool] = {}
+    for module in lean.modules():
+        if isinstance(module, NVFP4Linear):
+            module.static_weight = True
+        elif fused := _as_one_kernel(module, verdicts):
+            vars(module)["forward"] = fused
+        config = vars(module).get("config")
+        if getattr(config, "_attn_implementation", None) == "sdpa" and can_choose:
+            config._attn_implementation_internal = _ATTENTION
+    use_matrix_rotary(lean)
+    return lean

@@ -16,6 +16,7 @@ from ...core.formats import HALF_DTYPES
 from ...packed.mixin import Mixin
 from ...packed.module import PackedModule, has_packed_layers
 from ...packed.weight import PackedWeight
+from . import generating
 from .adapters import check_adapter_state, load_checked_adapter
 from .saving import for_save_pretrained
 
@@ -25,7 +26,7 @@ _MARKS: tuple[str, ...] = (
     "_load_pretrained_model",
     "save_pretrained",
 )
-_MARKS += ("quantization_method", "_weight_conversions")
+_MARKS += ("quantization_method", "_weight_conversions", *generating.METHODS)
 
 
 class Label(QuantizationConfigMixin):  # type: ignore[misc]
@@ -87,6 +88,8 @@ def mark_as_packed(model: torch.nn.Module) -> None:
             hqq_quantized=True,
             _load_pretrained_model=load_checked_adapter,
         )
+        if module.can_generate():
+            generating.replay_when_generating(module)
         if not _adapter_hooks(module):
             module.register_load_state_dict_pre_hook(check_adapter_state)
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from types import CellType, FunctionType, MethodType
+import weakref
+from collections.abc import Callable
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -28,16 +29,17 @@ class _RotaryAsMatrix:
     def __call__(
         self, q: torch.Tensor, k: torch.Tensor, cos: Any, sin: Any, *more: Any, **named: Any
     ) -> Any:
-        one_token = q.dim() == 4 and q.shape[0] == q.shape[2] == 1 and cos.shape[:-1] == (1, 1)
+        one_token = q.dim() == 4 and q.shape[2] == 1 and cos.shape[:-1] == (len(q), 1)
         if more or named or not one_token or (k.shape[2:], k.dtype) != (q.shape[2:], q.dtype):
             return self.original(q, k, cos, sin, *more, **named)
         matrices = next((x for c, s, x in self.known if c is cos and s is sin), None)
         if matrices is None:
             identity = torch.eye(q.shape[-1], dtype=q.dtype, device=q.device)[None, :, None]
+            identity = identity.expand(len(q), -1, -1, -1)
             matrices = self.original(identity, identity, cos, sin)
             self.known = [*self.known[-3:], (cos, sin, matrices)]
         return tuple(
-            (x[0, :, 0].to(matrix.dtype) @ matrix[0, :, 0])[None, :, None]
+            (x[:, :, 0].to(matrix.dtype) @ matrix[:, :, 0])[:, :, None]
             for x, matrix in zip((q, k), matrices, strict=True)
         )
 
@@ -67,14 +69,19 @@ def _copy_calling(function: Any, rotary: _RotaryAsMatrix) -> FunctionType:
     return copy
 
 
-def matrix_rotary_forwards(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, MethodType]]:
-    """Each module that rotates, and a `forward` for it that does so with `_RotaryAsMatrix`.
+def use_matrix_rotary(model: Any) -> None:
+    """Gives each module that rotates a `forward` that does so with `_RotaryAsMatrix`.
 
     transformers calls the rotation by a global name and has no hook for it. Replacing that global
     would reach every model of the architecture, in every thread.
     """
-    stand_in_for = functools.cache(_RotaryAsMatrix)
+
+    @functools.cache
+    def forward_for(kind: Any) -> FunctionType | None:
+        rotary = _rotary_called_by(kind.forward)
+        return rotary and _copy_calling(kind.forward, _RotaryAsMatrix(rotary))
+
     for module in model.modules():
-        forward = type(module).forward
-        if "forward" not in vars(module) and (rotary := _rotary_called_by(forward)):
-            yield module, MethodType(_copy_calling(forward, stand_in_for(rotary)), module)
+        if forward := forward_for(module.__class__):
+            # A bound method would be a cycle, and delay freeing the weights.
+            vars(module)["forward"] = functools.partial(forward, weakref.proxy(module))
