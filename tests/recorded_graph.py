@@ -14,10 +14,12 @@ class RecordedGraph(TorchDispatchMode):
     def __init__(self, function, device):
         super().__init__()
         self.calls, self.overwritten = [], []
-        with self:
-            self.result = function()
-        for tensor, old in reversed(self.overwritten):  # a capture computes nothing
-            tensor.copy_(old)
+        try:
+            with self:
+                self.result = function()
+        finally:
+            for tensor, old in reversed(self.overwritten):  # a capture computes nothing
+                tensor.copy_(old)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         written = [x for x in _written(func, args, kwargs or {}) if x is not None]

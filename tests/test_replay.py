@@ -126,7 +126,7 @@ def test_a_returned_cache_serves_the_next_call(device, replays):
 
 def test_adapters_that_change_between_calls(device, replays):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    config = peft.LoraConfig(target_modules="all-linear", lora_alpha=2, init_lora_weights=False)
     model, outputs = peft.get_peft_model(packed(device), config), []
     model.add_adapter("other", copy.deepcopy(config))
     for change in (
@@ -222,7 +222,7 @@ def test_an_error_inside_a_step(device, replays, monkeypatch, error, at):
     if error is KeyboardInterrupt:
         with pytest.raises(KeyboardInterrupt):
             generated(model)
-    elif at == 0 or device == "cuda":  # the CPU's stand-in has computed by then
+    else:
         assert_as_eager(model, generated(model))
     assert not replays
     assert_as_eager(model, generated(model, do_sample=True))

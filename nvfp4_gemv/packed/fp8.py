@@ -72,17 +72,13 @@ class FP8Weight(PackedWeight):
         codes = self.codes.narrow(dim, start, stop - start)
         return self.of(codes, scales, block, self.dtype, self.input_scale)
 
-    def coarsest(self, rows: int) -> FP8Weight:
-        """With one scale for all rows, or for so many, if its scales show that they had one."""
-        n, bits = len(self.codes), as_bytes(self.scales)
-        each = bits[torch.arange(n) // self.form[0]]
-        for size in (n, rows) if self.scales.shape[1] == 1 or n <= rows else (rows,):
-            if torch.equal(each[::size][torch.arange(n) // size], each):
-                scales = each[::size].contiguous().view(self.scales.dtype)
-                return self.of(
-                    self.codes, scales, (size, self.form[1]), self.dtype, self.input_scale
-                )
-        return self
+    def in_blocks_of(self, rows: int) -> FP8Weight:
+        """With a scale for so many rows, if its scales show that joining layers split those up."""
+        each = as_bytes(self.scales)[torch.arange(len(self.codes)) // self.form[0]]
+        if not torch.equal(each[::rows].repeat_interleave(rows, 0)[: len(each)], each):
+            return self
+        scales = each[::rows].contiguous().view(self.scales.dtype)
+        return self.of(self.codes, scales, (rows, self.form[1]), self.dtype, self.input_scale)
 
     def dequantize(self, dtype: torch.dtype | None = None, index: Any = None) -> torch.Tensor:
         weight = self

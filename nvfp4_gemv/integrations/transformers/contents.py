@@ -164,8 +164,8 @@ def gather(model: Any, source: Source) -> Contents:
     schemes: dict[Scheme, list[str]] = {}
     ignored, block = dict(layers.aliases), block_of(label)
     for name, weight in layers.weights.items():
-        if isinstance(weight, FP8Weight):
-            weight = weight.coarsest(block[0])
+        if isinstance(weight, FP8Weight) and not writing.scheme_of(weight, block):
+            weight = weight.in_blocks_of(block[0])
         elif isinstance(weight, NVFP4Weight) and weight.dim() == 3:
             weight = _in_stored_order(weight)
         if scheme := writing.scheme_of(weight, block):
