@@ -28,7 +28,7 @@ def _attend(
     """With a mask, torch's default kernel gives a head one CTA, however long the text."""
     batch, heads, tokens, width = query.shape
     usual = attention_mask is not None and attention_mask.shape[1] == tokens == 1
-    if not usual or options.get("position_bias") is not None:
+    if not usual or attention_mask.dtype != query.dtype or options.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     scale = options.get("scaling") or width**-0.5
     problem = cuda.SDPAParams(query, key, value, attention_mask, 0.0, False, True)
@@ -79,7 +79,10 @@ def _as_one_kernel(norm: Any, verdicts: dict[object, bool]) -> Callable[..., Any
 def _shallow_copy(thing: Any, copies: dict[int, Any]) -> Any:
     """New modules and configurations around the same tensors."""
     if isinstance(thing, transformers.PreTrainedConfig | Sharing) and id(thing) not in copies:
-        copies[id(thing)] = copy.copy(thing)
+        copies[id(thing)] = copied = copy.copy(thing)
+        # The mask may be made by an outer configuration's `text_config`.
+        for name in vars(copied).keys() & getattr(thing, "sub_configs", {}).keys():
+            vars(copied)[name] = _shallow_copy(vars(copied)[name], copies)
     elif isinstance(thing, torch.nn.Module) and id(thing) not in copies:
         own = vars(thing) | {"_parameters": dict(thing._parameters)}
         own |= {
