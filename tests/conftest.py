@@ -6,6 +6,7 @@ import torch
 from support import backend_params, use_backend
 
 from nvfp4_gemv import _native
+from nvfp4_gemv.core import repeat
 
 # vLLM and peft need Python 3.11, so their tests must skip under an older one.
 LIMITS_SKIPS = bool(os.environ.get("CI")) and sys.version_info >= (3, 11)
@@ -40,6 +41,24 @@ def pytest_runtest_makereport(item):
     report = yield
     # Which of these apply depends on the GPU, if there is one.
     return report if item.get_closest_marker("gpu") else fail_unexpected_skip(report)
+
+
+class ForgettingPatch(pytest.MonkeyPatch):
+    """A call that was recorded before a patch would pass it by."""
+
+    def setattr(self, *arguments, **options):
+        repeat.forget()
+        super().setattr(*arguments, **options)
+
+    def undo(self):
+        repeat.forget()
+        super().undo()
+
+
+@pytest.fixture
+def monkeypatch():
+    with ForgettingPatch.context() as patch:
+        yield patch
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

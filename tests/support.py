@@ -9,6 +9,7 @@ import nvfp4_gemv as nv
 from nvfp4_gemv._native import EMULATED, INSTRUCTION_SETS, Gpu
 from nvfp4_gemv.backends import KERNELS
 from nvfp4_gemv.backends.target import Target, target_of
+from nvfp4_gemv.core import repeat
 from nvfp4_gemv.core.problems import (
     Experts,
     Gemm,
@@ -94,6 +95,7 @@ def use_backend(op, param, monkeypatch):
 
 
 def forget_plans():
+    repeat.forget()
     product.plan_product.cache_clear()
     grouped_gemm.plan_launches.cache_clear()
     linear.plan_linear.cache_clear()

@@ -1,5 +1,6 @@
 """Whole models with quantised activations, and their input scales."""
 
+import copy
 import dataclasses
 
 import pytest
@@ -157,21 +158,22 @@ def test_experts_use_moe_where_it_has_their_activation(function, activation, dev
         original.has_gate = False
         original.up_proj = torch.nn.Parameter(original.gate_up_proj[:, :128].clone())
         del original.gate_up_proj
-    parts = experts_module.expert_parts(original)
-    packed = {(i, x): nv.quantize(8 * parts[x][i]) for x in parts for i in range(8)}
-    for (expert, part), weight in packed.items():
-        parts[part].data[expert] = weight.dequantize()
+    for stack in original.parameters():
+        stack.data.mul_(8)
+    experts = nv.quantize_model(torch.nn.Sequential(copy.deepcopy(original)))[0]
+    for name, stack in original.named_parameters():
+        stack.data.copy_(getattr(experts, name).dequantize())
     torch.manual_seed(0)
     arguments = torch.randn(20, 64).bfloat16(), torch.randint(8, (20, 2)), torch.rand(20, 2)
     expected = original(*arguments).detach().float()
-    experts = experts_module.NVFP4Experts(original, lambda *x: packed[x], torch.device(device))
+    experts.to(device)
     arguments, seen = [x.to(device) for x in arguments], []
     monkeypatch.setattr(
         experts_module, "moe", lambda *x, **y: seen.append(y["activation"]) or nv.moe(*x, **y)
     )
     assert distance(experts(*arguments).float().cpu(), expected) < 0.015
     assert seen == ([activation] if activation else [])
-    experts.up_proj.activations = experts.down_proj.activations = "nvfp4"
+    experts.activations = "nvfp4"
     assert 0.05 < distance(experts(*arguments).float().cpu(), expected) < 0.3
 
 

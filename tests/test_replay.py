@@ -199,6 +199,23 @@ def test_what_a_replay_cannot_honour_is_eager(device, replays, case):
     assert torch.equal(output.sequences, eager.sequences)
 
 
+def test_a_window_that_only_the_cache_applies_is_eager(device, replays):
+    model = packed(device, sliding_window=4)
+    assert_as_eager(model, generated(model))
+    assert not replays
+
+
+def test_text_in_a_model_that_also_sees(device, replays):
+    text = tiny_model("gemma3_text", **KINDS["both windows"][1]).config
+    vision = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, image_token_index=2)
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model = nv.quantize_model(model.eval().to(device))
+    model.generation_config.eos_token_id = None
+    assert_as_eager(model, generated(model, PROMPT), PROMPT)
+    assert len(replays) == REPLAYED
+
+
 def test_a_model_that_syncs_is_eager(device, replays):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = packed(device, rope_parameters=rope, max_position_embeddings=16)

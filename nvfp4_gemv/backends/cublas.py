@@ -9,6 +9,7 @@ import os
 import torch
 
 from .._native import relaxed_capture
+from ..core.repeat import do_not_repeat
 
 # From cublas_api.h and library_types.h.
 _TYPES = {torch.float16: 2, torch.bfloat16: 14}
@@ -35,6 +36,7 @@ def is_loaded() -> bool:
 
 
 def _call(name: str, *arguments: object) -> None:
+    do_not_repeat()
     plain = (ctypes.c_void_p(x.data_ptr()) if isinstance(x, torch.Tensor) else x for x in arguments)
     if status := getattr(_library(), name)(*plain):
         raise RuntimeError(f"{name} failed with status {status}")

@@ -14,6 +14,7 @@ import torch
 
 from .._native import INSTRUCTION_SETS
 from ..core import conversions
+from ..core.repeat import paused
 from ..ops.linear import linear
 from ..ops.product import gemv
 from ..ops.quantize import quantize
@@ -101,7 +102,9 @@ def measure_search() -> Row:
     search = functools.partial(
         quantize, random_values((1024, K), torch.bfloat16, "cpu"), search=True
     )
-    in_torch = mock.patch.object(conversions, "INSTRUCTION_SETS", ())(lambda: search())
+    in_torch = mock.patch.object(conversions, "INSTRUCTION_SETS", ())(
+        paused("a peer")(lambda: search())
+    )
     if not torch.equal(search().data, in_torch().data):
         raise RuntimeError("quantize is wrong: its codes are not those of plain torch")
     return _row("quantize(search=True)", [search], "plain torch", [in_torch])

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import functools
-import statistics
-
-import torch
 
 from ..ops.product import gemv, kernel_for
 from ..testing.reference import Operands, safe_alpha
@@ -51,22 +48,6 @@ def measure(m: int, k: int, batches: int, layout: str) -> Row:
     }
 
 
-def measure_host(m: int, k: int = 1024) -> Row:
-    operands = Operands.random(m, k, 1, "cuda")
-    x, weight = (torch.randn(rows, k, device="cuda").half() for rows in (1, m))
-    calls = (lambda: gemv(*operands), lambda: torch.nn.functional.linear(x, weight))
-    # In turns, since the host's speed drifts.
-    turns = [[timing.host_time(call, torch.cuda.synchronize) for call in calls] for _ in range(5)]
-    ours, theirs = (statistics.median(times) for times in zip(*turns, strict=True))
-    return {
-        "M, K": f"{m}, {k}",
-        "kernel": kernel_for(*operands),
-        "gemv": ours,
-        "F.linear": theirs,
-        "ratio": ours / theirs,
-    }
-
-
 def _suite(title: str, shapes: tuple[tuple[int, int, int], ...]) -> Suite:
     return Suite(
         title,
@@ -82,7 +63,4 @@ def _suite(title: str, shapes: tuple[tuple[int, int, int], ...]) -> Suite:
 SUITES = {
     "gemv": _suite("gemv on GPU MODE's shapes (µs)", GPU_MODE_SHAPES),
     "gemv-shapes": _suite("gemv on other shapes (µs)", OTHER_SHAPES),
-    "host": Suite(
-        "Host time of an eager call (µs)", [functools.partial(measure_host, m) for m in (256, 1024)]
-    ),
 }

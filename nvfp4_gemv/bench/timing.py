@@ -140,7 +140,7 @@ def require_correct(what: str, expected: Expected, result: torch.Tensor) -> None
         raise RuntimeError(f"{what} is wrong: its error is {error:.3g} times the bound")
 
 
-def host_time(call: Call, synchronize: Call, calls: int = 200, rounds: int = 15) -> float:
+def host_time(call: Call, synchronize: Call, calls: int = 100, rounds: int = 9) -> float:
     """Microseconds of host time a call, in rounds too short to fill the launch queue."""
     laps = []
     for _ in range(rounds):

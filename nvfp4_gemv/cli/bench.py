@@ -15,12 +15,14 @@ from .._native import require_real_timings
 from ..bench import (
     activations,
     ampere,
+    backward,
     chart,
     cpu,
     decode,
     fp8_weights,
     gemm,
     gemv,
+    host,
     linear,
     lora,
     moe,
@@ -37,7 +39,7 @@ SUITES = {
     for module in (gemv, linear, gemm, moe, activations, ampere, odd_shapes, routing, decode, lora)
     for name, suite in module.SUITES.items()
 }
-SUITES |= fp8_weights.SUITES | cpu.SUITES
+SUITES |= backward.SUITES | host.SUITES | fp8_weights.SUITES | cpu.SUITES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

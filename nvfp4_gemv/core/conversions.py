@@ -68,7 +68,7 @@ def _empty_packed(
     )
 
 
-def _quantize(
+def quantize_rows(
     x: torch.Tensor, global_scale: torch.Tensor, search: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     codes, scales = _empty_packed(x, global_scale)
@@ -115,7 +115,7 @@ def _empty_values(
     return codes.new_empty((*codes.shape[:-1], 2 * codes.shape[-1]), dtype=dtype)
 
 
-def _dequantize(
+def dequantize_rows(
     codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
     values = _empty_values(codes, scales, global_scale, dtype)
@@ -130,7 +130,8 @@ def _dequantize(
     )
     if (has_kernels(codes) or (codes.is_cpu and INSTRUCTION_SETS)) and dtype != torch.float64:
         launch = ops.cpu_dequantize_rows if codes.is_cpu else ops.dequantize_rows
-        launch.default(_compact(codes), _compact(scales), factors, values)
+        is_aligned = codes.stride(1) == 1 and (codes.data_ptr() | codes.stride(0)) % 16 == 0
+        launch.default(codes if is_aligned else _compact(codes), _compact(scales), factors, values)
         return values
     for chunk in _row_chunks(len(rows), k):
         part = dequantize_blocks(codes[chunk], scales[chunk])
@@ -139,7 +140,7 @@ def _dequantize(
 
 
 # As operators, a compiler neither has to trace these nor can it reorder their arithmetic.
-quantize_op = torch.library.custom_op("nvfp4_gemv::quantize", _quantize, mutates_args=())
+quantize_op = torch.library.custom_op("nvfp4_gemv::quantize", quantize_rows, mutates_args=())
 quantize_op.register_fake(_empty_packed)
-dequantize_op = torch.library.custom_op("nvfp4_gemv::dequantize", _dequantize, mutates_args=())
+dequantize_op = torch.library.custom_op("nvfp4_gemv::dequantize", dequantize_rows, mutates_args=())
 dequantize_op.register_fake(_empty_values)

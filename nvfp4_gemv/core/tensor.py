@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree
 
 from .arguments import require_device, require_dtype, require_tensor, require_whole_blocks
-from .conversions import dequantize_op
+from .conversions import dequantize_op, dequantize_rows
 from .foreign import torchao_scales, vllm_scales
 from .formats import (
     BLOCK,
@@ -22,6 +22,7 @@ from .formats import (
 from .layout_choice import ScaleLayout as ScaleLayout
 from .layout_choice import layout_of, require_layout
 from .layouts import from_blocked, padded_shapes, to_blocked
+from .repeat import needs_operator, repeated
 
 _LEAVES = ("data", "scales", "global_scale")
 
@@ -210,7 +211,12 @@ class NVFP4Tensor:
         require_dtype("dtype", dtype, (*FLOAT_DTYPES, torch.float64))
         global_scale = None if self.global_scale is None else self.global_scale.detach()
         scales = as_bytes(self.to_layout("linear").scales)
-        values: torch.Tensor = dequantize_op(as_bytes(self.data), scales, global_scale, dtype)
+        parts = as_bytes(self.data), scales, global_scale
+        values: torch.Tensor = (
+            dequantize_op(*parts, dtype)
+            if needs_operator(self.data)
+            else repeated(dequantize_rows, parts, dtype)
+        )
         return values
 
     def columns(self, start: int, stop: int) -> "NVFP4Tensor":

@@ -14,6 +14,7 @@ import torch
 
 from .._native import INSTRUCTION_SETS, require_real_timings
 from ..backends.target import target_of
+from ..core import repeat
 from ..core.problems import Problem
 from . import race, tuning_file
 from .choice import Choice, candidates, choose
@@ -68,7 +69,8 @@ def autotune(cache: str | os.PathLike[str] | None = None) -> Iterator[list[Tuned
     report: list[Tuned] = []
     token = _report.set(report)
     try:
-        yield report
+        with repeat.paused("autotune"):
+            yield report
     finally:
         _report.reset(token)
         if path:
@@ -79,6 +81,7 @@ def _load(path: Path) -> None:
     global in_use
     _files[path] = tuning_file.load(path)
     in_use = True
+    repeat.forget()
     for case in [case for case, choice in list(_winners.items()) if choice is None]:
         del _winners[case]
 

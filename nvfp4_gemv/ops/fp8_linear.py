@@ -12,6 +12,7 @@ import torch
 from ..backends.fp8_weights import Fp8Weight, multiply, multiply_transposed
 from ..core.arguments import require_device, require_dtype, require_tensor
 from ..core.formats import FLOAT_DTYPES, ceil_div
+from ..core.repeat import is_traced, repeated
 from .checks import Metadata, Signature, check_activations, check_bias, signature
 from .linear import aligned_rows, follow_autocast
 
@@ -46,8 +47,9 @@ def fp8_linear(
     if bias is not None:
         require_tensor("bias", bias)
         needs_grad = needs_grad or bias.requires_grad
-    run: Any = _run
-    if (needs_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+    needs_grad = needs_grad and torch.is_grad_enabled()
+    run: Any = _WithGradient.apply if needs_grad else _product
+    if is_traced() if needs_grad else torch.compiler.is_compiling():
         run, scales = _product_op, scales.detach()
     result: torch.Tensor = run(x, codes, scales, block, bias, False)
     return result
@@ -105,7 +107,7 @@ def _check(
     return block, math.prod(x[0][:-1]), (*x[0][:-1], n)
 
 
-def _run(
+def _product(
     x: torch.Tensor,
     codes: torch.Tensor,
     scales: torch.Tensor,
@@ -114,11 +116,23 @@ def _run(
     transposed: bool,
 ) -> torch.Tensor:
     """The transposed product is the other's gradient, and has no bias."""
+    result: torch.Tensor = repeated(_run, (x, codes, scales, bias), tuple(block), transposed)
+    return result
+
+
+def _run(
+    x: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    block: tuple[int, ...],
+    transposed: bool,
+) -> torch.Tensor:
     block, tokens, shape = _check(
         (x.shape, x.dtype, x.device),
         signature("codes", codes),
         signature("scales", scales),
-        tuple(block),
+        block,
         None if bias is None else (bias.shape, bias.dtype, bias.device),
         transposed,
     )
@@ -134,7 +148,7 @@ def _run(
     return out
 
 
-_product_op = torch.library.custom_op("nvfp4_gemv::fp8_linear", _run, mutates_args=())
+_product_op = torch.library.custom_op("nvfp4_gemv::fp8_linear", _product, mutates_args=())
 
 
 @_product_op.register_fake
@@ -143,7 +157,7 @@ def _(x: torch.Tensor, codes: torch.Tensor, *others: Any) -> torch.Tensor:
     return x.new_empty((*x.shape[:-1], codes.shape[1 if transposed else 0]))
 
 
-def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     _, codes, scales, ctx.block, bias, ctx.transposed = inputs
     ctx.save_for_backward(codes, scales)
     ctx.bias_dtype = None if bias is None else bias.dtype
@@ -160,3 +174,12 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 
 
 _product_op.register_autograd(_backward, setup_context=_keep_for_backward)
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        _keep_for_backward(ctx, inputs, None)
+        return _product(*inputs)
+
+    backward = staticmethod(_backward)  # type: ignore[assignment]

@@ -12,9 +12,10 @@ from .. import dispatch
 from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_tensor
 from ..core.epilogue import Epilogue, silu_mul
-from ..core.formats import BLOCK, FLOAT_DTYPES, as_bytes
+from ..core.formats import BLOCK, FLOAT_DTYPES, as_bytes, ceil_div
 from ..core.operands import Layer, Operand, make_tuple
 from ..core.problems import Linear
+from ..core.repeat import is_traced, repeated
 from ..core.tensor import NVFP4Tensor, ScaleLayout, require_nvfp4
 from .checks import (
     Metadata,
@@ -83,8 +84,8 @@ def linear(
     codes, scales = weight.data, raw_scales(weight)
     if weight.scale_layout == "blocked" and not weight.scales.is_contiguous():
         static_weight = False  # that may have been a copy
-    run: Any = _run
-    if needs_grad or torch.compiler.is_compiling():
+    run: Any = _WithGradient.apply if needs_grad else _product
+    if is_traced() if needs_grad else torch.compiler.is_compiling():
         run, codes, scales = _linear_op, as_bytes(codes), as_bytes(scales)
     result: torch.Tensor = run(
         x, codes, scales, weight.global_scale, bias, static_weight, gated, kernel, activations,
@@ -113,7 +114,7 @@ def follow_autocast(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def _run(
+def _product(
     x: torch.Tensor,
     codes: torch.Tensor,
     scales: torch.Tensor,
@@ -124,6 +125,23 @@ def _run(
     kernel: str,
     activations: str | None = None,
     input_scale: torch.Tensor | None = None,
+) -> torch.Tensor:
+    tensors = x, codes, scales, global_scale, bias, input_scale
+    result: torch.Tensor = repeated(_run, tensors, static_weight, gated, kernel, activations)
+    return result
+
+
+def _run(
+    x: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    global_scale: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    input_scale: torch.Tensor | None,
+    static_weight: bool,
+    gated: bool,
+    kernel: str,
+    activations: str | None,
 ) -> torch.Tensor:
     weight, tokens, shape, plan = plan_linear(
         (x.shape, x.dtype, x.device),
@@ -139,7 +157,7 @@ def _run(
         return out
     if weight.k == 0:
         zeros = x.new_zeros((*x.shape[:-1], ZERO_K)), *zero_weight(codes, weight.rows)
-        return _run(*zeros, global_scale, bias, False, gated, "auto")
+        return _run(*zeros, global_scale, bias, None, False, gated, "auto", None)
     # A copy that is made here is work in flight.
     static_weight = bool(static_weight) and not (weight.copy_codes or weight.copy_scales)
     rows = out if len(shape) == 2 else out.view(tokens, -1)
@@ -189,7 +207,7 @@ def plan_linear(
     return weight, tokens, (*x[0][:-1], output_columns(weight.rows, gated)), plan
 
 
-_linear_op = torch.library.custom_op("nvfp4_gemv::linear", _run, mutates_args=())
+_linear_op = torch.library.custom_op("nvfp4_gemv::linear", _product, mutates_args=())
 
 
 @_linear_op.register_fake
@@ -198,27 +216,43 @@ def _(x: torch.Tensor, codes: torch.Tensor, *others: Any) -> torch.Tensor:
     return x.new_empty((*x.shape[:-1], codes.shape[0] // (1 + gated)))
 
 
-def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.save_for_backward(*inputs[1:5])
+
+
+def _input_gradient(grad: torch.Tensor, weight: NVFP4Tensor) -> torch.Tensor:
+    n, k = weight.shape
+    if n * k <= _BACKWARD_VALUES:
+        return grad @ weight.dequantize(grad.dtype)
+    # Equal slices, which start where the kernel can read them in place.
+    step = ceil_div(k, 32 * ceil_div(n * k, _BACKWARD_VALUES)) * 32
+    weight = weight.to_layout("linear")
+    parts = [grad @ weight.columns(i, i + step).dequantize(grad.dtype) for i in range(0, k, step)]
+    return torch.cat(parts, dim=-1)
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     codes, scales, global_scale, bias = ctx.saved_tensors
-    rows = grad.reshape(math.prod(grad.shape[:-1]), grad.shape[-1])
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
-        n, k = codes.shape[0], 2 * codes.shape[1]
         layout: ScaleLayout = "linear" if scales.dim() == 2 else "blocked"
-        weight = NVFP4Tensor(codes, scales, global_scale, scale_layout=layout).to_layout("linear")
-        step = max(1, _BACKWARD_VALUES // max(1, n * 16)) * 16
-        parts = [
-            rows @ weight.columns(i, i + step).dequantize(grad.dtype)
-            for i in range(0, k or 1, step)
-        ]
-        grad_x = torch.cat(parts, dim=1).view(*grad.shape[:-1], k)
+        weight = NVFP4Tensor.unchecked(codes, scales, global_scale, scale_layout=layout)
+        grad_x = _input_gradient(grad, weight)
     if bias is not None and ctx.needs_input_grad[4]:
+        rows = grad.reshape(math.prod(grad.shape[:-1]), grad.shape[-1])
         grad_bias = rows.sum(0, dtype=torch.float32).to(bias.dtype)
     return (grad_x, None, None, None, grad_bias, *[None] * 5)[: len(ctx.needs_input_grad)]
 
 
 _linear_op.register_autograd(_backward, setup_context=_keep_for_backward)
+
+
+class _WithGradient(torch.autograd.Function):
+    """The operator's gradient, at a fifth of its cost to the host."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        _keep_for_backward(ctx, inputs, None)
+        return _product(*inputs)
+
+    backward = staticmethod(_backward)  # type: ignore[assignment]

@@ -15,6 +15,7 @@ from ..core.epilogue import Nonlinearity
 from ..core.formats import FLOAT_DTYPES, as_bytes
 from ..core.operands import MoeOperands, Operand
 from ..core.problems import Experts, Moe
+from ..core.repeat import repeated
 from ..core.swiglu import SwiGLU, flattened, nonlinearity
 from ..core.tensor import NVFP4Tensor, require_nvfp4
 from .checks import Metadata, Signature, check_activations, check_experts, output_columns, signature
@@ -166,6 +167,17 @@ def _run(
     up_bias: torch.Tensor | None = None,
     down_bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    up = up_codes, up_scales, up_global_scale, up_input_scale, up_bias
+    down = down_codes, down_scales, down_global_scale, down_input_scale, down_bias
+    options = activation, tuple(terms), activations, kernel
+    result: torch.Tensor = repeated(_launch, (x, ids, weights, *up, *down), *options)
+    return result
+
+
+def _launch(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *rest: Any) -> torch.Tensor:
+    up_codes, up_scales, up_global_scale, up_input_scale, up_bias = rest[:5]
+    down_codes, down_scales, down_global_scale, down_input_scale, down_bias = rest[5:10]
+    activation, terms, activations, kernel = rest[10:]
     up_parts = batch_last("gate_up", up_codes, up_scales)
     down_parts = batch_last("down", down_codes, down_scales)
     up_info, down_info, function, plan = plan_moe(
@@ -175,7 +187,7 @@ def _run(
         (weights.shape, weights.dtype, weights.device),
         (bias_signature(up_bias), bias_signature(down_bias)),
         activation,
-        tuple(terms),
+        terms,
         activations,
         kernel,
     )

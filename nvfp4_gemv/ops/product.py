@@ -15,6 +15,7 @@ from ..core.layout_choice import UNSTATED, LayoutPair, ScaleLayout, layout_pair
 from ..core.operands import Operand, Product, make_tuple
 from ..core.overlap import byte_span, require_apart
 from ..core.problems import PADDED_N, Gemm, Gemv
+from ..core.repeat import repeated
 from ..core.tensor import NVFP4Tensor
 from .checks import (
     Metadata,
@@ -66,8 +67,7 @@ def gemv(
     if sfa is None and sfb is None:
         return _of_tensors("gemv", a, b, out, scale_layout, alpha, 0.0, out_dtype, kernel)
     layouts = UNSTATED if scale_layout is None else layout_pair(scale_layout)
-    run: Run = _traced if torch.compiler.is_compiling() else _run
-    return run("gemv", a, b, sfa, sfb, out, alpha, 0.0, out_dtype, kernel, layouts)
+    return _of_raw("gemv", a, b, sfa, sfb, out, alpha, 0.0, out_dtype, kernel, layouts)
 
 
 def gemm(
@@ -98,8 +98,28 @@ def gemm(
     if sfa is None and sfb is None:
         return _of_tensors("gemm", a, b, out, scale_layout, alpha, float(beta), out_dtype, kernel)
     layouts = UNSTATED if scale_layout is None else layout_pair(scale_layout)
-    run: Run = _traced if torch.compiler.is_compiling() else _run
-    return run("gemm", a, b, sfa, sfb, out, alpha, float(beta), out_dtype, kernel, layouts)
+    return _of_raw("gemm", a, b, sfa, sfb, out, alpha, float(beta), out_dtype, kernel, layouts)
+
+
+def _of_raw(op: str, a: Any, b: Any, sfa: Any, sfb: Any, out: Any, alpha: Any, *rest: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return _traced(op, a, b, sfa, sfb, out, alpha, *rest)
+    if out is not None:  # its checks read addresses
+        return _run(op, a, b, sfa, sfb, out, alpha, *rest)
+    scale, number = (None, alpha) if isinstance(alpha, float | int) else (alpha, None)
+    return repeated(_new_product, (a, b, sfa, sfb, scale), op, number, *rest)
+
+
+def _new_product(a: Any, b: Any, sfa: Any, sfb: Any, scale: Any, op: str, *rest: Any) -> Any:
+    number, *others = rest
+    return _run(op, a, b, sfa, sfb, None, scale if number is None else number, *others)
+
+
+def _new_product_of_tensors(*arguments: Any) -> torch.Tensor:
+    op, alpha, a_layout, b_layout, *rest = arguments[6:]
+    a = NVFP4Tensor.unchecked(*arguments[:3], scale_layout=a_layout)
+    b = NVFP4Tensor.unchecked(*arguments[3:6], scale_layout=b_layout)
+    return _multiply_tensors(op, a, b, None, alpha, 0.0, *rest)
 
 
 def _of_tensors(
@@ -116,6 +136,24 @@ def _of_tensors(
     require_operand("a", a)
     require_operand("b", b)
     require_no_layout(scale_layout)
+    if out is not None or not isinstance(alpha, float | int) or torch.compiler.is_compiling():
+        return _multiply_tensors(op, a, b, out, alpha, beta, out_dtype, kernel)
+    tensors = a.data, a.scales, a.global_scale, b.data, b.scales, b.global_scale
+    options = op, alpha, a.scale_layout, b.scale_layout, out_dtype, kernel
+    result: torch.Tensor = repeated(_new_product_of_tensors, tensors, *options)
+    return result
+
+
+def _multiply_tensors(
+    op: str,
+    a: NVFP4Tensor,
+    b: NVFP4Tensor,
+    out: torch.Tensor | None,
+    alpha: float | torch.Tensor,
+    beta: float,
+    out_dtype: torch.dtype | None,
+    kernel: str,
+) -> torch.Tensor:
     run: Run = _traced if torch.compiler.is_compiling() else _run
 
     def raw_product(*lists: list[torch.Tensor]) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from ..core.arguments import require_dtype, require_tensor, require_whole_blocks
-from ..core.conversions import fitted_global_scale, quantize_op
+from ..core.conversions import fitted_global_scale, quantize_op, quantize_rows
 from ..core.formats import FLOAT_DTYPES
+from ..core.repeat import needs_operator, repeated
 from ..core.tensor import NVFP4Tensor, checked_global_scale
 
 
@@ -26,9 +29,20 @@ def quantize(
     if x.dim() == 0:
         raise ValueError("x has shape []; expected [..., K]")
     require_whole_blocks("x", x.shape[-1])
+    if global_scale is not None:
+        global_scale = checked_global_scale(global_scale, "x", x).detach()
+    if needs_operator(x):
+        data, scales, *fitted = _parts(x, global_scale, bool(search), quantize_op)
+    else:
+        data, scales, *fitted = repeated(_parts, (x, global_scale), bool(search), quantize_rows)
+    scales, global_scale = scales.view(torch.float8_e4m3fn), fitted[0] if fitted else global_scale
+    return NVFP4Tensor.unchecked(data, scales, global_scale, scale_layout="linear")
+
+
+def _parts(
+    x: torch.Tensor, global_scale: torch.Tensor | None, search: bool, run: Any
+) -> tuple[torch.Tensor, ...]:
+    """The codes, the scales, and the global scale if none was given."""
     x = x.detach()
-    if global_scale is None:
-        global_scale = fitted_global_scale(x, search)
-    global_scale = checked_global_scale(global_scale, "x", x).detach()
-    data, scales = quantize_op(x, global_scale, bool(search))
-    return NVFP4Tensor(data, scales.view(torch.float8_e4m3fn), global_scale, scale_layout="linear")
+    fitted = [fitted_global_scale(x, search)] if global_scale is None else []
+    return *run(x, fitted[0] if fitted else global_scale, search), *fitted

@@ -130,8 +130,9 @@ def multiply_tensors(
     raw = (*codes, *scales, [x.out for x in groups])
     left, right = ([x.scale_or_one().detach() for x in side] for side in sides)
     if all(scale.numel() == 1 for scale in left + right):
-        # One launch for all the groups.
-        joint = torch._foreach_mul(*([_scalar(x) for x in side] for side in (left, right)))
+        left, right = ([_scalar(x) for x in side] for side in (left, right))
+        # One launch for all the groups. A lone group's plain product can be recorded.
+        joint = [left[0] * right[0]] if len(left) == 1 else torch._foreach_mul(left, right)
         raw_products(*raw, _times_alphas(list(joint), alphas))
     else:
         by_row = ([_batch_last(x) for x in side] for side in (_times_alphas(left, alphas), right))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -11,6 +11,7 @@ import torch
 
 from ..backends.native import launch_moe
 from ..backends.target import target_of
+from ..core import repeat
 from ..dispatch import MoePlan, Plan
 from ..dispatch.choice import Choice, candidates
 
@@ -28,10 +29,12 @@ def dirty_memory() -> Iterator[None]:
         torch.use_deterministic_algorithms(was_on, warn_only=True)
 
 
-def as_whole_layer(name: str, config: tuple[int, ...]) -> AbstractContextManager[Any]:
+@contextmanager
+def as_whole_layer(name: str, config: tuple[int, ...]) -> Iterator[None]:
     """Inside it, `moe` is one launch of that kernel of csrc, whatever the estimates are."""
     launch = dirty_memory()(lambda _, operands: launch_moe(name, operands, config))
-    return mock.patch.object(MoePlan, "launch", launch)
+    with mock.patch.object(MoePlan, "launch", launch), repeat.paused("testing"):
+        yield
 
 
 def in_each_config(call: Callable[[], Result]) -> Iterator[tuple[Choice, Result]]:
@@ -48,7 +51,7 @@ def in_each_config(call: Callable[[], Result]) -> Iterator[tuple[Choice, Result]
         kernel.launch(operands, config)
 
     while True:
-        with mock.patch.object(Plan, "launch", launch):
+        with mock.patch.object(Plan, "launch", launch), repeat.paused("testing"):
             result = call()
         yield choices.pop(0), result
         if not choices:

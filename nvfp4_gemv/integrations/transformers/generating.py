@@ -16,6 +16,7 @@ import torch
 METHODS = ("_valid_auto_compile_criteria", "get_compiled_call")
 DEVICE_TYPE = "cuda"
 _LIBRARIES = ("torch.", "transformers.", "peft.", "nvfp4_gemv.")
+_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 
 
 class _OwnMethod:
@@ -53,12 +54,22 @@ def _runs_only_known_code(module: Any) -> bool:
     )
 
 
-def can_replay(model: Any) -> bool:
+def _takes_a_fixed_cache(model: Any, inputs: dict[str, Any]) -> bool:
+    """Only a mask then hides what a window has passed. Some models leave that to their cache."""
+    decoder = model.get_decoder()
+    has_window = any(any(getattr(x, "is_sliding", ())) for x in inputs.values())
+    masks_it = any(hasattr(inspect.getmodule(type(decoder)), name) for name in _WINDOW_MASKS)
+    is_declared = any(getattr(x, "_can_compile_fullgraph", False) for x in (model, decoder))
+    return is_declared and (masks_it or not has_window)
+
+
+def _can_replay(model: Any, inputs: dict[str, Any]) -> bool:
     config, everywhere = model.config.get_text_config(decoder=True), torch.nn.modules.module
     return (
         model.device.type == DEVICE_TYPE
         and not model.config.is_encoder_decoder
         and config._attn_implementation in ("sdpa", "eager")
+        and _takes_a_fixed_cache(model, inputs)
         and not (everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks)
         and all(map(_runs_only_known_code, model.modules()))
     )
@@ -88,7 +99,7 @@ def _is_compiled(model: Any, inputs: dict[str, Any], settings: Any) -> Any:
         or settings.disable_compile
         or settings.compile_config
         or settings.is_assistant
-        or not can_replay(model)
+        or not _can_replay(model, inputs)
     ):
         return theirs
     from .replay import LEAST_TOKENS, ReplayedStep
