@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import releases
 import torch
 import transformers
 from model_support import (
@@ -287,6 +288,35 @@ def test_other_adapters_train_and_move_to_the_16_bit_model(tmp_path, config, dev
     for other in (copy.deepcopy(base), nv.dequantize_model(base)):
         loaded = logits_of(peft.PeftModel.from_pretrained(other, tmp_path))
         assert distance(loaded, logits_of(model)) < min(0.02, distance(loaded, before) / 3)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("form", [releases.modelopt, releases.fp8()], ids=["NVFP4", "FP8"])
+@pytest.mark.parametrize("from_packed", [False, True])
+def test_an_adapter_on_a_packed_head_and_embeddings_fits_both(tmp_path, form, from_packed):
+    """peft saves those two layers along with the adapter."""
+    formats = {"lm_head|embed": form, releases.PROJECTIONS: releases.modelopt}
+    plain, tensors = releases.release(tmp_path, "llama", formats)
+    folder = releases.write(tmp_path, plain, tensors, releases.MODELOPT)
+    bases = [plain, nv.load_model(folder, device="cpu")]
+    model = adapted(copy.deepcopy(bases[from_packed]), ["lm_head", "embed_tokens"])
+    train(model, steps=2, rate=0.05)
+    model.save_pretrained(tmp_path / "adapter")
+    for base in bases:
+        loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "adapter")
+        releases.assert_logits(loaded, model)
+        base.load_adapter(tmp_path / "adapter")
+        releases.assert_logits(base, model)
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+@pytest.mark.parametrize("trained", ["lm_head", "embed_tokens"])
+def test_dequantising_leaves_an_adapters_copy_of_a_tied_weight(trained):
+    base = nv.quantize_model(tiny_model(tie_word_embeddings=True))
+    model = adapted(base, ["q_proj"], modules_to_save=[trained])
+    train(model, steps=2)
+    expected = logits_of(model)
+    assert distance(logits_of(nv.dequantize_model(model)), expected) < 0.02
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")

@@ -189,6 +189,19 @@ def test_packed_embeddings_decode_only_their_rows(tmp_path, form, is_tied, devic
     assert (plain.lm_head.weight is plain.get_input_embeddings().weight) == is_tied
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_tokens_are_added_to_packed_embeddings(tmp_path, is_tied, device):
+    formats = {f"embed_tokens|lm_head|{PROJECTIONS}": compressed}
+    reference, tensors = release(tmp_path, "llama", formats, tie_word_embeddings=is_tied)
+    model = nv.load_model(write(tmp_path, reference, tensors, COMPRESSED), device=device)
+    for own in (model, reference):
+        own.resize_token_embeddings(136)
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) == is_tied
+    nv.save_model(model, tmp_path / "saved")
+    for own in (model, nv.load_model(tmp_path / "saved", device=device)):
+        assert_logits(own, reference)
+
+
 def stacked(model, form, name_of, arrange):
     """The model's tensors, with each stack of experts quantised as one."""
     tensors = {name: x.bfloat16() for name, x in model.state_dict().items()}

@@ -15,6 +15,7 @@ from .offload import adapt_hook
 from .weight import PackedWeight
 
 Lookup = Callable[[str], torch.Tensor | None]
+_ADAPTER_FILES = "peft.utils.save_and_load"
 
 
 class PackedModule(Mixin):
@@ -50,7 +51,7 @@ class PackedModule(Mixin):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         clone: Any = memo.setdefault(id(self), object.__new__(type(self)))
         clone.__dict__.update(copy.deepcopy(self.__getstate__(), memo))
-        if _is_copied_to_train():
+        if _is_called_by("peft.utils.other"):  # `modules_to_save` trains the copy
             clone.unpack()
         return clone
 
@@ -67,16 +68,20 @@ class PackedModule(Mixin):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        # An adapter takes along the head that it adapts, and a 16-bit model would misread this one.
+        is_for_adapter = _is_called_by(_ADAPTER_FILES)
         for name, weight in self.packed_weights().items():
             del destination[prefix + name]
-            own = prefix + self.state_prefix(name)
-            destination.update({own + key: x for key, x in weight.state().items()})
+            own, state = prefix + self.state_prefix(name), {} if is_for_adapter else weight.state()
+            destination.update({own + key: x for key, x in state.items()})
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *report: list[str]
     ) -> None:
         weights, assign = self.packed_weights(), metadata.get("assign_to_params_buffers", False)
-        if self.unpacks_to_load and all(_has_values(state_dict.get(prefix + x)) for x in weights):
+        if all(_has_values(state_dict.get(prefix + x)) for x in weights) and (
+            self.unpacks_to_load or _is_called_by(_ADAPTER_FILES, "transformers.integrations.peft")
+        ):
             self.unpack(requires_grad=False)
             self._load_from_state_dict(state_dict, prefix, metadata, strict, *report)
             return
@@ -96,10 +101,9 @@ class PackedModule(Mixin):
             self._parameters.update(weights)
 
 
-def _is_copied_to_train() -> bool:
-    """peft's `modules_to_save` trains a copy of a module, and tells the module nothing."""
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return "peft.utils.other" in callers
+def _is_called_by(*modules: str) -> bool:
+    """peft does not tell a module why it copies, saves or loads it."""
+    return any(x.f_globals.get("__name__") in modules for x, _ in traceback.walk_stack(None))
 
 
 def _has_values(tensor: Any) -> bool:

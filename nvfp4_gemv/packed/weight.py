@@ -133,6 +133,9 @@ class PackedWeight(torch.Tensor):
             self.requires_grad_(value)
             return
         if name == "data":  # as in `p.data = p.data.to(...)`
+            if type(value) is torch.Tensor and len(value) != len(self):  # as when tokens are added
+                torch.utils.swap_tensors(self, torch.nn.Parameter(value, requires_grad=False))
+                return
             if type(value) is not type(self):
                 raise ValueError(_CANNOT_CHANGE)
             vars(self).update({x: getattr(value, x) for x in (*self.tensor_names, "form")})

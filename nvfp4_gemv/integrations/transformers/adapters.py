@@ -6,7 +6,9 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from transformers.modeling_utils import load_state_dict
 
+from ...packed.module import PackedModule
 from .names import lookalikes
 
 
@@ -84,8 +86,22 @@ def check_adapter_state(model: Any, state_dict: Any, prefix: str, *unused: objec
     model.nvfp4_adapters.update([newest] if own <= given else [])
 
 
+def _load_packed_layers(model: Any, state: dict[str, torch.Tensor]) -> None:
+    """Takes them out of `state`. An adapter may hold the head or the embeddings, which transformers
+    would cast to the dtype of the packed codes."""
+    for path, module in model.named_modules():
+        for prefix in (f"{path}.", f"base_model.model.{path}."):
+            if isinstance(module, PackedModule) and f"{prefix}weight" in state:
+                own = [name for name in state if name.startswith(prefix)]
+                module.load_state_dict({x.removeprefix(prefix): state.pop(x) for x in own})
+
+
 def load_checked_adapter(model: Any, expected_keys: Collection[str], **options: Any) -> Any:
     """Stands for one model's `_load_pretrained_model`, through which `load_adapter` loads."""
+    state = options["state_dict"] = dict(options["state_dict"] or {})
+    for file in options["checkpoint_files"]:
+        state |= load_state_dict(file)
+    _load_packed_layers(model, state)
     report, index = type(model)._load_pretrained_model(
         model, expected_keys=expected_keys, **options
     )

@@ -111,6 +111,10 @@ def dequantize_in_place(model: torch.nn.Module, dtype: torch.dtype | None) -> No
     plain = (x.dtype for x in parameters if not isinstance(x, PackedWeight))
     dtype = dtype or next((x for x in plain if x in HALF_DTYPES), None)
     del parameters, plain  # so that each packed weight goes as its values come
+    places: dict[int, list[tuple[Any, str]]] = {}  # several for a tied weight
+    for module in (x for x in model.modules() if isinstance(x, PackedModule)):
+        for name in module.packed_weights():
+            places.setdefault(id(module._parameters[name]), []).append((module, name))
     for module in model.modules():
         if isinstance(module, PackedModule):
             module.unpack(dtype, requires_grad=False)
@@ -121,7 +125,9 @@ def dequantize_in_place(model: torch.nn.Module, dtype: torch.dtype | None) -> No
                 del module._load_state_dict_pre_hooks[key]
             for mark in _MARKS:
                 vars(module).pop(mark, None)
-    for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel):
             vars(module.config).pop("quantization_config", None)
-            module.tie_weights(recompute_mapping=False)
+    # Not `tie_weights`, which goes by names, and so would tie an adapter's own copies.
+    for (first, own), *others in places.values():
+        for module, name in others:
+            module._parameters[name] = first._parameters[own]
