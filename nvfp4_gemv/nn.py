@@ -102,14 +102,16 @@ class NVFP4Linear(PackedModule, torch.nn.Linear):
         self, x: torch.Tensor, weight: NVFP4Tensor, bias: torch.Tensor | None, gated: bool = False
     ) -> torch.Tensor:
         """`linear` with this layer's settings."""
+        if getattr(x, "dtype", None) is torch.float32 and (narrow := in_16_bits(x)) is not x:
+            return self.product(narrow, weight, bias, gated).float()
+        if self._activations is None:
+            return linear(x, weight, bias, static_weight=self.static_weight, gated=gated)
         require_tensor("x", x)
-        narrow = in_16_bits(x)
-        options = activation_options(self.weight, self._activations, x) if self._activations else {}
-        y = linear(narrow, weight, bias, static_weight=self.static_weight, gated=gated, **options)
-        return y if narrow is x else y.to(x.dtype)
+        options = activation_options(self.weight, self._activations, x)
+        return linear(x, weight, bias, static_weight=self.static_weight, gated=gated, **options)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight = self.weight
+        weight = self._parameters.get("weight")  # a microsecond sooner than the attribute
         if not isinstance(weight, NVFP4Weight):  # it was replaced, tied or parametrized
             return super().forward(x)
         return self.product(x, weight.packed, self.bias)

@@ -102,6 +102,16 @@ def test_each_steps_logits_and_the_cache_are_the_eager_ones(device, replays, nam
     assert not any("forward" in vars(x) or vars(x).get("static_weight") for x in model.modules())
 
 
+@pytest.mark.parametrize("padding", [(0, 300), (200, 500)], ids=["on the left", "inside"])
+@pytest.mark.parametrize("settings", [{}, {"sliding_window": 333}], ids=["whole", "window"])
+def test_long_texts_with_padding(device, replays, settings, padding):
+    model = packed(device, "sliding", **{"sliding_window": None, "head_dim": 64} | settings)
+    prompt = torch.randint(1, 99, (3, 700))
+    prompt[1, slice(*padding)] = 0
+    assert_as_eager(model, generated(model, prompt), prompt)
+    assert len(replays) == REPLAYED
+
+
 @pytest.mark.parametrize("name", ["dense", "both windows", "hybrid"])
 def test_the_cache_grows_with_the_text(device, replays, name, monkeypatch):
     monkeypatch.setattr(fixed_cache, "_LENGTH_STEP", 8)

@@ -35,12 +35,14 @@ def _calls(tokens: int, device: str) -> dict[str, tuple[timing.Call, timing.Call
         for rows in (x, trained.requires_grad_())
     )
     raw = packed.data, weight.data, packed.scales, weight.scales
+    raw_gemv = weight.data, vector.data, weight.scales, vector.scales
     return {
         "linear": (partial(linear, x, weight), theirs),
         "NVFP4Linear": (partial(layer, x), partial(plain, x)),
         "linear, with a gradient": (partial(linear, trained, weight), theirs_trained),
         "NVFP4Linear, with a gradient": (partial(layer, trained), partial(plain, trained)),
         "gemv": (partial(gemv, weight, vector), theirs),
+        "gemv, raw operands": (partial(gemv, *raw_gemv, scale_layout="linear"), theirs),
         "gemm": (partial(gemm, packed, weight), theirs),
         "gemm, raw operands": (partial(gemm, *raw, scale_layout="linear"), theirs),
         "moe": (partial(moe, x, up, down, ids, shares), theirs),

@@ -81,9 +81,10 @@ def linear(
     needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
     needs_grad = needs_grad and torch.is_grad_enabled()
     gates_afterwards, gated = gated and needs_grad, gated and not needs_grad
-    codes, scales = weight.data, raw_scales(weight)
-    if weight.scale_layout == "blocked" and not weight.scales.is_contiguous():
-        static_weight = False  # that may have been a copy
+    codes, scales = weight.data, weight.scales
+    if weight.scale_layout == "blocked":
+        static_weight = static_weight and scales.is_contiguous()  # or this may be a copy
+        scales = raw_scales(weight)
     run: Any = _WithGradient.apply if needs_grad else _product
     if is_traced() if needs_grad else torch.compiler.is_compiling():
         run, codes, scales = _linear_op, as_bytes(codes), as_bytes(scales)

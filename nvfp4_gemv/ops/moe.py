@@ -28,6 +28,8 @@ from .grouped_linear import (
 )
 from .linear import ZERO_K, aligned_rows, follow_autocast, raw_scales, zero_weight
 
+_NEITHER = (None, None)
+
 
 def moe(
     x: torch.Tensor,
@@ -36,11 +38,11 @@ def moe(
     expert_ids: torch.Tensor,
     expert_weights: torch.Tensor,
     *,
-    biases: Sequence[torch.Tensor | None] = (None, None),
+    biases: Sequence[torch.Tensor | None] = _NEITHER,
     activation: str | SwiGLU = "silu",
     clamp: float | None = None,
     activations: Activations = None,
-    input_scales: Sequence[torch.Tensor | float | None] = (None, None),
+    input_scales: Sequence[torch.Tensor | float | None] = _NEITHER,
     kernel: str = "auto",
 ) -> torch.Tensor:
     """For each token, the weighted sum of its experts' `down(activation(gate_up(x)))`.
@@ -72,12 +74,8 @@ def moe(
     if activation is None:
         raise ValueError("activation is None; expected a name, or a SwiGLU")
     function = flattened(activation, clamp)
-    for name, pair in (("input_scales", input_scales), ("biases", biases)):
-        if not isinstance(pair, (list, tuple)) or len(pair) != 2:
-            raise TypeError(f"{name} must be a pair: one for gate_up, and one for down")
-    for name, bias in (("biases[0]", biases[0]), ("biases[1]", biases[1])):
-        if bias is not None:
-            require_tensor(name, bias)
+    if biases is not _NEITHER or input_scales is not _NEITHER:
+        _check_pairs(biases, input_scales)
     x = follow_autocast(x)
     first, second = input_scales
     if first is not None or second is not None:
@@ -85,14 +83,27 @@ def moe(
         first = checked_input_scale(first, activations, x, experts, "input_scales[0]")
         second = checked_input_scale(second, activations, x, experts, "input_scales[1]")
     packed: Sequence[torch.Tensor] = gate_up.data, raw_scales(gate_up), down.data, raw_scales(down)
-    run: Any = _run
+    result: torch.Tensor
     if needs_grad(x, expert_weights, *biases) or torch.compiler.is_compiling():
-        run, packed = moe_op, tuple(map(as_bytes, packed))
-    result: torch.Tensor = run(
-        *(x, *packed[:2], gate_up.global_scale, first, *packed[2:], down.global_scale, second),
-        *(expert_ids, expert_weights, *function, activations, kernel, *biases),
-    )
+        packed = tuple(map(as_bytes, packed))
+        result = moe_op(
+            *(x, *packed[:2], gate_up.global_scale, first, *packed[2:], down.global_scale, second),
+            *(expert_ids, expert_weights, *function, activations, kernel, *biases),
+        )
+    else:
+        factors = gate_up.global_scale, down.global_scale, first, second
+        tensors = x, expert_ids, expert_weights, *packed, *factors, *biases
+        result = repeated(_launch, tensors, *function, activations, kernel)
     return result
+
+
+def _check_pairs(biases: Sequence[object], input_scales: Sequence[object]) -> None:
+    for name, pair in (("input_scales", input_scales), ("biases", biases)):
+        if not isinstance(pair, (list, tuple)) or len(pair) != 2:
+            raise TypeError(f"{name} must be a pair: one for gate_up, and one for down")
+    for name, bias in (("biases[0]", biases[0]), ("biases[1]", biases[1])):
+        if bias is not None:
+            require_tensor(name, bias)
 
 
 def _check_routing(ids: Signature, weights: Signature, x: Signature) -> None:
@@ -167,17 +178,17 @@ def _run(
     up_bias: torch.Tensor | None = None,
     down_bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    up = up_codes, up_scales, up_global_scale, up_input_scale, up_bias
-    down = down_codes, down_scales, down_global_scale, down_input_scale, down_bias
-    options = activation, tuple(terms), activations, kernel
-    result: torch.Tensor = repeated(_launch, (x, ids, weights, *up, *down), *options)
+    packed = up_codes, up_scales, down_codes, down_scales
+    factors = up_global_scale, down_global_scale, up_input_scale, down_input_scale
+    tensors = x, ids, weights, *packed, *factors, up_bias, down_bias
+    result: torch.Tensor = repeated(_launch, tensors, activation, tuple(terms), activations, kernel)
     return result
 
 
 def _launch(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *rest: Any) -> torch.Tensor:
-    up_codes, up_scales, up_global_scale, up_input_scale, up_bias = rest[:5]
-    down_codes, down_scales, down_global_scale, down_input_scale, down_bias = rest[5:10]
-    activation, terms, activations, kernel = rest[10:]
+    up_codes, up_scales, down_codes, down_scales = rest[:4]
+    up_global_scale, down_global_scale, up_input_scale, down_input_scale = rest[4:8]
+    up_bias, down_bias, activation, terms, activations, kernel = rest[8:]
     up_parts = batch_last("gate_up", up_codes, up_scales)
     down_parts = batch_last("down", down_codes, down_scales)
     up_info, down_info, function, plan = plan_moe(

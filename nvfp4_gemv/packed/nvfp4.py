@@ -82,7 +82,7 @@ class NVFP4Weight(PackedWeight):
     @property
     def packed(self) -> NVFP4Tensor:
         """It shares the weight's memory, but for a fused layer's blocked scales."""
-        return self.whole if self.rows is None else rows_of(self.whole, slice(*self.rows))
+        return self.whole if (rows := self.form[0]) is None else rows_of(self.whole, slice(*rows))
 
     def like(self, packed: NVFP4Tensor, input_scale: torch.Tensor | float | None) -> NVFP4Weight:
         _, gates_first, transposed = self.form

@@ -16,8 +16,7 @@ from ...core.formats import ceil_div
 
 _GROWING = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _IN_PLACE = ("LinearAttentionLayer", "DummyLayer")
-# Attention is planned for each length, which takes longer than a capture, so there are few.
-_LENGTH_STEP = 256
+_LENGTH_STEP = 16  # keeps rows of scores aligned
 
 
 def can_be_fixed(cache: Any) -> bool:

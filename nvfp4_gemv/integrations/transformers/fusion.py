@@ -84,7 +84,7 @@ class Fused(Mixin):
         return parts if all(isinstance(x.weight, NVFP4Weight) for x in parts.values()) else {}
 
     def are_joined(self, parts: Sequence[Any]) -> bool:
-        return bool(parts) and all(
+        return len(parts) > 0 and all(
             x.weight.codes is parts[0].weight.codes
             and x.weight.rows == self.sharing.rows[x.name]
             and x.activations == parts[0].activations

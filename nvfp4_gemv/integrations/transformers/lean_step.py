@@ -10,48 +10,12 @@ from typing import Any
 
 import torch
 import transformers
-from torch.backends import cuda
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
 from ...nn import NVFP4Linear
 from ...ops.norm import rms_norm
+from .attention import ATTENTION
 from .fusion import Sharing
 from .rotary import use_matrix_rotary
-
-_ATTENTION = "nvfp4_one_token"
-
-
-def _attend(
-    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
-) -> Any:
-    """With a mask, torch's default kernel gives a head one CTA, however long the text."""
-    batch, heads, tokens, width = query.shape
-    usual = attention_mask is not None and attention_mask.shape[1] == tokens == 1
-    if not usual or attention_mask.dtype != query.dtype or options.get("position_bias") is not None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    scale = options.get("scaling") or width**-0.5
-    problem = cuda.SDPAParams(query, key, value, attention_mask, 0.0, False, True)
-    if query.is_cuda and cuda.can_use_cudnn_attention(problem):
-        # Not through `sdpa_kernel`, which would choose for every thread.
-        result = torch.ops.aten._scaled_dot_product_cudnn_attention(
-            query, key, value, attention_mask, False, scale=scale
-        )[0]
-    else:
-        # The heads that share keys and values stand as that many queries, so nothing is repeated.
-        queries = query.reshape(batch, key.shape[1], -1, width) * scale
-        result = (queries @ key.mT + attention_mask).softmax(-1) @ value
-    return result.reshape(batch, 1, heads, -1), None
-
-
-def _additive_mask(dtype: torch.dtype = torch.float32, **options: Any) -> torch.Tensor:
-    """Made once a step. Each layer would convert a boolean one again."""
-    allowed = sdpa_mask(**options | {"allow_is_causal_skip": False})
-    return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)
-
-
-transformers.AttentionInterface.register(_ATTENTION, _attend)
-transformers.AttentionMaskInterface.register(_ATTENTION, _additive_mask)
 
 
 def _as_one_kernel(norm: Any, verdicts: dict[object, bool]) -> Callable[..., Any] | None:
@@ -94,7 +58,7 @@ def _shallow_copy(thing: Any, copies: dict[int, Any]) -> Any:
     return copies.get(id(thing), thing)
 
 
-def lean_copy(model: Any) -> Any:
+def lean_copy(model: Any, has_gaps: bool) -> Any:
     """For one-token steps, while nothing writes the weights. The model itself is unchanged."""
     lean, can_choose = _shallow_copy(model, {}), model._can_set_attn_implementation()
     verdicts: dict[object, bool] = {}
@@ -105,6 +69,6 @@ def lean_copy(model: Any) -> Any:
             vars(module)["forward"] = fused
         config = vars(module).get("config")
         if getattr(config, "_attn_implementation", None) == "sdpa" and can_choose:
-            config._attn_implementation_internal = _ATTENTION
+            config._attn_implementation_internal = ATTENTION[has_gaps]
     use_matrix_rotary(lean)
     return lean

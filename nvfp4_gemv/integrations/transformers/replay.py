@@ -19,7 +19,7 @@ from .lean_step import lean_copy
 # A capture costs about as much as three eager steps.
 LEAST_TOKENS = 12
 EAGER_STEPS = 2  # since many texts end early
-_LEAST_ROOM, _MOST_ROOM = 256, 1024
+_LEAST_ROOM, _MOST_ROOM = 512, 1024
 # Each draw in another thread would have to miss the moment at which a capture begins.
 _sampling: weakref.WeakSet[ReplayedStep] = weakref.WeakSet()
 
@@ -133,7 +133,9 @@ class ReplayedStep:
                 return None
             self.wait = torch.inf  # unless it succeeds
             try:
-                self.lean = self.lean or lean_copy(self.model)
+                self.lean = self.lean or lean_copy(
+                    self.model, _has_gaps(inputs.get("attention_mask"))
+                )
                 step = _FixedStep(self.lean, inputs, cache_name, room)
                 if not step.takes(inputs):
                     return None
@@ -145,6 +147,10 @@ class ReplayedStep:
             except Exception:  # an architecture may fail on a fixed cache in any way
                 logging.getLogger(__name__).info("generate goes on without a graph", exc_info=True)
         return output
+
+
+def _has_gaps(mask: torch.Tensor | None) -> bool:
+    return mask is not None and bool((mask[:, 1:] < mask[:, :-1]).any())
 
 
 def _has_keys(layer: Any) -> bool:
