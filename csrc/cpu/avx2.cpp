@@ -11,7 +11,7 @@ namespace {
 // The table has only the magnitudes. A code's bits go to the top for the sake of its sign, and the
 // table's entries undo the other three.
 Floats look_up(Words codes) {
-  const Words table = load<Words>(kCodes) ^ Words { 0, 1, 2, 3, 4, 5, 6, 7 } << 28;
+  const Words table = load<Words>(kCodes.values) ^ Words { 0, 1, 2, 3, 4, 5, 6, 7 } << 28;
   return Floats(Words(_mm256_permutevar8x32_epi32(__m256i(table), __m256i(codes))) ^ codes << 28);
 }
 

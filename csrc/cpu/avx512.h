@@ -11,7 +11,9 @@ constexpr int kLanes = 16, kRegisters = 32;
 namespace nvfp4::cpu {
 namespace {
 
-Floats look_up(Words codes) { return _mm512_permutexvar_ps(__m512i(codes), load<Floats>(kCodes)); }
+Floats look_up(Words codes) {
+  return _mm512_permutexvar_ps(__m512i(codes), load<Floats>(kCodes.values));
+}
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 Words load_first(const uint8_t* bytes, int words) {
   return Words(_mm512_maskz_loadu_epi32((1 << words) - 1, bytes));

@@ -9,7 +9,7 @@ struct PairForm : StepByStep<PairForm> {
 
   // The look-up reads five bits, so the table stands twice.
   static Words unscaled(Words codes, int step) {
-    const __m256i table = _mm512_cvtepi32_epi16(__m512i(load<Words>(kCodes) >> 16));
+    const __m256i table = _mm512_cvtepi32_epi16(__m512i(load<Words>(kCodes.values) >> 16));
     return Words(
         _mm512_permutexvar_epi16(__m512i(codes >> 4 * step), _mm512_broadcast_i64x4(table)));
   }
@@ -31,7 +31,7 @@ struct ByteForm {
   static void add_chunk(Words codes, const uint32_t* words, int64_t pitch,
                         Floats (&sums)[kTokens]) {
     const __m512i table = _mm512_broadcast_i32x4(
-        _mm_add_epi8(load<__m128i>(kDoubledCodes), _mm_set1_epi8(kByteBias)));
+        _mm_add_epi8(load<__m128i>(kDoubledCodes.values), _mm_set1_epi8(kByteBias)));
     const __m512i even = _mm512_shuffle_epi8(table, __m512i(codes & 0x0F0F0F0F));
     const __m512i odd = _mm512_shuffle_epi8(table, __m512i(codes >> 4 & 0x0F0F0F0F));
     for (int t = 0; t < kTokens; ++t, words += pitch) {

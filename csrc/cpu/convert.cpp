@@ -4,15 +4,17 @@
 
 #include "common/format/addresses.h"
 #include "common/math.h"
+#include "cpu/codes.h"
 #include "cpu/operations.h"
 #include "cpu/values.h"
 
 namespace nvfp4::cpu {
 
 constexpr auto kPairs = [] {
-  constexpr float kValues[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  constexpr auto kValues = codes_times<float>(1);
   std::array<std::array<float, 2>, 256> table{};
-  for (int byte = 0; byte < 256; ++byte) table[byte] = {kValues[byte % 16], kValues[byte / 16]};
+  for (int byte = 0; byte < 256; ++byte)
+    table[byte] = {kValues.values[byte % 16], kValues.values[byte / 16]};
   return table;
 }();
 

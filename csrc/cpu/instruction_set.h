@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "cpu/codes.h"
+
 namespace nvfp4::cpu {
 
 constexpr int kTaskRows = 96;  // of the weight, at most
@@ -10,7 +12,8 @@ constexpr int kTaskTokens = 256;
 
 // Codes are looked up at this share of their value, so that eight products never overflow.
 constexpr float kCodeUnit = 0x1p-7f;
-constexpr int8_t kDoubledCodes[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+constexpr auto kCodes = codes_times<float>(kCodeUnit);
+constexpr auto kDoubledCodes = codes_times<int8_t>(2);
 constexpr int kByteBias = 12;  // makes those unsigned
 
 // The rows of one task.

@@ -57,7 +57,7 @@ void pack_vector(const InstructionSet& set, const PackedParams& p, int64_t batch
     std::array<int8_t, 4> doubled[2];
     int sum = 0;
     for (int j = 0; j < 8; ++j)
-      sum += doubled[j % 2][j / 2] = kDoubledCodes[codes[4 * i + j / 2] >> j % 2 * 4 & 15];
+      sum += doubled[j % 2][j / 2] = kDoubledCodes.values[codes[4 * i + j / 2] >> j % 2 * 4 & 15];
     if (set.bytes) {
       put(0, doubled[0]), put(1, doubled[1]), put(2, -kByteBias * sum),
           put(3, scale * kCodeUnit / 4);

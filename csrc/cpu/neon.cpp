@@ -15,7 +15,7 @@ Floats look_up(Words codes) {
     const auto half = [](const float* eight) {
       return vuzp2q_u16(load<uint16x8_t>(eight), load<uint16x8_t>(eight + 4));
     };
-    return uint8x16_t(half(kCodes + first));
+    return uint8x16_t(half(kCodes.values + first));
   };
   const Words indices = (codes & 15) * 0x02020000 + 0x0100FFFF;
   return Floats(vqtbl2q_u8({bytes(0), bytes(8)}, uint8x16_t(indices)));

@@ -10,7 +10,8 @@ namespace {
 
 Floats look_up(Words codes) {
   const Words own = codes & 15;
-  return Floats{kCodes[own[0]], kCodes[own[1]], kCodes[own[2]], kCodes[own[3]]};
+  return Floats{kCodes.values[own[0]], kCodes.values[own[1]], kCodes.values[own[2]],
+                kCodes.values[own[3]]};
 }
 
 Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }

@@ -13,11 +13,6 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
-// Times kCodeUnit.
-constexpr float kCodes[16] = {0,        0x1p-8f,    0x1p-7f,  0x1.8p-7f, 0x1p-6f,  0x1.8p-6f,
-                              0x1p-5f,  0x1.8p-5f,  -0.0f,    -0x1p-8f,  -0x1p-7f, -0x1.8p-7f,
-                              -0x1p-6f, -0x1.8p-6f, -0x1p-5f, -0x1.8p-5f};
-
 constexpr float kScaleUnit = 0x1p-8f;
 
 // Each source defines these.
