@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._native import has_kernels, ops
-from ..backends.cpu.transposed import transposed_experts
+from ..backends.cpu.in_torch import transposed_experts
 from ..core.activation_gradient import activation_gradient
 from ..core.formats import ceil_div
 from ..core.operands import Matrix, Operand

@@ -117,5 +117,29 @@ class CpuExperts(Cpu):
         epilogue.out[begin:] = 0
 
 
+def transposed_experts(
+    x: torch.Tensor,
+    weight: Matrix,
+    row_scales: torch.Tensor,
+    offsets: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    """[T, N] times each expert's [N, K], whose `row_scales` are [E, N, 1]."""
+    info, dtype = weight.info, _exact_matmul_dtype()
+    step = max(1, CHUNK_VALUES // max(info.rows, info.k))
+    begin = 0
+    for expert, end in enumerate(offsets.clamp(max=len(x)).tolist()):
+        for first in range(begin, end, step):
+            tokens = slice(first, min(first + step, end))
+            sums = torch.zeros_like(out[tokens], dtype=dtype)
+            for _, rows in _parts(info._replace(batches=1), info.k):
+                values = _dequantized_part(weight, slice(expert, expert + 1), rows)[0]
+                values *= row_scales[expert, rows]
+                sums.addmm_(x[tokens, rows].to(dtype), values.to(dtype))
+            out[tokens] = sums
+        begin = max(begin, end)
+    out[begin:] = 0
+
+
 _GEMM = CpuGemm(CpuLinear())
 KERNELS = (CpuGemv(), CpuLinear(), _GEMM, CpuGroups(_GEMM), CpuExperts())
