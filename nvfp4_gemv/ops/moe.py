@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -198,6 +199,7 @@ def _run(
 
 
 moe_op = torch.library.custom_op("nvfp4_gemv::moe", _run, mutates_args=())
+ARGUMENTS = tuple(inspect.signature(_run).parameters)
 
 
 @moe_op.register_fake

@@ -25,9 +25,14 @@ from .experts_gradient import (
     sums_by_expert,
 )
 from .linear import aligned_rows
-from .moe import moe_op
+from .moe import ARGUMENTS, moe_op
 
-_X, _WEIGHTS, _UP_BIAS, _DOWN_BIAS = 0, 10, 15, 16  # among the forward operator's arguments
+# Both operators have arguments of these names, and of those in _Gradients.
+_SAVED = (
+    *("x", "ids", "weights"),
+    *("up_codes", "up_scales", "up_global_scale", "up_bias"),
+    *("down_codes", "down_scales", "down_global_scale", "down_bias"),
+)
 
 
 class _Gradients(NamedTuple):
@@ -123,15 +128,17 @@ def _new_gradients(
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    x, up, down, (ids, weights, *ctx.function) = inputs[0], inputs[1:4], inputs[5:8], inputs[9:13]
-    parts = (part for pair in zip(up, down, strict=True) for part in pair)
-    ctx.save_for_backward(ids, *parts, inputs[_UP_BIAS], inputs[_DOWN_BIAS], x, weights)
+    named = dict(zip(ARGUMENTS, inputs, strict=True))
+    ctx.save_for_backward(*(named[name] for name in _SAVED))
+    ctx.function = {name: named[name] for name in ("activation", "terms")}
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    of_biases = is_wanted(ctx, _UP_BIAS), is_wanted(ctx, _DOWN_BIAS)
-    gradients = _backward_op(grad, of_biases, *ctx.saved_tensors, *ctx.function)
-    return by_argument(ctx, dict(zip((_X, _WEIGHTS, _UP_BIAS, _DOWN_BIAS), gradients, strict=True)))
+    of_biases = [is_wanted(ctx, ARGUMENTS.index(name)) for name in ("up_bias", "down_bias")]
+    saved = dict(zip(_SAVED, ctx.saved_tensors, strict=True))
+    gradients = _backward_op(grad, of_biases, **saved, **ctx.function)
+    places = map(ARGUMENTS.index, _Gradients._fields)
+    return by_argument(ctx, dict(zip(places, gradients, strict=True)))
 
 
 _backward_op.register_fake(_new_gradients)
