@@ -44,7 +44,7 @@ def _taking(problem: Problem, target: Target) -> Iterator[AnyKernel]:
 
 
 def takes(name: str, problem: Problem, target: Target) -> bool:
-    return name == "auto" or any(kernel.name == name for kernel in _taking(problem, target))
+    return any(name in ("auto", kernel.name) for kernel in _taking(problem, target))
 
 
 def _with_no_empty_size(problem: Any) -> Any:
@@ -89,7 +89,10 @@ def require_taken(problem: Problem, target: Target, name: str) -> None:
         raise ValueError(refusal)
 
 
-def choose(problem: Problem, target: Target, name: str = "auto") -> Choice:
+def least_estimate(problem: Problem, target: Target, name: str) -> tuple[Choice, float]:
     require_taken(problem, target, name)
-    times = estimates(problem, target, name)
-    return min(times, key=times.__getitem__)
+    return min(estimates(problem, target, name).items(), key=lambda pair: pair[1])
+
+
+def choose(problem: Problem, target: Target, name: str = "auto") -> Choice:
+    return least_estimate(problem, target, name)[0]

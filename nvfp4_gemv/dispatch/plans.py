@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from ..backends.target import target_of
 from ..core.activations import Activations
 from ..core.problems import ROUNDED_KINDS, Experts, Linear, Problem
 from . import tuning
-from .choice import Choice, estimates, require_taken
+from .choice import Choice, least_estimate, takes
 
 FP8_WORTHWHILE = 0.95  # of the exact time; accuracy is not given up for less
 
@@ -32,23 +32,17 @@ class Plan:
         choice.kernel.launch(operands, choice.config)
 
 
-def _fastest(problem: Problem, device: torch.device, kernel: str, tunable: bool) -> Plan | None:
-    times = estimates(problem, target_of(device), kernel)
-    choice = min(times, key=times.__getitem__, default=None)
-    return choice and Plan(choice, tuning.Case(device, problem), tunable, times[choice])
-
-
 def plan(problem: Problem, device: torch.device, kernel: str) -> Plan:
-    require_taken(problem, target_of(device), kernel)
+    choice, microseconds = least_estimate(problem, target_of(device), kernel)
     tuning.load_from_environment()
-    fastest = _fastest(problem, device, kernel, kernel == "auto")
-    assert fastest is not None
-    return fastest
+    return Plan(choice, tuning.Case(device, problem), kernel == "auto", microseconds)
 
 
 def short_cut(problem: Problem, device: torch.device, kernel: str) -> Plan | None:
     """For a problem that only some kernels take. `autotune` has no reference to race them with."""
-    return _fastest(problem, device, kernel, False)
+    if not takes(kernel, problem, target_of(device)):
+        return None
+    return replace(plan(problem, device, kernel), is_automatic=False)
 
 
 def plan_layer(
