@@ -52,9 +52,9 @@ def microseconds(steps: Iterable[Step], target: Target) -> float:
         if (each := table.get(model)) is None:
             return math.inf
         memory = each["memory"] * memory_bytes / target.memory_rate
-        busy = sum([each[name] * count for name, count in streaming.items()])
+        busy = sum([each[name] * count for name, count in streaming.items() if count])
         total += (memory**OVERLAP + busy**OVERLAP) ** (1 / OVERLAP)
-        total += sum([each[name] * count for name, count in serial.items()])
+        total += sum([each[name] * count for name, count in serial.items() if count])
     return total
 
 
@@ -67,6 +67,11 @@ def start_terms(ctas: float, target: Target) -> Terms:
     """The next launch starts early only on the SMs that this one leaves free."""
     share = min(1, ctas / target.sm_count)
     return {"launch": 1, "share_of_sms": share, "over_half_the_sms": share > 1 / 2}
+
+
+def idle_share(rounds: float, mean_rounds: float) -> float:
+    """Of the CTAs, in the last of several rounds. The few at work cannot keep memory busy."""
+    return max(0, rounds - max(1, mean_rounds))
 
 
 def pass_over(model: str, memory_bytes: float) -> Step:

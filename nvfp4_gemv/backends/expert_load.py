@@ -6,10 +6,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable
-from statistics import NormalDist
+from typing import NamedTuple
 
-from ..core.problems import Experts, Problem
-from .cost import layer_bytes
+from ..core.formats import ceil_div
+from ..core.problems import Experts, Problem, RoutedExperts
+from .cost import Terms, layer_bytes
 
 # A kernel that reads an expert again for every few tokens is slow if one expert gets very many.
 MANY_TOKENS = 64
@@ -51,24 +52,51 @@ def usual_tokens(problem: Experts) -> float:
     return min(draws, max(1, draws * odds) + 1.5 * math.sqrt(draws * odds * (1 - odds)))
 
 
+class Pieces(NamedTuple):
+    """How many tiles of tokens all the experts need."""
+
+    mean: float
+    deviation: float
+
+    def rounds(self, tiles_each: int, ctas: int) -> float:
+        """The busiest CTA's tiles, on average. One piece too many can cost a whole round."""
+        mean, deviation = self
+        if deviation * tiles_each > ctas / 2:  # chance has smoothed the steps away
+            return mean * tiles_each / ctas + 1 / 2
+        rounds = ceil_div(max(1, round(mean - 3 * deviation)) * tiles_each, ctas)
+        expected = float(rounds)
+        while (fitting := rounds * ctas // tiles_each) + 1 / 2 < mean + 3 * deviation:
+            expected, rounds = expected + _odds_above(fitting, mean, deviation), rounds + 1
+        return expected
+
+
+def _odds_above(count: int, mean: float, deviation: float) -> float:
+    return math.erfc((count + 1 / 2 - mean) / (math.sqrt(2) * deviation + 1e-6)) / 2
+
+
 @functools.lru_cache(maxsize=64)
-def pieces(problem: Experts, tile_tokens: int) -> float:
-    """How many tiles of tokens all the experts need, on average."""
-    draws, odds = _draws(problem)
-    mean, deviation = draws * odds, math.sqrt(draws * odds * (1 - odds)) + 1e-6
-    surely = max(0, int((mean - 4 * deviation) / tile_tokens))
+def pieces(problem: Experts, tile_tokens: int) -> Pieces:
+    (draws, odds), experts, busy = _draws(problem), problem.experts, busy_experts(problem)
+    mean, deviation = draws * odds, math.sqrt(draws * odds * (1 - odds))
+    surely = max(0, int((mean - 4 * deviation - 1 / 2) / tile_tokens))
     ends = range((surely + 1) * tile_tokens, min(draws, int(mean + 4 * deviation) + 1), tile_tokens)
-    count = NormalDist(mean, deviation)
-    further = surely + sum(1 - count.cdf(end + 0.5) for end in ends)
-    return busy_experts(problem) + problem.experts * further
+    further = [_odds_above(end, mean, deviation) for end in ends]
+    # With few tokens, the busy experts vary only by those that tokens share.
+    variance = max(0, min(problem.tokens - busy, busy * (1 - busy / experts)))
+    variance += experts * sum(x * (1 - x) for x in further)
+    return Pieces(busy + experts * (surely + sum(further)), math.sqrt(variance))
 
 
+@functools.lru_cache(maxsize=8)
 def expert_bytes(problem: Experts) -> float:
     return layer_bytes(problem.tokens, problem.n, problem.k, busy_experts(problem))
 
 
-def rounds_of(tiles: float, ctas: int, problem: Experts) -> float:
-    """The busiest CTA's tiles. Chance blurs the steps, unless every expert's load is certain."""
-    if problem.experts == 1 or problem.tokens == problem.top_k:
-        return math.ceil(tiles / ctas - 1e-3)
-    return (math.ceil(0.95 * tiles / ctas) + math.ceil(1.05 * tiles / ctas)) / 2
+def table_terms(problem: Experts) -> Terms:
+    """Of the table of work that each CTA makes, from the offsets or by sorting the ids."""
+    terms: Terms = {"expert": problem.experts}
+    if isinstance(problem, RoutedExperts):
+        # An id is ranked among those of its expert.
+        terms["sorted_id"] = problem.tokens
+        terms["thousand_compared_ids"] = problem.tokens * usual_tokens(problem) / 1e3
+    return terms

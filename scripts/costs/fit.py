@@ -16,10 +16,10 @@ from nvfp4_gemv.dispatch.choice import Choice, candidates
 from .timings import Timed, Timings
 
 # Being the layers that most people run, these count as so many random ones.
-PUBLISHED_WEIGHT = 16
+PUBLISHED_WEIGHT = 48
 OUTLIER = 0.03  # an error in a log time, past which it counts only linearly
 # Estimates this close are a toss-up, which makes the cost of a wrong choice smooth.
-TOSS_UP = 0.015
+TOSS_UP = 0.01
 REGRET_WEIGHT = 1.0
 # A choice this far behind, in log time, costs twice its regret, so that few are far off.
 BAD_REGRET = 0.07

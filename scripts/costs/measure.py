@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,12 +19,15 @@ from .operands import Operands
 from .timings import Timed
 
 HELD_OUT = 300
+HELD_OUT_SEED = 4  # change it once their timings have helped to shape a term
 GRAPH_MICROSECONDS = 250
 MOST_LAUNCHES = 20
 # After each replay, only candidates within so many times the best, plus so many microseconds, go
 # on. The first also uploads the graph, so it counts only for those that it rules out.
 CONTENDERS = ((4, 200), (1.3, 0), (1.3, 0))
 SWEPT_BYTES = 128 << 20  # twice L2
+# Sweeps that let the host get ahead. With one, the first graph's time can include a wait for it.
+FIRST_SWEEPS = 8
 
 
 class Timer:
@@ -48,9 +50,10 @@ class Timer:
 
     def replay(self, graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
         laps = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in graphs]
-        for graph, (start, end) in zip(graphs, laps, strict=True):
+        for index, (graph, (start, end)) in enumerate(zip(graphs, laps, strict=True)):
             # This empties L2, and keeps the GPU busy while the host launches the graph.
-            ops.pure_read.default(self.ballast, self.sink, 512, 4, 0)
+            for _ in range(1 if index else FIRST_SWEEPS):
+                ops.pure_read.default(self.ballast, self.sink, 512, 4, 0)
             start.record()
             graph.replay()
             end.record()
@@ -74,7 +77,7 @@ class Timer:
                 for index, lap in zip(going_on, again, strict=True):
                     laps[index].append(lap)
             for own_times, own in zip(times.values(), laps, strict=True):
-                own_times.append(float(f"{statistics.median(own[1:] or own) / count:.4g}"))
+                own_times.append(float(f"{min(own[1:] or own) / count:.4g}"))
         return times
 
 
@@ -90,7 +93,8 @@ def _samples(target: Target) -> Iterator[tuple[Problem, str]]:
 
     yield from ((x, "published") for x in fresh(sampling.published_problems()))
     yield from (
-        (x, "held out") for x in itertools.islice(fresh(sampling.random_problems(2)), HELD_OUT)
+        (x, "held out")
+        for x in itertools.islice(fresh(sampling.random_problems(HELD_OUT_SEED)), HELD_OUT)
     )
     # Each kind of GPU gets other problems, so that together they cover more.
     yield from ((x, "random") for x in fresh(sampling.random_problems(int(target.memory_rate))))

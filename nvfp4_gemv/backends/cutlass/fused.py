@@ -147,7 +147,7 @@ class FusedExperts(Fused):
 
     def steps(self, problem: Problem, config: CutlassTile, target: Target) -> list[Step]:
         assert isinstance(problem, Nvfp4Experts)
-        count = expert_load.pieces(problem, config.tile_tokens) * config.tiles_of(1, problem.n)
+        count = expert_load.pieces(problem, config.tile_tokens).mean * config.tiles_of(1, problem.n)
         copies = [] if problem.blocked else relayouts((problem.experts * problem.n, problem.k))
         size = expert_load.expert_bytes(problem)
         return [*copies, config.step("cutlass", count, problem.k, size, target)]

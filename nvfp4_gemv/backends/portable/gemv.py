@@ -12,6 +12,7 @@ from ..target import Target
 from .base import Portable
 
 MAX_STAGED_K = 28672  # kMaxStagedK in csrc/sm80/gemv/gemv_portable.cu
+SM_THREADS = 512  # of 128 registers
 
 
 class GemvConfig(NamedTuple):
@@ -75,7 +76,7 @@ class PortableGemv(Portable, GemvKernel[GemvConfig]):
         ctas = ceil_div(ceil_div(problem.m, threads // lanes * rows), tiles) * problem.batches
         chunk = 16 if problem.k % 32 else 32
         sm_ctas, turns = ceil_div(ctas, target.sm_count), ceil_div(problem.k, chunk * lanes)
-        waves = ceil_div(sm_ctas * threads, 1024)
+        waves = ceil_div(sm_ctas * threads, SM_THREADS)
         warp_tiles = sm_ctas * tiles * threads / 32
         streaming = {
             "row_chunk": warp_tiles * turns * rows,
@@ -86,11 +87,15 @@ class PortableGemv(Portable, GemvKernel[GemvConfig]):
             "turn": waves * tiles * turns,
             "row_of_turn": waves * tiles * turns * rows,
         }
+        size = WEIGHT_BYTES * problem.batches * problem.m * problem.k
         serial = {
             **start_terms(ctas, target),
             "wave": waves,
+            "cta": sm_ctas,
             "turn_of_last_wave": tiles * turns,
+            "row_of_last_wave": tiles * turns * rows,
+            # A warp's arithmetic waits for its own loads.
+            "microsecond_of_memory": size / target.memory_rate,
             "sum_across_warps": waves * tiles * (lanes > 32),
         }
-        size = WEIGHT_BYTES * problem.batches * problem.m * problem.k
         return [Step(f"portable.gemv{'.staged' * staged}.{chunk}", size, streaming, serial)]

@@ -87,15 +87,15 @@ def _step(
     model: str,
     config: TileConfig,
     count: float,
+    rounds: float,
     layer: Linear | Experts,
     size: float,
     target: Target,
 ) -> Step:
-    """Of `count` tiles, with the K and the scale layout of `layer`."""
+    """Of `count` tiles in so many `rounds`, with the K and the scale layout of `layer`."""
     tile = _BY_SIZE[config[:2]]
     depth, share = ceil_div(layer.k, tile.stage_k), count / config.ctas
-    tiles = float(ceil_div(round(count), config.ctas))
-    stages, senders = tiles * depth, 0.0
+    tiles, stages, senders = rounds, rounds * depth, 0.0
     is_even = config.stream_k and config.ctas % max(1, round(count)) == 0
     if config.stream_k:
         run = max(1, share * depth)
@@ -104,8 +104,10 @@ def _step(
     filled = min(1, layer.tokens / tile.tokens)
     streaming = {
         "stage": stages,
+        "later_tile": tiles - 1,
         "stage_of_mean_sm": count * depth / target.sm_count,
         "stage_full_of_tokens": stages * filled,
+        "stage_of_stream_k": stages * config.stream_k,
         "stage_in_step_with_others": stages * is_even,
         "stage_full_of_rows": stages * min(1, layer.n / tile.rows),
         "stage_with_odd_scales": stages * (layer.k % 64 > 0),
@@ -118,6 +120,7 @@ def _step(
         "first_stage": min(1, layer.k / tile.stage_k) * min(1, count / target.sm_count),
         "tile_end": tiles,
         "tile_end_full_of_tokens": tiles * filled,
+        "tile_end_of_stream_k": tiles * config.stream_k,
         "tile_end_with_one_stage": tiles * (depth == 1),
         "hand_off": senders > 0,
         "hand_off_beside_idle_ctas": senders > 0 and config.ctas > count * depth,
@@ -132,7 +135,8 @@ def _dense_step(model: str, config: TileConfig, problems: Sequence[Linear], targ
     tile = TILES[config.tile_tokens, config.tile_rows]
     size = sum(layer_bytes(x.batches * x.tokens, x.n, x.k, x.batches) for x in problems)
     longest = max(problems, key=lambda problem: problem.k)
-    return _step(model, config, sum(map(tile.tiles_of, problems)), longest, size, target)
+    count = sum(map(tile.tiles_of, problems))
+    return _step(model, config, count, ceil_div(count, config.ctas), longest, size, target)
 
 
 @functools.lru_cache(maxsize=256)
@@ -175,7 +179,9 @@ class PortableExperts(Portable, ExpertsKernel[TileConfig]):
         usual, configs = min(expert_load.usual_tokens(problem), 64), []
         for tile in EXPERT_TILES:
             if not problem.top_k or usual / 3 <= tile.tokens <= max(16, 4 * usual):
-                count = expert_load.pieces(problem, tile.tokens) * ceil_div(problem.n, tile.rows)
+                count = expert_load.pieces(problem, tile.tokens).mean * ceil_div(
+                    problem.n, tile.rows
+                )
                 has_few = not problem.top_k or count <= MAX_STREAM_K_ROUNDS * target.sm_count
                 schedules = (False, True) if has_few else (False,)
                 configs += [TileConfig(*tile[:2], target.sm_count, x) for x in schedules]
@@ -183,12 +189,13 @@ class PortableExperts(Portable, ExpertsKernel[TileConfig]):
 
     def steps(self, problem: Experts, config: TileConfig, target: Target) -> list[Step]:
         pieces = expert_load.pieces(problem, config.tile_tokens)
-        count, size = (
-            pieces * ceil_div(problem.n, config.tile_rows),
-            expert_load.expert_bytes(problem),
+        row_tiles, size = ceil_div(problem.n, config.tile_rows), expert_load.expert_bytes(problem)
+        count, rounds = pieces.mean * row_tiles, pieces.rounds(row_tiles, config.ctas)
+        piece = Linear(
+            round(problem.tokens / pieces.mean), problem.n, problem.k, 1, problem.blocked
         )
-        piece = Linear(round(problem.tokens / pieces), problem.n, problem.k, 1, problem.blocked)
-        step = _step("portable.experts", config, count, piece, size, target)
+        step = _step("portable.experts", config, count, rounds, piece, size, target)
+        step.serial.update(expert_load.table_terms(problem))
         # A tile skips the quarters that its piece lacks, and the first octet dequantises faster.
         step.streaming["stage_with_many_tokens"] = step.streaming["stage"] * min(
             piece.tokens / 16, 1

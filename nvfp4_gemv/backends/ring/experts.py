@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ...core.formats import ceil_div
@@ -21,7 +22,8 @@ from .shape import (
     whole_ring,
 )
 
-MAX_DIRECT_TOKENS = 32 * 65535
+RUN_TOKENS = 32  # kRunTokens in csrc/sm90/ring/direct.cu
+MAX_DIRECT_TOKENS = RUN_TOKENS * 65535
 
 
 class ExpertRingConfig(NamedTuple):
@@ -47,10 +49,12 @@ def _small_tiles(problem: Experts, target: Target, halved_stages: int) -> list[E
 
 
 def _step(model: str, problem: Experts, config: ExpertRingConfig, target: Target) -> Step:
-    pieces = expert_load.pieces(problem, config.tile_tokens)
+    pieces = expert_load.pieces(problem, config.tile_tokens).mean
     piece = Linear(round(problem.tokens / pieces), problem.n, problem.k, 1, problem.blocked)
     ring = RingConfig(config.warps, config.stages, 1, config.workers)
-    return ring_step(model, piece, pieces, expert_load.expert_bytes(problem), ring, target)
+    step = ring_step(model, piece, pieces, expert_load.expert_bytes(problem), ring, target)
+    step.serial.update(expert_load.table_terms(problem))
+    return step
 
 
 class RingOfExperts(Ring):
@@ -76,9 +80,7 @@ class RingExperts(RingOfExperts, ExpertsKernel[ExpertRingConfig]):
 
 class RoutedRing(RingOfExperts, RoutedKernel[ExpertRingConfig]):
     def steps(self, problem: Experts, config: ExpertRingConfig, target: Target) -> list[Step]:
-        step = _step("ring.routed", problem, config, target)
-        step.serial["sorted_id"] = problem.tokens
-        return [step]
+        return [_step("ring.routed", problem, config, target)]
 
 
 class DirectRing(RingOfExperts, ExpertsKernel[DirectConfig]):
@@ -94,13 +96,26 @@ class DirectRing(RingOfExperts, ExpertsKernel[DirectConfig]):
         return [DirectConfig(x.warps, min(x.stages, 4), x.workers) for x in rings]
 
     def steps(self, problem: Experts, config: DirectConfig, target: Target) -> list[Step]:
-        """Its tiles start at every eighth token too, and it takes 32 tokens at a time."""
-        starts = expert_load.busy_experts(problem)
-        pieces = starts + (ceil_div(problem.tokens, 8) - 1) * (1 - starts / problem.tokens)
-        piece = Linear(round(problem.tokens / pieces), problem.n, problem.k, 1, problem.blocked)
+        """Each run of tokens gets as many CTAs, so a full one is the last to end."""
+        starts, runs = expert_load.busy_experts(problem), ceil_div(problem.tokens, RUN_TOKENS)
+        # A pool also starts at every eighth token.
+        pools = starts + (ceil_div(problem.tokens, 8) - 1) * (1 - starts / problem.tokens)
+        tokens = problem.tokens / pools
+        piece = Linear(round(tokens), problem.n, problem.k, 1, problem.blocked)
+        run_pools = min(problem.tokens, RUN_TOKENS) / tokens
+        pool_ctas = int(max(config.workers // runs, RUN_TOKENS) / run_pools + 1e-6)
+        pieces = runs * run_pools
         ring = RingConfig(config.warps, config.stages, 1, config.workers)
         step = ring_step(
             "ring.direct", piece, pieces, expert_load.expert_bytes(problem), ring, target
         )
-        step.streaming["stage_past_32_tokens"] = step.streaming["stage"] * (problem.tokens > 32)
+        stages = step.streaming["stage"]
+        step.streaming["stage_past_32_tokens"] = stages * (runs > 1)
+        # A lone token takes the ring's lighter way, but the slowest pool ends the launch.
+        has_several = 1 - math.exp(min(0, pools - problem.tokens))
+        step.streaming["stage_with_several_tokens"] = stages * has_several
+        # Runs and pools take whole CTAs.
+        slowest = stages * max(0, config.workers / (pieces * pool_ctas) - 1)
+        step.streaming["stage_of_pool_with_fewer_ctas"] = slowest
+        step.serial.update(expert_load.table_terms(problem))
         return [step]

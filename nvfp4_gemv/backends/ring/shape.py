@@ -89,10 +89,13 @@ def ring_step(
         "stage_with_narrow_scales": stages * has_narrow_scales,
         "narrow_scales_of_halved_ring": stages * has_narrow_scales * is_halved,
         "stage_with_blocked_scales": stages * layer.blocked,
+        "stage_with_uneven_warps": stages * (ring.warps % 4 > 0),  # over an SM's four schedulers
         "stage_of_halved_ring": stages * is_halved,
+        # Few CTAs of a halved ring may still share SMs.
+        "stage_of_few_halves": stages * (is_halved and ctas <= target.sm_count),
     }
     serial = {
-        **start_terms(ctas, target),
+        **start_terms(ctas / (1 + is_halved), target),
         "first_slab": width,
         "first_slab_with_narrow_scales": width * has_narrow_scales,
         "token_of_first_slab": width * layer.tokens,

@@ -17,7 +17,6 @@ from .tiles import (
     SHUFFLED_BY_COPY,
     SHUFFLED_RUN,
     STAGE_K,
-    TILE_ROWS,
     WIDE_TILES,
     Narrow,
     WgmmaConfig,
@@ -74,7 +73,8 @@ def _step(family: str, problem: Linear, config: WgmmaConfig, target: Target) -> 
     tiles: float = ceil_div(count, target.clusters_of(splits))
     stages, senders = tiles * ceil_div(depth, splits), splits - 1.0
     # Stream-K's plan keeps the tiles whole unless cutting them saves more than a hand-off costs.
-    hands_off = stream_k and stages - share * depth > (1 if tile in NARROW_TILES else 2)
+    saved = stream_k * (stages - share * depth)
+    hands_off = saved > (1 if tile in NARROW_TILES else 2)
     if hands_off:
         tiles, senders, stages = share + 1, min(1 / share, depth), math.ceil(share * depth)
     ctas = count * (depth if hands_off else splits)
@@ -86,11 +86,13 @@ def _step(family: str, problem: Linear, config: WgmmaConfig, target: Target) -> 
     streaming["stage_of_paired_cta"] = (
         (ctas_per_sm - 1) * ceil_div(ctas, 2 * target.sm_count) * ceil_div(depth, splits)
     )
+    # CTAs that span two tiles save less than their share over equal cuts of each.
+    equal_cuts = hands_off * (target.sm_count // count)
+    streaming["stage_saved_by_spanning"] = equal_cuts and max(0, 1 / equal_cuts - share) * depth
     streaming["stage_shuffled_already"] = stages * (order == SHUFFLED_ALREADY)
     tokens = problem.batches * problem.tokens
     streaming["stage_with_uncached_tokens"] = stages * (2 * tokens * problem.k > CACHED_BYTES)
-    # The rows that the last tiles lack all ask L2 for the last row's scales.
-    streaming["thousand_missing_rows"] = 1e-3 * (-problem.n % TILE_ROWS) * depth * tokens / tile
+    size = layer_bytes(tokens, problem.n, problem.k, problem.batches)
     serial = {
         **start_terms(ctas, target),
         "first_stages": min(stages, 3) * min(1, ctas / target.sm_count),
@@ -98,6 +100,9 @@ def _step(family: str, problem: Linear, config: WgmmaConfig, target: Target) -> 
         "tile_end_full_of_tokens": tiles * filled / splits,
         "tile_end_with_missing_k": tiles * (-problem.k % STAGE_K) / STAGE_K,
         "hand_off": splits > 1 or hands_off,
+        "stage_that_may_be_handed_off": saved * (depth > 1 and not hands_off),
+        "later_round_of_clusters": (splits > 1) * (tiles - 1),
+        "microsecond_of_memory": size / target.memory_rate,
         "clusters_just_fit": splits > 2 and 2 * count > target.clusters_of(splits),
         "sender": senders,
         "sender_of_mean_sm": senders * min(1, ctas / target.sm_count),
@@ -108,7 +113,6 @@ def _step(family: str, problem: Linear, config: WgmmaConfig, target: Target) -> 
         "megabyte_of_tokens": 2e-6 * tokens * problem.k,
         "megabyte_copied": 2e-6 * tokens * problem.k * (order == SHUFFLED_BY_COPY),
     }
-    size = layer_bytes(tokens, problem.n, problem.k, problem.batches)
     return Step(f"{family}.{tile}{'.stream_k' * stream_k}", size, streaming, serial)
 
 

@@ -10,7 +10,8 @@ from ...core.formats import ceil_div
 from ...core.operands import Layer, MoeOperands
 from ...core.problems import Experts, Fp8Experts, Fp8Moe, Moe
 from .. import expert_load
-from ..cost import CACHED_BYTES, Step, start_terms
+from ..cost import CACHED_BYTES, Step, idle_share, start_terms
+from ..expert_load import Pieces
 from ..native import ExpertsKernel, MoeKernel, launch_layer, launch_moe
 from ..target import Target
 from .dense import fp8_operands_step
@@ -37,19 +38,19 @@ class MoeConfig(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def _pieces(problem: Experts, light: bool, target: Target) -> float:
+def _pieces(problem: Experts, light: bool, target: Target) -> Pieces:
     """The device cuts the experts further only where that saves time, by this reckoning."""
     if light:
         return expert_load.pieces(problem, LIGHT_LIMIT)
     row_tiles, most = ceil_div(problem.n, TILE_ROWS), expert_load.usual_tokens(problem)
     fewest = expert_load.pieces(problem, LIMITS[-1])
-    if fewest * row_tiles > MANY_ROUNDS * target.sm_count:
+    if fewest.mean * row_tiles > MANY_ROUNDS * target.sm_count:
         return fewest
 
-    def time_and_pieces(limit: int) -> tuple[float, float]:
+    def time_and_pieces(limit: int) -> tuple[float, Pieces]:
         pieces = expert_load.pieces(problem, limit) if limit < most else fewest
-        rounds = math.ceil(pieces * row_tiles / target.sm_count)
-        tokens = min(most, limit) + (rounds - 1) * problem.tokens / pieces
+        rounds = math.ceil(pieces.mean * row_tiles / target.sm_count)
+        tokens = min(most, limit) + (rounds - 1) * problem.tokens / pieces.mean
         return rounds * STAGE_TOKENS + tokens, pieces
 
     return min(map(time_and_pieces, LIMITS))[1]
@@ -57,19 +58,18 @@ def _pieces(problem: Experts, light: bool, target: Target) -> float:
 
 def _run(problem: Experts, light: bool, target: Target) -> int:
     row_tiles, ctas = ceil_div(problem.n, TILE_ROWS), target.sm_count << light
-    spare = int(_pieces(problem, light, target) * row_tiles / (LEAST_TURNS * ctas))
+    spare = int(_pieces(problem, light, target).mean * row_tiles / (LEAST_TURNS * ctas))
     longest = max(1, min((UNIT_STAGES >> light) // ceil_div(problem.k, STAGE_K), spare))
     return ceil_div(row_tiles, ceil_div(row_tiles, longest))
 
 
 def _step(
-    model: str, problem: Experts, run: int, pieces: float, light: bool, target: Target
+    model: str, problem: Experts, run: int, pieces: Pieces, light: bool, target: Target
 ) -> Step:
     row_tiles, depth = ceil_div(problem.n, TILE_ROWS), ceil_div(problem.k, STAGE_K)
-    runs, tokens = ceil_div(row_tiles, run), problem.tokens / pieces
-    units = expert_load.rounds_of(pieces * runs, target.sm_count, problem)
-    turns = expert_load.rounds_of(pieces * runs, target.sm_count << light, problem)
-    tiles, mean_stages = units * row_tiles / runs, pieces * row_tiles * depth / target.sm_count
+    runs, tokens = ceil_div(row_tiles, run), problem.tokens / pieces.mean
+    units, turns = (pieces.rounds(runs, x) for x in (target.sm_count, target.sm_count << light))
+    tiles, mean_stages = units * row_tiles / runs, pieces.mean * row_tiles * depth / target.sm_count
     streaming = stage_terms(problem, tiles * depth, mean_stages, tokens / LIMITS[-1]) | {
         "token_of_stage_of_mean_sm": mean_stages * tokens,
         "unhidden_token_of_stage": tiles * depth * max(0, tokens - HIDDEN_TOKENS),
@@ -84,7 +84,12 @@ def _step(
         "token_of_tile": tiles * tokens,
         "unit": turns,
     }
-    serial = {**start_terms(pieces * runs, target), "token_of_last_tile": tokens}
+    idle = idle_share(turns, pieces.mean * runs / (target.sm_count << light))
+    serial = {
+        **start_terms(pieces.mean * runs, target),
+        "token_of_last_tile": tokens,
+        "stage_beside_idle_ctas": idle * run * depth,
+    }
     return Step(model, expert_load.expert_bytes(problem), streaming, serial)
 
 
