@@ -7,7 +7,7 @@
 namespace nvfp4::sm90a {
 
 constexpr int kOctetStepBytes = step_bytes(8);
-constexpr int kBoxTokens = 32;      // of one store
+constexpr int kBoxTokens = 32;      // of one load or store by TMA
 constexpr int kStagedTokens = 128;  // at a time, or twice as many if gated
 
 struct ExpertJob {
@@ -18,6 +18,7 @@ struct ExpertJob {
   int64_t x_pitch;        // in bytes
   int x_pieces;           // of 16 bytes, in a row
   int out_columns;
+  bool maps_tokens;  // `problem` has a map of x
   bool maps_output;
   bool shuffles_output;  // into the order of common/format/shuffled_tokens.cuh
   // The kernel ahead was another of these, so only x may still be on its way.

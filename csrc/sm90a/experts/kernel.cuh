@@ -152,6 +152,12 @@ void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPla
   if (Reader::kTakesPairedRows) problem = with_paired_rows(problem);
   if (place.shuffles_output) problem.pairs = Pairs::kOfRows;
   problem.fp8_row_factors = place.fp8_row_factors;
+  const int64_t x_bytes = Reader::kPermutes ? pitch : 2 * p.k;
+  const bool maps_tokens = !kIsLight && !place.tokens && p.tokens > Form::tokens_with(2);
+  if (maps_tokens) {
+    problem.x = make_tensor_map({p.x.data, x_bytes, p.tokens, 1, pitch, 0}, step_bytes(1),
+                                kBoxTokens, CU_TENSOR_MAP_SWIZZLE_128B);
+  }
   const int columns = place.shuffles_output ? p.out.row_stride : p.n >> p.gated;
   const bool maps_output = p.out.column_stride == 1 && p.out.row_stride >= columns &&
                            aligned_to(16, p.out.data, 2 * p.out.row_stride, 2 * columns);
@@ -161,8 +167,9 @@ void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPla
                       list,
                       place.tokens,
                       pitch,
-                      int((Reader::kPermutes ? pitch : 2 * p.k) / 16),
+                      int(x_bytes / 16),
                       columns,
+                      maps_tokens,
                       maps_output,
                       place.shuffles_output,
                       place.follows_experts,

@@ -86,6 +86,33 @@ __device__ void gather_piece(const ExpertJob& job, const Unit& unit, int warp, i
   }
 }
 
+// For sorted tokens, in slots of one step. With so many, cp.async would not keep up with the tensor
+// cores. The warps take boxes in turn, and the last box may run into the next piece.
+__device__ inline void load_piece(const ExpertJob& job, const Unit& unit, int warp, int passes,
+                                  int slots, Pipe& pipe) {
+  constexpr int kStep = kGatherWarps * kBoxTokens;
+  const int first = warp * kBoxTokens;
+  const int bytes = ceil_div(unit.tokens - first, kStep) * step_bytes(kBoxTokens);
+#pragma unroll 1
+  for (; passes > 0; --passes) {
+#pragma unroll 1
+    for (int slot = 0; slot < slots; ++slot, pipe.advance()) {
+      uint8_t* to = pipe.wait_until_free();
+      if (elect_one()) {
+        pipe.full_barrier().arrive_and_expect(bytes);
+#pragma unroll 1
+        for (int row = first; row < unit.tokens; row += kStep) {
+          load_box(to + step_bytes(row), job.problem.x,
+                   {slot * step_bytes(1) / kWordBytes, unit.token + row, 0}, pipe.full_barrier());
+        }
+      } else {
+        pipe.full_barrier().arrive();
+      }
+      __syncwarp();
+    }
+  }
+}
+
 template <class Form>
 __device__ void gather_tokens(const ExpertJob& job, const ExpertMemory<Form>& memory, int pieces,
                               int warp, Pipe pipe) {
@@ -100,6 +127,7 @@ __device__ void gather_tokens(const ExpertJob& job, const ExpertMemory<Form>& me
       if (steps == 4) return gather_piece<Form, 4>(job, unit, warp, passes, slots, pipe);
     }
     if constexpr (!Form::kIsLight) {
+      if (steps == 1 && job.maps_tokens) return load_piece(job, unit, warp, passes, slots, pipe);
       if (steps == 1) return gather_piece<Form, 1>(job, unit, warp, passes, slots, pipe);
     }
     gather_piece<Form, 2>(job, unit, warp, passes, slots, pipe);
