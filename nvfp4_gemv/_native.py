@@ -97,11 +97,14 @@ def has_kernels(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and _is_built_for(tensor.device)
 
 
-def launches_directly(tensor: torch.Tensor) -> bool:
-    """The same, outside an operator. A compiler traces the torch path there, and may fuse it."""
+def is_real(tensor: torch.Tensor) -> bool:
     # A backward pass is traced with stand-in tensors, while is_compiling() is false.
-    is_real = not torch.compiler.is_compiling() and type(tensor) is torch.Tensor
-    return is_real and has_kernels(tensor)
+    return not torch.compiler.is_compiling() and type(tensor) is torch.Tensor
+
+
+def launches_directly(tensor: torch.Tensor) -> bool:
+    """`has_kernels`, outside an operator. A compiler traces torch's path there, and may fuse it."""
+    return is_real(tensor) and has_kernels(tensor)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 constexpr int kLanes = 8, kRegisters = 16;
 
+#include "cpu/fp8_forms.h"
 #include "cpu/product_loops.h"
 #include "cpu/quantize_loop.h"
 
@@ -40,6 +41,7 @@ Floats each_twice(const float* values) {
 
 }  // namespace
 
-const InstructionSet kAvx2 = {kLanes, kProducts<FloatForm>, {}, quantize_blocks};
+const InstructionSet kAvx2 = {
+    kLanes, {kProducts<FloatForm>}, {kProducts<Fp8FloatForm>}, quantize_blocks};
 
 }  // namespace nvfp4::cpu

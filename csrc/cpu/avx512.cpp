@@ -2,6 +2,7 @@
 
 namespace nvfp4::cpu {
 
-const InstructionSet kAvx512 = {kLanes, kProducts<FloatForm>, {}, quantize_blocks};
+const InstructionSet kAvx512 = {
+    kLanes, {kProducts<FloatForm>}, {kProducts<Fp8FloatForm>}, quantize_blocks};
 
 }  // namespace nvfp4::cpu

@@ -5,6 +5,7 @@
 
 constexpr int kLanes = 16, kRegisters = 32;
 
+#include "cpu/fp8_forms.h"
 #include "cpu/product_loops.h"
 #include "cpu/quantize_loop.h"
 

@@ -13,18 +13,21 @@ constexpr float kCodeUnit = 0x1p-7f;
 constexpr int8_t kDoubledCodes[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 constexpr int kByteBias = 12;  // makes those unsigned
 
-// The rows of one task.
+constexpr int kFp8Columns = 32;  // the fewest that share a scale
+
+// The rows of one task. An FP8 row's scales are floats, one for every kFp8Columns of its chunks.
 struct WeightRows {
   const uint8_t* codes[kTaskRows];
   const uint8_t* scales[kTaskRows];
-  int64_t quad_stride;  // from four of a row's scales to the next four
-  int64_t blocks;       // of a row
+  int64_t quad_stride;  // from four of a row's scales to the next four, in NVFP4
+  int64_t blocks;       // of 16 values, in a row
   int count;
 };
 
 // Tokens come as words of 32 bits, in chunks of 8 * lanes values, the last padded with zeros. A
 // lane has eight neighbouring values. Word j * lanes + lane of a chunk is that lane's value j, as a
-// float; or with `pairs`, its values j and j + 4 in bfloat16.
+// float; or with `pairs`, its values j and j + 4 in bfloat16. For a weight in FP8, the words
+// have the values in their own order.
 //
 // `few` takes one token after another. `many` takes groups of 2 * lanes tokens, word by word.
 // Both write sums[token * kTaskRows + row].
@@ -34,10 +37,15 @@ struct Products {
   Loop many;
 };
 
+struct WeightFormat {
+  Products floats;
+  Products pairs = {};  // null where there is no such instruction
+};
+
 struct InstructionSet {
   int lanes;
-  Products floats;
-  Products pairs;  // null where there is no such instruction
+  WeightFormat nvfp4;
+  WeightFormat fp8;
   // `blocks` is a multiple of `lanes`. docs/formats.md has the arithmetic.
   void (*quantize)(const float* values, const float* global_scales, int blocks, bool search,
                    uint8_t* codes, uint8_t* scales);

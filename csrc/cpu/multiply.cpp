@@ -28,15 +28,34 @@ struct alignas(64) Line {
   uint32_t words[16];
 };
 
+// Returns the memory of their scales.
+std::vector<float> point_at_rows(const Fp8Matrix& weight, int64_t row, WeightRows& rows) {
+  const int64_t pitch = ceil_div(weight.k / kFp8Columns, 4) * 4;  // the longest chunk has four
+  const auto band = [&](int r) { return (row + r) / weight.block_rows - row / weight.block_rows; };
+  std::vector<float> scales((band(rows.count - 1) + 1) * pitch);
+  for (int r = 0; r < rows.count; ++r) {
+    float* own = scales.data() + band(r) * pitch;
+    if (r == 0 || band(r) != band(r - 1)) weight.spread_scales(row + r, own);
+    rows.codes[r] = weight.codes + (row + r) * weight.k;
+    rows.scales[r] = reinterpret_cast<const uint8_t*>(own);
+  }
+  return scales;
+}
+
 void run_task(const LinearParams& p, Products::Loop loop, const Part& part, const uint32_t* words,
-              int64_t row) {
+              int64_t row, const Fp8Matrix* fp8 = nullptr) {
   WeightRows rows;
-  rows.quad_stride = scale_quad_stride(p.weight);
+  rows.quad_stride = fp8 ? 0 : scale_quad_stride(p.weight);
   rows.blocks = p.k / kBlockSize;
   rows.count = std::min<int64_t>(kTaskRows, p.n - row);
-  for (int r = 0; r < rows.count; ++r) {
-    rows.codes[r] = code_row(p.weight, part.batch, row + r);
-    rows.scales[r] = scale_row(p.weight, part.batch, row + r);
+  std::vector<float> fp8_scales;
+  if (fp8) {
+    fp8_scales = point_at_rows(*fp8, row, rows);
+  } else {
+    for (int r = 0; r < rows.count; ++r) {
+      rows.codes[r] = code_row(p.weight, part.batch, row + r);
+      rows.scales[r] = scale_row(p.weight, part.batch, row + r);
+    }
   }
   float sums[kTaskTokens * kTaskRows];
   loop(rows, words, part.tokens, sums);
@@ -69,16 +88,20 @@ void pack_vector(const InstructionSet& set, const PackedParams& p, int64_t batch
 
 class Multiplication {
  public:
-  Multiplication(const InstructionSet& set, const LinearParams& p)
-      : set_(set), p_(p), chunks_(ceil_div(p.k, 8 * set.lanes)) {}
+  Multiplication(const InstructionSet& set, const LinearParams& p, const Fp8Matrix* fp8 = nullptr)
+      : set_(set),
+        p_(p),
+        fp8_(fp8),
+        format_(fp8 ? set.fp8 : set.nvfp4),
+        chunks_(ceil_div(p.k, 8 * set.lanes)) {}
 
   void add(int64_t batch, int64_t token, int64_t end) {
-    const bool has_pairs = set_.pairs.few && p_.x.type == FloatType::kBFloat16;
+    const bool has_pairs = format_.pairs.few && p_.x.type == FloatType::kBFloat16;
     const int64_t most = std::clamp<int64_t>(kPartBytes / (4 * words_of_token(has_pairs)) / 32 * 32,
                                              32, kTaskTokens);
     for (; token < end; token += most) {
       Part part{batch, token, int(std::min(most, end - token)), false, words_};
-      part.in_pairs = has_pairs && !has_tiny_values(part);
+      part.in_pairs = has_pairs && !has_extreme_values(part);
       parts_.push_back(part);
       words_ += padded_tokens(part) * words_of_token(part.in_pairs);
       if (4 * words_ >= kRoundBytes) finish_round();
@@ -94,9 +117,9 @@ class Multiplication {
                          [&](int64_t i) { pack(parts_[i], words + parts_[i].start); });
     for_each_in_parallel(parts * tasks, kTaskRows * p_.k, [&](int64_t i) {
       const Part& part = parts_[i / tasks];
-      const Products& products = part.in_pairs ? set_.pairs : set_.floats;
+      const Products& products = part.in_pairs ? format_.pairs : format_.floats;
       run_task(p_, group_of(part) == 1 ? products.few : products.many, part, words + part.start,
-               i % tasks * kTaskRows);
+               i % tasks * kTaskRows, fp8_);
     });
     parts_.clear();
     words_ = 0;
@@ -116,27 +139,41 @@ class Multiplication {
            (part.token + index) * p_.x.row_stride;
   }
 
-  // Products of pairs flush subnormals to zero, and values under 2^-100 could make those.
-  bool has_tiny_values(const Part& part) const {
+  // Products of pairs flush subnormals to zero, and values under 2^-96 could make those. Sums
+  // of FP8 codes come before their scales, and could overflow with values of 2^96 or more.
+  bool has_extreme_values(const Part& part) const {
     uint16_t found = 0;
     for (int t = 0; t < part.tokens; ++t) {
       const uint16_t* x = token_of(part, t);
-      for (int64_t k = 0; k < p_.k; ++k) found |= uint16_t((x[k] & 0x7FFF) - 1) < (127 - 100) << 7;
+      for (int64_t k = 0; k < p_.k; ++k) {
+        const uint16_t size = x[k] & 0x7FFF;
+        found |= (uint16_t(size - 1) < (127 - 96) << 7) | (size >= (127 + 96) << 7);
+      }
     }
     return found;
   }
 
   void pack(const Part& part, uint32_t* words) const {
-    if (part.in_pairs)
-      return pack_as<4>(part, words, [](const uint16_t* x) { return x[0] | uint32_t{x[4]} << 16; });
+    fp8_ ? pack<true>(part, words) : pack<false>(part, words);
+  }
+
+  template <bool kInOrder>
+  void pack(const Part& part, uint32_t* words) const {
+    if (part.in_pairs) {
+      return pack_as<4, kInOrder>(part, words, [](const uint16_t* x, int step) {
+        return kInOrder ? x[2 * step] | uint32_t{x[2 * step + 1]} << 16
+                        : x[step] | uint32_t{x[step + 4]} << 16;
+      });
+    }
     with_type(p_.x.type, [&](auto zero) {
-      pack_as<8>(part, words, [](const uint16_t* x) {
-        return __builtin_bit_cast(uint32_t, float(*reinterpret_cast<const decltype(zero)*>(x)));
+      pack_as<8, kInOrder>(part, words, [](const uint16_t* x, int step) {
+        return __builtin_bit_cast(uint32_t,
+                                  float(reinterpret_cast<const decltype(zero)*>(x)[step]));
       });
     });
   }
 
-  template <int kSteps, class Word>
+  template <int kSteps, bool kInOrder, class Word>
   void pack_as(const Part& part, uint32_t* words, Word word) const {
     const int lanes = set_.lanes, group = group_of(part);
     for (int first = 0; first < part.tokens; first += group) {
@@ -147,8 +184,10 @@ class Multiplication {
         for (int t = 0; t < tokens; ++t) {
           const uint16_t* x = token_of(part, first + t) + k;
           for (int lane = 0; lane < used; ++lane) {
-            for (int step = 0; step < kSteps; ++step)
-              words[(step * lanes + lane) * group + t] = word(x + 8 * lane + step);
+            for (int step = 0; step < kSteps; ++step) {
+              const int place = kInOrder ? lane * kSteps + step : step * lanes + lane;
+              words[place * group + t] = word(x + 8 * lane, step);
+            }
           }
         }
       }
@@ -157,6 +196,8 @@ class Multiplication {
 
   const InstructionSet& set_;
   const LinearParams& p_;
+  const Fp8Matrix* fp8_;  // or else the weight is p_'s
+  const WeightFormat& format_;
   const int64_t chunks_;
   std::vector<Part> parts_;
   int64_t words_ = 0;
@@ -175,7 +216,7 @@ void multiply_vector(const InstructionSet& set, const PackedParams& p) {
                                 for (int64_t i = begin; i < end; ++i) {
                                   if (i == begin || i % tasks == 0)
                                     pack_vector(set, p, i / tasks, words);
-                                  run_task(p, set.bytes ? set.bytes : set.floats.few,
+                                  run_task(p, set.bytes ? set.bytes : set.nvfp4.floats.few,
                                            {i / tasks, 0, 1}, words, i % tasks * kTaskRows);
                                 }
                               });
@@ -195,6 +236,12 @@ void multiply(const InstructionSet& set, const LinearParams& p, const int32_t* o
     for (int64_t column = 0; column < p.n >> p.gated; ++column)
       out[column * p.out.column_stride] = 0;
   }
+}
+
+void multiply(const InstructionSet& set, const LinearParams& p, const Fp8Matrix& weight) {
+  Multiplication multiplication(set, p, &weight);
+  multiplication.add(0, 0, p.tokens);
+  multiplication.finish_round();
 }
 
 }  // namespace nvfp4::cpu

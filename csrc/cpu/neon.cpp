@@ -3,6 +3,7 @@
 constexpr int kLanes = 4, kRegisters = 32;
 
 #include "cpu/four_lanes.h"
+#include "cpu/fp8_forms.h"
 #include "cpu/product_loops.h"
 #include "cpu/quantize_loop.h"
 
@@ -25,6 +26,7 @@ Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
 }  // namespace
 
-const InstructionSet kNeon = {kLanes, kProducts<FloatForm>, {}, quantize_blocks};
+const InstructionSet kNeon = {
+    kLanes, {kProducts<FloatForm>}, {kProducts<Fp8FloatForm>}, quantize_blocks};
 
 }  // namespace nvfp4::cpu

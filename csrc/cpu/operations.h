@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include "cpu/fp8_matrix.h"
 #include "cpu/instruction_set.h"
 #include "params.h"
 
@@ -22,6 +23,9 @@ void for_each_in_parallel(int64_t count, int64_t work_of_each, Body body) {
 // Experts have `offsets`.
 void multiply(const InstructionSet& set, const LinearParams& p, const int32_t* offsets);
 
+// `weight` takes the place of the params' own.
+void multiply(const InstructionSet& set, const LinearParams& p, const Fp8Matrix& weight);
+
 // For one NVFP4 token in each batch.
 void multiply_vector(const InstructionSet& set, const PackedParams& p);
 
@@ -31,5 +35,9 @@ void quantize(const InstructionSet& set, const DenseMatrix& x, int64_t rows, int
 
 // Of a weight's params, it reads the row scales. `out` is compact, batch after batch.
 void dequantize(const LinearParams& p, void* out, FloatType type);
+
+// Into a compact matrix. Its columns start and end at multiples of kFp8Columns.
+void dequantize(const Fp8Matrix& weight, int64_t first_row, int64_t first_column, int64_t rows,
+                int64_t columns, void* out, FloatType type);
 
 }  // namespace nvfp4::cpu

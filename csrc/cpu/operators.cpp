@@ -72,6 +72,47 @@ void dequantize_rows(Tensor codes, Tensor scales, MaybeTensor global_scales, Ten
   dequantize(p, out.mutable_data_ptr(), float_type(out));
 }
 
+Fp8Matrix fp8_matrix(const Tensor& codes, const Tensor& scales, int64_t rows, int64_t columns) {
+  require(codes.dim() == 2 && compact_bytes(codes) == codes.numel(), "expected a matrix of bytes");
+  const int64_t n = codes.size(0), k = codes.size(1);
+  require(rows > 0 && rows <= n && columns > 0 && columns <= k &&
+              (k | columns) % kFp8Columns == 0 && scales.is_contiguous() &&
+              scales.numel() == ceil_div(n, rows) * ceil_div(k, columns),
+          "expected a scale for each block, and its columns and K to be multiples of 32");
+  return {static_cast<const uint8_t*>(codes.const_data_ptr()),
+          n,
+          k,
+          scales.const_data_ptr(),
+          scales.element_size() == 1 ? FloatType::kFloat8 : float_type(scales),
+          rows,
+          columns};
+}
+
+void fp8_linear(int64_t set, Tensor x, Tensor codes, Tensor scales, int64_t block_rows,
+                int64_t block_columns, MaybeTensor bias, Tensor out) {
+  const Fp8Matrix weight = fp8_matrix(codes, scales, block_rows, block_columns);
+  const MatrixView tokens = matrix_view(x);
+  require(tokens.columns == weight.k && out.is_contiguous() &&
+              out.numel() == tokens.rows * weight.n && tokens.batches == 1,
+          "the shapes of x, the weight and out do not match");
+  LinearParams p{{}, dense_matrix(x, tokens), {}, tokens.rows, weight.n, weight.k, 1};
+  p.out = {out.mutable_data_ptr(), float_type(out), weight.n, 1};
+  p.bias = row_values(bias, weight.n, 1, x);
+  multiply(*kSets.at(set).second, p, weight);
+}
+
+void dequantize_fp8(Tensor codes, Tensor scales, int64_t block_rows, int64_t block_columns,
+                    int64_t first_row, int64_t first_column, Tensor out) {
+  const Fp8Matrix weight = fp8_matrix(codes, scales, block_rows, block_columns);
+  require(out.dim() == 2 && out.numel() > 0 && out.is_contiguous() && first_row >= 0 &&
+              first_column >= 0 && first_row <= weight.n - out.size(0) &&
+              first_column <= weight.k - out.size(1) &&
+              (first_column | out.size(1)) % kFp8Columns == 0,
+          "expected a compact out, for a slice within the weight that is cut at multiples of 32");
+  dequantize(weight, first_row, first_column, out.size(0), out.size(1), out.mutable_data_ptr(),
+             float_type(out));
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
@@ -89,6 +130,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def(
       "cpu_dequantize_rows(Tensor codes, Tensor scales, Tensor? global_scales, Tensor(a!) out) -> "
       "()");
+  m.def(
+      "cpu_fp8_linear(int instructions, Tensor x, Tensor codes, Tensor scales, int block_rows, int "
+      "block_columns, Tensor? bias, Tensor(a!) out) -> ()");
+  m.def(
+      "cpu_dequantize_fp8(Tensor codes, Tensor scales, int block_rows, int block_columns, int "
+      "first_row, int first_column, Tensor(a!) out) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CPU, m) {
@@ -96,6 +143,8 @@ STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CPU, m) {
   m.impl("cpu_linear", boxed<linear>);
   m.impl("cpu_quantize_rows", TORCH_BOX(&quantize_rows));
   m.impl("cpu_dequantize_rows", TORCH_BOX(&dequantize_rows));
+  m.impl("cpu_fp8_linear", TORCH_BOX(&fp8_linear));
+  m.impl("cpu_dequantize_fp8", TORCH_BOX(&dequantize_fp8));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CompositeExplicitAutograd, m) {

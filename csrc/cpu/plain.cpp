@@ -2,6 +2,7 @@
 constexpr int kLanes = 4, kRegisters = 16;
 
 #include "cpu/four_lanes.h"
+#include "cpu/fp8_forms.h"
 #include "cpu/product_loops.h"
 #include "cpu/quantize_loop.h"
 
@@ -17,6 +18,7 @@ Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 }  // namespace
 
-const InstructionSet kPlain = {kLanes, kProducts<FloatForm>, {}, quantize_blocks};
+const InstructionSet kPlain = {
+    kLanes, {kProducts<FloatForm>}, {kProducts<Fp8FloatForm>}, quantize_blocks};
 
 }  // namespace nvfp4::cpu

@@ -10,14 +10,22 @@
 namespace nvfp4::cpu {
 namespace {
 
-constexpr int kChunkBytes = 4 * kLanes;  // of codes
+constexpr int kChunkBytes = 4 * kLanes;  // of NVFP4 codes
 constexpr int kChunkBlocks = kLanes / 2;
 
+template <int kSpanBlocks>
+class RowSpan;
+
+// What a Form does unless it says otherwise.
 template <class Form>
 struct StepByStep {
-  // Without the weight's scales.
-  template <int kTokens>
-  __attribute__((always_inline)) static void add_chunk(Words codes, const uint32_t* words,
+  static constexpr bool kScalesSums = false;  // of a panel, whose values then lack their scales
+  template <int kSpanBlocks>
+  using Span = RowSpan<kSpanBlocks>;
+
+  // Without the span's scales.
+  template <class Codes, int kTokens>
+  __attribute__((always_inline)) static void add_chunk(Codes codes, const uint32_t* words,
                                                        int64_t pitch, Floats (&sums)[kTokens]) {
 #pragma GCC unroll 8
     for (int step = 0; step < Form::kSteps; ++step) {
@@ -47,10 +55,12 @@ struct FloatForm : StepByStep<FloatForm> {
 template <int kSpanBlocks>
 class RowSpan {
  public:
+  static constexpr int kBlockBytes = 8;
+
   __attribute__((always_inline)) void start(const WeightRows& rows, int row, int64_t first_block,
                                             int blocks) {
     row = least(row, rows.count - 1);
-    codes_ = rows.codes[row] + 8 * first_block;
+    codes_ = rows.codes[row] + kBlockBytes * first_block;
     const uint8_t* bytes = rows.scales[row] + first_block / 4 * rows.quad_stride;
     uint8_t gathered[kSpanBlocks];
     store(scales_ + blocks / kLanes * kLanes, Floats{});
@@ -85,21 +95,28 @@ class RowSpan {
 
 inline int64_t chunks_in(int64_t blocks) { return (blocks + kChunkBlocks - 1) / kChunkBlocks; }
 
+// Asks for the codes of a chunk, counted from `codes`.
+template <class Span>
+void prefetch_chunk(const uint8_t* codes, int chunk) {
+  constexpr int kBytes = kChunkBlocks * Span::kBlockBytes;
+  for (int i = 0; i < kBytes; i += 64) __builtin_prefetch(codes + chunk * kBytes + i);
+}
+
 constexpr int kFewSpanBlocks = 256;
 constexpr int kFewRows = kRegisters / 8;
 constexpr int kFewTokens = 4;
 
 // `ahead` walks the next rows' codes in the order of their addresses, which memory serves fastest.
-template <class Form, int kTokens>
-void add_span(const RowSpan<kFewSpanBlocks> (&spans)[kFewRows], int blocks, const uint32_t* tokens,
-              int64_t pitch, const uint8_t* ahead, float* sums) {
+template <class Form, class Span, int kTokens>
+void add_span(const Span (&spans)[kFewRows], int blocks, const uint32_t* tokens, int64_t pitch,
+              const uint8_t* ahead, float* sums) {
   Floats totals[kFewRows][kTokens] = {};
   const auto add_chunk = [&](int chunk, auto codes_of) __attribute__((always_inline)) {
     const uint32_t* words = tokens + chunk * Form::kSteps * kLanes;
 #pragma GCC unroll 4
     for (int r = 0; r < kFewRows; ++r) {
-      __builtin_prefetch(ahead + (chunk * kFewRows + r) * kChunkBytes);
-      const Words codes = codes_of(spans[r]);
+      prefetch_chunk<Span>(ahead, chunk * kFewRows + r);
+      const auto codes = codes_of(spans[r]);
       Floats parts[kTokens] = {};
       Form::add_chunk(codes, words, pitch, parts);
       const Floats scales = spans[r].scales(chunk);
@@ -119,17 +136,19 @@ void add_span(const RowSpan<kFewSpanBlocks> (&spans)[kFewRows], int blocks, cons
 
 template <class Form>
 void multiply_few(const WeightRows& rows, const uint32_t* tokens, int count, float* sums) {
-  constexpr decltype(&add_span<Form, 1>) kLoops[kFewTokens] = {
-      add_span<Form, 1>, add_span<Form, 2>, add_span<Form, 3>, add_span<Form, 4>};
+  using Span = typename Form::template Span<kFewSpanBlocks>;
+  constexpr decltype(&add_span<Form, Span, 1>) kLoops[kFewTokens] = {
+      add_span<Form, Span, 1>, add_span<Form, Span, 2>, add_span<Form, Span, 3>,
+      add_span<Form, Span, 4>};
   const int64_t pitch = chunks_in(rows.blocks) * Form::kSteps * kLanes;
   const int64_t step = rows.count > 1 ? rows.codes[1] - rows.codes[0] : 0;
   const int64_t scale_step = rows.count > 1 ? rows.scales[1] - rows.scales[0] : 0;
   __builtin_memset(sums, 0, count * kTaskRows * sizeof(float));
-  RowSpan<kFewSpanBlocks> spans[kFewRows];
+  Span spans[kFewRows];
   for (int row = 0; row < rows.count; row += kFewRows) {
     for (int64_t first = 0; first < rows.blocks; first += kFewSpanBlocks) {
       const int blocks = least(rows.blocks - first, kFewSpanBlocks);
-      const uint8_t* ahead = rows.codes[row] + kFewRows * (step + 8 * first);
+      const uint8_t* ahead = rows.codes[row] + kFewRows * (step + Span::kBlockBytes * first);
       for (int i = 0; i < kFewRows * blocks && rows.quad_stride == 4; i += 64)
         __builtin_prefetch(rows.scales[row] + kFewRows * (scale_step + first) + i);
       for (int r = 0; r < kFewRows; ++r) spans[r].start(rows, row + r, first, blocks);
@@ -148,21 +167,32 @@ constexpr int kGroupTokens = 2 * kLanes;
 using Panel = uint32_t[kPanelRows][kPanelWords + kLanes];  // padded, to spread over L1's sets
 
 // `sums` has each row's vectors side by side.
-template <class Form>
-void add_panel(const Panel& panel, int words, const uint32_t* tokens, float* sums) {
-  Floats totals[kPanelRows][2] = {};
-  for (int i = 0; i < words; ++i, tokens += kGroupTokens) {
-    const Words first = load<Words>(tokens), second = load<Words>(tokens + kLanes);
+template <class Form, class Span>
+void add_panel(const Panel& panel, const Span (&spans)[kPanelRows], int words,
+               const uint32_t* tokens, float* sums) {
+  const int run = Form::kScalesSums ? kFp8Columns / 2 : words;
+  for (int begin = 0; begin < words; begin += run) {
+    Floats totals[kPanelRows][2] = {};
+    for (int i = begin; i < begin + run; ++i, tokens += kGroupTokens) {
+      const Words first = load<Words>(tokens), second = load<Words>(tokens + kLanes);
 #pragma GCC unroll 12
-    for (int r = 0; r < kPanelRows; ++r) {
-      const Words value = panel[r][i] - Words{};
-      totals[r][0] = Form::add_products(totals[r][0], value, first);
-      totals[r][1] = Form::add_products(totals[r][1], value, second);
+      for (int r = 0; r < kPanelRows; ++r) {
+        const Words value = panel[r][i] - Words{};
+        totals[r][0] = Form::add_products(totals[r][0], value, first);
+        totals[r][1] = Form::add_products(totals[r][1], value, second);
+      }
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < 2 * kPanelRows; ++i) {
+      const Floats total = totals[i / 2][i % 2], before = load<Floats>(sums + i * kLanes);
+      if constexpr (Form::kScalesSums) {
+        const float scale = spans[i / 2].codes(0).scales[begin / (kFp8Columns / 2)];
+        store(sums + i * kLanes, multiply_add(total, all(scale), before));
+      } else {
+        store(sums + i * kLanes, before + total);
+      }
     }
   }
-#pragma GCC unroll 24
-  for (int i = 0; i < 2 * kPanelRows; ++i)
-    store(sums + i * kLanes, load<Floats>(sums + i * kLanes) + totals[i / 2][i % 2]);
 }
 
 template <class Form>
@@ -173,18 +203,21 @@ void multiply_many(const WeightRows& rows, const uint32_t* tokens, int count, fl
   const int groups = (count + kGroupTokens - 1) / kGroupTokens;
   alignas(64) Panel panel;
   alignas(64) float totals[kTaskTokens / kGroupTokens][kPanelRows * kGroupTokens];
-  RowSpan<kSpanBlocks> span;
+  using Span = typename Form::template Span<kSpanBlocks>;
+  Span spans[kPanelRows];
   for (int row = 0; row < rows.count; row += kPanelRows) {
     __builtin_memset(totals, 0, groups * sizeof(totals[0]));
     for (int64_t first = 0; first < rows.blocks; first += kSpanBlocks) {
       const int blocks = least(rows.blocks - first, kSpanBlocks), chunks = chunks_in(blocks);
       for (int r = 0; r < kPanelRows; ++r) {
+        Span& span = spans[r];
         span.start(rows, row + r, first, blocks);
-        const uint8_t* ahead = rows.codes[least(row + r + kPanelRows, rows.count - 1)] + 8 * first;
+        const uint8_t* ahead =
+            rows.codes[least(row + r + kPanelRows, rows.count - 1)] + Span::kBlockBytes * first;
         for (int chunk = 0; chunk < chunks; ++chunk) {
-          __builtin_prefetch(ahead + chunk * kChunkBytes);
+          prefetch_chunk<Span>(ahead, chunk);
           const int left = blocks - chunk * kChunkBlocks;
-          const Words codes =
+          const auto codes =
               left < kChunkBlocks ? span.first_codes(chunk, left) : span.codes(chunk);
           const Floats scales = span.scales(chunk);
 #pragma GCC unroll 8
@@ -195,7 +228,8 @@ void multiply_many(const WeightRows& rows, const uint32_t* tokens, int count, fl
       }
       const uint32_t* words = tokens + first / kChunkBlocks * kChunkWords * kGroupTokens;
       for (int group = 0; group < groups; ++group)
-        add_panel<Form>(panel, chunks * kChunkWords, words + group * group_words, totals[group]);
+        add_panel<Form>(panel, spans, chunks * kChunkWords, words + group * group_words,
+                        totals[group]);
     }
     for (int t = 0; t < count; ++t) {
       for (int r = 0; r < kPanelRows; ++r)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._native import has_kernels, launches_directly, ops, relaxed_capture
+from .._native import INSTRUCTION_SETS, has_kernels, is_real, launches_directly, ops, relaxed_capture
 from ..core.epilogue import Epilogue
-from ..core.formats import CHUNK_VALUES, HALF_DTYPES, ceil_div
+from ..core.formats import CHUNK_VALUES, FLOAT_DTYPES, HALF_DTYPES, ceil_div
 from ..core.operands import Layer, Matrix, Operand
 from . import cublas
 from .cpu.in_torch import _exact_matmul_dtype
@@ -19,7 +19,8 @@ from .portable.slices import _cuts, _padded
 
 # The kernel reads the weight for every 16 tokens, and slices move five times its bytes.
 KERNEL_TOKENS = 64
-_LEAST_COLUMNS = 32  # as in csrc/sm80/fp8/weight.h
+_LEAST_COLUMNS = 32  # as in csrc/sm80/fp8/weight.h and csrc/cpu/instruction_set.h
+_INSTRUCTION_SET = 0  # the CPU's fastest
 
 
 def _widened(codes: torch.Tensor) -> torch.Tensor:
@@ -37,15 +38,16 @@ class Fp8Weight(NamedTuple):
     block_rows: int
     block_columns: int
 
-    def suits_kernels(self) -> bool:
+    def _is_regular(self) -> bool:
         codes, scales, _, columns = self
-        return (
-            has_kernels(codes)
-            and (codes.shape[1] | columns) % _LEAST_COLUMNS == 0
-            and codes.is_contiguous()
-            and codes.data_ptr() % 16 == 0
-            and scales.is_contiguous()
-        )
+        is_compact = codes.is_contiguous() and scales.is_contiguous()
+        return is_compact and (codes.shape[1] | columns) % _LEAST_COLUMNS == 0
+
+    def suits_kernels(self) -> bool:
+        return has_kernels(self.codes) and self._is_regular() and self.codes.data_ptr() % 16 == 0
+
+    def suits_cpu_library(self) -> bool:
+        return self.codes.is_cpu and bool(INSTRUCTION_SETS) and self._is_regular()
 
     def scales_at(self, rows: slice, columns: slice) -> torch.Tensor:
         """In float32, one for each of those rows; and of those columns, unless they share one."""
@@ -64,6 +66,9 @@ class Fp8Weight(NamedTuple):
         if out.dtype in HALF_DTYPES and launches_directly(out) and self.suits_kernels():
             ops.dequantize_fp8_slice.default(*self, first_row, first_column, True, out)
             return
+        if out.dtype in FLOAT_DTYPES and is_real(out) and self.suits_cpu_library():
+            ops.cpu_dequantize_fp8.default(*self, first_row, first_column, out)
+            return
         columns = slice(first_column, first_column + out.shape[1])
         chunk = CHUNK_VALUES if out.is_cuda else CHUNK_VALUES // 16  # it stays in a CPU's cache
         for part in _cuts(len(out), max(1, chunk // out.shape[1])):
@@ -75,7 +80,9 @@ def multiply(
     x: torch.Tensor, weight: Fp8Weight, bias: torch.Tensor | None, out: torch.Tensor
 ) -> None:
     """[tokens, K], with rows aligned to 16 bytes, into a compact [tokens, N]."""
-    if not weight.suits_kernels():
+    if weight.suits_cpu_library():
+        ops.cpu_fp8_linear.default(_INSTRUCTION_SET, x, *weight, bias, out)
+    elif not weight.suits_kernels():
         _multiply_in_floats(x, weight, Epilogue(out, bias=bias))
     elif len(x) <= KERNEL_TOKENS or slices.sums_in_float16(x):
         ops.launch_fp8_linear.default.op(x, *weight, bias, out)
