@@ -11,8 +11,10 @@ from support import (
     shifted,
 )
 
+from nvfp4_gemv._native import INSTRUCTION_SETS
 from nvfp4_gemv.backends import fp8_weights
 from nvfp4_gemv.backends.portable import slices
+from nvfp4_gemv.bench.cpu import threads
 from nvfp4_gemv.core.formats import HALF_DTYPES
 from nvfp4_gemv.ops.fp8_linear import FP8_SCALE_DTYPES, dequantize_fp8, fp8_linear
 from nvfp4_gemv.testing.configs import dirty_memory
@@ -24,6 +26,19 @@ BLOCKS = [(WHOLE, WHOLE), (1, WHOLE), (7, WHOLE), (128, 128), (1, 128), (1, 32),
 MANY = fp8_weights.KERNEL_TOKENS + 1
 each_dtype = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 each_block = pytest.mark.parametrize("block", BLOCKS, ids=str)
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+each_path = pytest.mark.parametrize("device", [*INSTRUCTION_SETS, "torch", CUDA], indirect=True)
+each_set = pytest.mark.parametrize("device", INSTRUCTION_SETS, indirect=True)
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request, monkeypatch):
+    """It also takes an instruction set of the CPU, or "torch" for a build with no CPU library."""
+    if request.param in INSTRUCTION_SETS:
+        monkeypatch.setattr(fp8_weights, "_INSTRUCTION_SET", INSTRUCTION_SETS.index(request.param))
+    elif request.param == "torch":
+        monkeypatch.setattr(fp8_weights, "INSTRUCTION_SETS", ())
+    return "cuda" if request.param == "cuda" else "cpu"
 
 
 def check(x, weight, bias=None):
@@ -50,6 +65,7 @@ def small_scratch(monkeypatch):
 @each_dtype
 @each_block
 @pytest.mark.parametrize("scale_dtype", FP8_SCALE_DTYPES, ids=str)
+@each_path
 def test_matches_float64(device, dtype, block, scale_dtype):
     for k in (384, 416):
         x, weight = layer(MANY, 133, k, block, device, dtype, scale_dtype)
@@ -62,6 +78,7 @@ def test_matches_float64(device, dtype, block, scale_dtype):
     [(1, 1), (5, 100), (40, 48), (1, 32), (31, 4224), (4500, 1152), (20001, 128), (20001, 160)],
 )
 @pytest.mark.parametrize("block", [(1, WHOLE), (128, 128), (3, 5)], ids=str)
+@each_path
 def test_takes_any_size(device, n, k, block):
     x, weight = layer(MANY, n, k, block, device)
     for tokens in (3, 16, MANY):
@@ -70,6 +87,7 @@ def test_takes_any_size(device, n, k, block):
 
 @each_block
 @pytest.mark.usefixtures("small_scratch")
+@each_path
 def test_slices_join_up(device, block):
     x, weight = layer(300, 555, 288, block, device, torch.float16)
     check(x, weight)
@@ -77,6 +95,7 @@ def test_slices_join_up(device, block):
 
 
 @pytest.mark.parametrize("tokens", [4, 2 * MANY])
+@each_path
 def test_takes_any_view(device, tokens):
     x, (codes, scales, block) = layer(tokens, 40, 256, (1, 128), device)
     bias = random_values((40, 2), torch.float16, device)[:, 1]
@@ -98,12 +117,45 @@ def test_empty_inputs(device, tokens, n, k):
     assert x.grad.shape == x.shape and not x.grad.any()
 
 
+@each_set
+@each_dtype
+@pytest.mark.parametrize("block", [(1, WHOLE), (5, 32), (48, 96), (128, 128), (1, 2048)], ids=str)
+def test_the_cpu_library_takes_long_rows_at_any_address(monkeypatch, device, dtype, block):
+    monkeypatch.delattr(fp8_weights, "_widened")
+    x, (codes, scales, _) = layer(35, 101, 4192, block, device, dtype)
+    weight = shifted(codes, 1), scales, block
+    for tokens in (1, 2, 7, 35):
+        check(x[:tokens], weight)
+    assert_same(dequantize_fp8(*weight, dtype), exact_fp8_values(*weight).float().to(dtype))
+
+
+@each_set
+@pytest.mark.parametrize("tokens", [2, 40])
+@pytest.mark.parametrize("power", [-128, -95, 95, 124])
+def test_tokens_at_both_ends_of_bfloat16(device, tokens, power):
+    x, (codes, scales, block) = layer(tokens, 8, 64, (1, 32), device)
+    check(
+        (x.double().sign() * 2.0**power).bfloat16(), (codes, scales * 2.0 ** (-power // 2), block)
+    )
+
+
+@each_set
+def test_the_bits_do_not_depend_on_the_threads(device):
+    x, weight = layer(259, 500, 544, (128, 128), device)
+    results = []
+    for count in (1, 2, 5):
+        with threads(count):
+            results.append(fp8_linear(x, *weight))
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
 def assert_same(result, expected):
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @each_dtype
 @pytest.mark.parametrize("k", [32, 128])
+@each_path
 def test_every_code_is_exact(device, dtype, k):
     codes = torch.diag(torch.ones(k, dtype=torch.uint8)).repeat(256 // k, 1)
     codes = (codes * torch.arange(256).byte()[:, None]).view(torch.float8_e4m3fn).to(device)
@@ -116,18 +168,21 @@ def test_every_code_is_exact(device, dtype, k):
         assert_same(fp8_linear(x, *weight)[0].double(), values.sum(1))
 
 
+@each_path
 def test_every_e8m0_scale_is_exact(device):
     scales = torch.arange(256, device=device).byte().view(torch.float8_e8m0fnu)[:, None]
     weight = torch.ones(256, 32, device=device).to(torch.float8_e4m3fn), scales, (1, 32)
     expected = torch.tensor([2.0**x for x in range(-127, 128)] + [torch.nan]).bfloat16()
     x = torch.eye(1, 32, dtype=torch.bfloat16, device=device)
-    assert_same(fp8_linear(x, *weight)[0].cpu(), expected)
+    for tokens in (1, MANY) if device == "cpu" else (1,):
+        assert_same(fp8_linear(x.repeat(tokens, 1), *weight)[0].cpu(), expected)
     assert_same(dequantize_fp8(*weight, x.dtype)[:, 0].cpu(), expected)
 
 
 @each_block
 @pytest.mark.parametrize("scale_dtype", FP8_SCALE_DTYPES, ids=str)
 @pytest.mark.usefixtures("small_scratch")
+@each_path
 def test_dequantize_rounds_the_float32_product(device, block, scale_dtype):
     for k in (416, 100):
         weight = random_fp8_weight(133, k, block, device, scale_dtype)

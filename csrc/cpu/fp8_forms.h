@@ -11,7 +11,7 @@ struct Fp8Chunk {
   const float* scales;
 };
 
-// As RowSpan. A chunk brings its own scales, since they may change from one step to the next.
+// As RowSpan. Scales may change from step to step, so a chunk brings them and the span's are 1.
 class Fp8Span {
  public:
   static constexpr int kBlockBytes = 16;

@@ -22,6 +22,7 @@ struct WeightRows {
   int64_t quad_stride;  // from four of a row's scales to the next four, in NVFP4
   int64_t blocks;       // of 16 values, in a row
   int count;
+  int64_t run;  // in FP8, the scale stays the same between multiples of this many columns
 };
 
 // Tokens come as words of 32 bits, in chunks of 8 * lanes values, the last padded with zeros. A

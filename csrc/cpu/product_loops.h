@@ -93,14 +93,11 @@ class RowSpan {
   const uint8_t* codes_;
 };
 
-inline int64_t chunks_in(int64_t blocks) { return (blocks + kChunkBlocks - 1) / kChunkBlocks; }
-
-// Asks for the codes of a chunk, counted from `codes`.
-template <class Span>
-void prefetch_chunk(const uint8_t* codes, int chunk) {
-  constexpr int kBytes = kChunkBlocks * Span::kBlockBytes;
-  for (int i = 0; i < kBytes; i += 64) __builtin_prefetch(codes + chunk * kBytes + i);
+inline int64_t row_step(const WeightRows& rows) {
+  return rows.count > 1 ? rows.codes[1] - rows.codes[0] : 0;
 }
+
+inline int64_t chunks_in(int64_t blocks) { return (blocks + kChunkBlocks - 1) / kChunkBlocks; }
 
 constexpr int kFewSpanBlocks = 256;
 constexpr int kFewRows = kRegisters / 8;
@@ -110,12 +107,14 @@ constexpr int kFewTokens = 4;
 template <class Form, class Span, int kTokens>
 void add_span(const Span (&spans)[kFewRows], int blocks, const uint32_t* tokens, int64_t pitch,
               const uint8_t* ahead, float* sums) {
+  constexpr int kBytes = kChunkBlocks * Span::kBlockBytes;
   Floats totals[kFewRows][kTokens] = {};
   const auto add_chunk = [&](int chunk, auto codes_of) __attribute__((always_inline)) {
     const uint32_t* words = tokens + chunk * Form::kSteps * kLanes;
 #pragma GCC unroll 4
     for (int r = 0; r < kFewRows; ++r) {
-      prefetch_chunk<Span>(ahead, chunk * kFewRows + r);
+      for (int i = 0; i < kBytes; i += 64)
+        __builtin_prefetch(ahead + (chunk * kFewRows + r) * kBytes + i);
       const auto codes = codes_of(spans[r]);
       Floats parts[kTokens] = {};
       Form::add_chunk(codes, words, pitch, parts);
@@ -141,7 +140,7 @@ void multiply_few(const WeightRows& rows, const uint32_t* tokens, int count, flo
       add_span<Form, Span, 1>, add_span<Form, Span, 2>, add_span<Form, Span, 3>,
       add_span<Form, Span, 4>};
   const int64_t pitch = chunks_in(rows.blocks) * Form::kSteps * kLanes;
-  const int64_t step = rows.count > 1 ? rows.codes[1] - rows.codes[0] : 0;
+  const int64_t step = row_step(rows);
   const int64_t scale_step = rows.count > 1 ? rows.scales[1] - rows.scales[0] : 0;
   __builtin_memset(sums, 0, count * kTaskRows * sizeof(float));
   Span spans[kFewRows];
@@ -166,32 +165,32 @@ constexpr int kPanelWords = 512;  // of a row
 constexpr int kGroupTokens = 2 * kLanes;
 using Panel = uint32_t[kPanelRows][kPanelWords + kLanes];  // padded, to spread over L1's sets
 
-// `sums` has each row's vectors side by side.
+// A run of a panel's words, in which no scale of the sums changes. `sums` has each row's vectors
+// side by side, and inlining would store them twice. `ahead` walks the next panel's codes at an
+// even pace.
 template <class Form, class Span>
-void add_panel(const Panel& panel, const Span (&spans)[kPanelRows], int words,
-               const uint32_t* tokens, float* sums) {
-  const int run = Form::kScalesSums ? kFp8Columns / 2 : words;
-  for (int begin = 0; begin < words; begin += run) {
-    Floats totals[kPanelRows][2] = {};
-    for (int i = begin; i < begin + run; ++i, tokens += kGroupTokens) {
-      const Words first = load<Words>(tokens), second = load<Words>(tokens + kLanes);
+__attribute__((noinline)) void add_run(const Panel& panel, const Span (&spans)[kPanelRows],
+                                       int64_t begin, int64_t end, const uint32_t* tokens,
+                                       const uint8_t* ahead, float* sums) {
+  constexpr int kPace = kPanelRows * Span::kBlockBytes / (2 * Form::kSteps);
+  Floats totals[kPanelRows][2] = {};
+  for (int64_t i = begin; i < end; ++i) {
+    __builtin_prefetch(ahead + i * kPace, 0, 2);
+    const Words first = load<Words>(tokens + i * kGroupTokens),
+                second = load<Words>(tokens + i * kGroupTokens + kLanes);
 #pragma GCC unroll 12
-      for (int r = 0; r < kPanelRows; ++r) {
-        const Words value = panel[r][i] - Words{};
-        totals[r][0] = Form::add_products(totals[r][0], value, first);
-        totals[r][1] = Form::add_products(totals[r][1], value, second);
-      }
+    for (int r = 0; r < kPanelRows; ++r) {
+      const Words value = panel[r][i] - Words{};
+      totals[r][0] = Form::add_products(totals[r][0], value, first);
+      totals[r][1] = Form::add_products(totals[r][1], value, second);
     }
+  }
 #pragma GCC unroll 24
-    for (int i = 0; i < 2 * kPanelRows; ++i) {
-      const Floats total = totals[i / 2][i % 2], before = load<Floats>(sums + i * kLanes);
-      if constexpr (Form::kScalesSums) {
-        const float scale = spans[i / 2].codes(0).scales[begin / (kFp8Columns / 2)];
-        store(sums + i * kLanes, multiply_add(total, all(scale), before));
-      } else {
-        store(sums + i * kLanes, before + total);
-      }
-    }
+  for (int i = 0; i < 2 * kPanelRows; ++i) {
+    float scale = 1;
+    if constexpr (Form::kScalesSums) scale = spans[i / 2].codes(0).scales[2 * begin / kFp8Columns];
+    store(sums + i * kLanes,
+          multiply_add(totals[i / 2][i % 2], all(scale), load<Floats>(sums + i * kLanes)));
   }
 }
 
@@ -201,6 +200,7 @@ void multiply_many(const WeightRows& rows, const uint32_t* tokens, int count, fl
   constexpr int kSpanBlocks = kPanelWords / kChunkWords * kChunkBlocks;
   const int64_t group_words = chunks_in(rows.blocks) * kChunkWords * kGroupTokens;
   const int groups = (count + kGroupTokens - 1) / kGroupTokens;
+  const int run = Form::kScalesSums ? least(rows.run / 2, kPanelWords) : kPanelWords;
   alignas(64) Panel panel;
   alignas(64) float totals[kTaskTokens / kGroupTokens][kPanelRows * kGroupTokens];
   using Span = typename Form::template Span<kSpanBlocks>;
@@ -212,10 +212,7 @@ void multiply_many(const WeightRows& rows, const uint32_t* tokens, int count, fl
       for (int r = 0; r < kPanelRows; ++r) {
         Span& span = spans[r];
         span.start(rows, row + r, first, blocks);
-        const uint8_t* ahead =
-            rows.codes[least(row + r + kPanelRows, rows.count - 1)] + Span::kBlockBytes * first;
         for (int chunk = 0; chunk < chunks; ++chunk) {
-          prefetch_chunk<Span>(ahead, chunk);
           const int left = blocks - chunk * kChunkBlocks;
           const auto codes =
               left < kChunkBlocks ? span.first_codes(chunk, left) : span.codes(chunk);
@@ -227,9 +224,13 @@ void multiply_many(const WeightRows& rows, const uint32_t* tokens, int count, fl
         }
       }
       const uint32_t* words = tokens + first / kChunkBlocks * kChunkWords * kGroupTokens;
-      for (int group = 0; group < groups; ++group)
-        add_panel<Form>(panel, spans, chunks * kChunkWords, words + group * group_words,
-                        totals[group]);
+      const uint8_t* ahead =
+          rows.codes[row] + kPanelRows * (row_step(rows) + Span::kBlockBytes * first);
+      for (int group = 0; group < groups; ++group) {
+        for (int i = 0; i < chunks * kChunkWords; i += run)
+          add_run<Form>(panel, spans, i, least(i + run, chunks * kChunkWords),
+                        words + group * group_words, ahead, totals[group]);
+      }
     }
     for (int t = 0; t < count; ++t) {
       for (int r = 0; r < kPanelRows; ++r)

@@ -25,7 +25,7 @@ inline Floats look_up(Words codes);  // of kCodes, by the low four bits
 inline Floats multiply_add(Floats a, Floats b, Floats c);
 inline Words load_first(const uint8_t* bytes, int words);  // an even count, and then zeros
 inline float total_of(Floats values);
-inline Floats small_scales(const uint8_t* bytes);  // times kScaleUnit
+inline Floats small_scales(const uint8_t* bytes);  // any e4m3, times kScaleUnit
 inline Floats each_twice(const float* values);
 
 template <class Vector>

@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._native import INSTRUCTION_SETS, has_kernels, is_real, launches_directly, ops, relaxed_capture
+from .._native import (
+    INSTRUCTION_SETS,
+    has_kernels,
+    is_real,
+    launches_directly,
+    ops,
+    relaxed_capture,
+)
 from ..core.epilogue import Epilogue
 from ..core.formats import CHUNK_VALUES, FLOAT_DTYPES, HALF_DTYPES, ceil_div
 from ..core.operands import Layer, Matrix, Operand

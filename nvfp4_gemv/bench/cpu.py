@@ -14,9 +14,11 @@ import torch
 
 from .._native import INSTRUCTION_SETS
 from ..core import conversions
+from ..ops.fp8_linear import fp8_linear
 from ..ops.linear import linear
 from ..ops.product import gemv
 from ..ops.quantize import quantize
+from ..testing.fp8_weights import exact_dense, exact_fp8_values, random_fp8_weight
 from ..testing.reference import Operands, exact_linear, random_values, random_weight, safe_alpha
 from . import timing
 from .suite import Row, Suite
@@ -24,13 +26,19 @@ from .suite import Row, Suite
 N, K = 4096, 4096
 COPIES = 24  # 226 MB in NVFP4
 INT4_GROUP = 32
+FP8_SCALES = {
+    "tensor": ((N, K), torch.float32),
+    "row": ((1, K), torch.float32),
+    "128 x 128": ((128, 128), torch.float32),
+    "1 x 32": ((1, 32), torch.float8_e8m0fnu),
+}
 ROUNDS = 5
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 32
 
 
 @contextmanager
-def _threads(count: int) -> Iterator[None]:
+def threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -42,8 +50,8 @@ def _threads(count: int) -> Iterator[None]:
 def _in_turns(contestants: Sequence[tuple[int, Sequence[timing.Call]]]) -> list[float]:
     """Each one's median microseconds a call, on its number of threads, after a round to warm up."""
 
-    def lap(threads: int, calls: Sequence[timing.Call]) -> float:
-        with _threads(threads):
+    def lap(count: int, calls: Sequence[timing.Call]) -> float:
+        with threads(count):
             start = time.perf_counter()
             for call in calls:
                 call()
@@ -66,11 +74,25 @@ def _linear_calls(x: torch.Tensor, copies: int, kernel: str = "auto") -> list[ti
     return [functools.partial(linear, x, weight, kernel=kernel) for weight in weights]
 
 
+def _bf16_calls(x: torch.Tensor) -> list[timing.Call]:
+    dense = random_values((N, K), torch.bfloat16, "cpu")
+    return [functools.partial(torch.nn.functional.linear, x, dense.clone()) for _ in range(8)]
+
+
 def measure_linear(tokens: int) -> Row:
     x, copies = random_values((tokens, K), torch.bfloat16, "cpu"), COPIES // (1 + tokens // 64)
-    dense = random_values((N, K), torch.bfloat16, "cpu")
-    theirs = [functools.partial(torch.nn.functional.linear, x, dense.clone()) for _ in range(8)]
-    return _row(f"linear of {tokens} x {N} x {K}", _linear_calls(x, copies), "bf16", theirs)
+    ours = _linear_calls(x, copies)
+    return _row(f"linear of {tokens} x {N} x {K}", ours, "bf16", _bf16_calls(x))
+
+
+def measure_fp8(tokens: int, scaling: str) -> Row:
+    x, (block, dtype) = random_values((tokens, K), torch.bfloat16, "cpu"), FP8_SCALES[scaling]
+    weight = codes, scales, _ = random_fp8_weight(N, K, block, "cpu", dtype)
+    expected = exact_dense(x[-1:], exact_fp8_values(*weight))
+    timing.require_correct("fp8_linear", expected, fp8_linear(x, *weight)[-1:])
+    copies = [(codes.clone(), scales.clone(), block) for _ in range(COPIES // 2)]
+    ours = [functools.partial(fp8_linear, x, *copy) for copy in copies]
+    return _row(f"FP8 weight, {tokens} tokens, {scaling} scales", ours, "bf16", _bf16_calls(x))
 
 
 def measure_int4() -> Row:
@@ -122,10 +144,12 @@ def measure_generate() -> Row:
     return _row(f"SmolLM2, {NEW_TOKENS} new tokens", [ours], "bf16", [theirs])
 
 
-_LINEAR = [functools.partial(measure_linear, tokens) for tokens in (1, 8, 256)]
+_TOKENS = (1, 8, 256)
+_LINEAR = [functools.partial(measure_linear, tokens) for tokens in _TOKENS]
+_FP8 = [functools.partial(measure_fp8, tokens, name) for tokens in _TOKENS for name in FP8_SCALES]
 SUITES = {
     "cpu": Suite(
         "The CPU, on one thread (µs)",
-        [*_LINEAR, measure_int4, measure_gemv, measure_search, measure_generate],
+        [*_LINEAR, *_FP8, measure_int4, measure_gemv, measure_search, measure_generate],
     )
 }

@@ -6,6 +6,7 @@ from support import assert_accurate, blocked_with_nans, shifted
 
 import nvfp4_gemv as nv
 from nvfp4_gemv._native import INSTRUCTION_SETS, ops
+from nvfp4_gemv.bench.cpu import threads
 from nvfp4_gemv.core import conversions
 from nvfp4_gemv.testing.reference import (
     Operands,
@@ -56,14 +57,10 @@ def test_the_bits_do_not_depend_on_the_threads(kernel):
         random_values((330, 528), torch.bfloat16, "cpu"),
         random_weight((3, 500, 528), "cpu"),
     )
-    offsets, threads = torch.tensor([3, 300, 329], dtype=torch.int32), torch.get_num_threads()
-    results = []
-    try:
-        for count in (1, 2, 5):
-            torch.set_num_threads(count)
+    offsets, results = torch.tensor([3, 300, 329], dtype=torch.int32), []
+    for count in (1, 2, 5):
+        with threads(count):
             results.append(nv.grouped_linear(x, weight, offsets, kernel=kernel))
-    finally:
-        torch.set_num_threads(threads)
     assert_accurate(results[0], exact_experts(x, weight, offsets))
     assert all(torch.equal(result, results[0]) for result in results)
 
