@@ -35,6 +35,7 @@ struct Fp8PairForm : PairForm {
   static Words scaled(Fp8Chunk chunk, int step, Floats = Floats{}) {
     using Shorts = uint16_t __attribute__((vector_size(64)));
     constexpr uint16_t kBias = (127 - 7) << 7;
+    // For the NaN and then codes 0 to 14: its value in bfloat16, less its moved bits.
     constexpr Shorts kAddends = {0x7FC0 - 0x7F0, 0,
                                  0x3B00 - 0x10,  0x3B80 - 0x20,
                                  0x3BC0 - 0x30,  0x3C00 - 0x40,

@@ -22,7 +22,7 @@ struct WeightRows {
   int64_t quad_stride;  // from four of a row's scales to the next four, in NVFP4
   int64_t blocks;       // of 16 values, in a row
   int count;
-  int64_t run;  // in FP8, the scale stays the same between multiples of this many columns
+  int64_t scale_period;  // in FP8, the columns from one scale to the next; 0 if a row has one
 };
 
 // Tokens come as words of 32 bits, in chunks of 8 * lanes values, the last padded with zeros. A

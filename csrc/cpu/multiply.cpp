@@ -31,8 +31,7 @@ struct alignas(64) Line {
 // Returns the memory of their scales.
 std::vector<float> point_at_rows(const Fp8Matrix& weight, int64_t row, WeightRows& rows) {
   const int64_t pitch = ceil_div(weight.k / kFp8Columns, 4) * 4;  // the longest chunk has four
-  rows.run =
-      weight.block_columns < weight.k ? weight.block_columns & -weight.block_columns : 1 << 30;
+  rows.scale_period = weight.block_columns < weight.k ? weight.block_columns : 0;
   const auto band = [&](int r) { return (row + r) / weight.block_rows - row / weight.block_rows; };
   std::vector<float> scales((band(rows.count - 1) + 1) * pitch);
   for (int r = 0; r < rows.count; ++r) {

@@ -200,7 +200,8 @@ void multiply_many(const WeightRows& rows, const uint32_t* tokens, int count, fl
   constexpr int kSpanBlocks = kPanelWords / kChunkWords * kChunkBlocks;
   const int64_t group_words = chunks_in(rows.blocks) * kChunkWords * kGroupTokens;
   const int groups = (count + kGroupTokens - 1) / kGroupTokens;
-  const int run = Form::kScalesSums ? least(rows.run / 2, kPanelWords) : kPanelWords;
+  int run = kPanelWords;
+  while (Form::kScalesSums && rows.scale_period % (2 * run) != 0) run /= 2;
   alignas(64) Panel panel;
   alignas(64) float totals[kTaskTokens / kGroupTokens][kPanelRows * kGroupTokens];
   using Span = typename Form::template Span<kSpanBlocks>;
