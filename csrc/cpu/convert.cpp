@@ -60,23 +60,18 @@ void dequantize(const LinearParams& p, void* out, FloatType type) {
 }
 
 void dequantize(const Fp8Matrix& weight, int64_t first_row, int64_t first_column, int64_t rows,
-                int64_t columns, void* out, FloatType type) {
+                int64_t columns, float* out) {
   float code_values[256];
   for (int code = 0; code < 256; ++code) code_values[code] = scale_of(code);
-  with_type(type, [&](auto zero) {
-    using Output = decltype(zero);
-    for_each_in_parallel(rows, columns, [&](int64_t row) {
-      std::vector<float> scales(weight.k / kFp8Columns);
-      weight.spread_scales(first_row + row, scales.data());
-      const uint8_t* codes = weight.codes + (first_row + row) * weight.k + first_column;
-      Output* to = static_cast<Output*>(out) + row * columns;
-      for (int64_t column = 0; column < columns; column += kFp8Columns) {
-        const float scale = scales[(first_column + column) / kFp8Columns];
-        float values[kFp8Columns];
-        for (int i = 0; i < kFp8Columns; ++i) values[i] = code_values[codes[column + i]];
-        for (int i = 0; i < kFp8Columns; ++i) to[column + i] = Output(values[i] * scale);
-      }
-    });
+  for_each_in_parallel(rows, columns, [&](int64_t row) {
+    std::vector<float> scales(weight.k / kFp8Columns);
+    weight.spread_scales(first_row + row, scales.data());
+    const uint8_t* codes = weight.codes + (first_row + row) * weight.k + first_column;
+    float* to = out + row * columns;
+    for (int64_t column = 0; column < columns; column += kFp8Columns) {
+      const float scale = scales[(first_column + column) / kFp8Columns];
+      for (int i = 0; i < kFp8Columns; ++i) to[column + i] = code_values[codes[column + i]] * scale;
+    }
   });
 }
 

@@ -38,6 +38,6 @@ void dequantize(const LinearParams& p, void* out, FloatType type);
 
 // Into a compact matrix. Its columns start and end at multiples of kFp8Columns.
 void dequantize(const Fp8Matrix& weight, int64_t first_row, int64_t first_column, int64_t rows,
-                int64_t columns, void* out, FloatType type);
+                int64_t columns, float* out);
 
 }  // namespace nvfp4::cpu

@@ -104,13 +104,13 @@ void fp8_linear(int64_t set, Tensor x, Tensor codes, Tensor scales, int64_t bloc
 void dequantize_fp8(Tensor codes, Tensor scales, int64_t block_rows, int64_t block_columns,
                     int64_t first_row, int64_t first_column, Tensor out) {
   const Fp8Matrix weight = fp8_matrix(codes, scales, block_rows, block_columns);
-  require(out.dim() == 2 && out.numel() > 0 && out.is_contiguous() && first_row >= 0 &&
-              first_column >= 0 && first_row <= weight.n - out.size(0) &&
-              first_column <= weight.k - out.size(1) &&
+  require(float_type(out) == FloatType::kFloat32 && out.dim() == 2 && out.numel() > 0 &&
+              out.is_contiguous() && first_row >= 0 && first_column >= 0 &&
+              first_row <= weight.n - out.size(0) && first_column <= weight.k - out.size(1) &&
               (first_column | out.size(1)) % kFp8Columns == 0,
-          "expected a compact out, for a slice within the weight that is cut at multiples of 32");
-  dequantize(weight, first_row, first_column, out.size(0), out.size(1), out.mutable_data_ptr(),
-             float_type(out));
+          "expected compact floats, for a slice of the weight that is cut at multiples of 32");
+  dequantize(weight, first_row, first_column, out.size(0), out.size(1),
+             static_cast<float*>(out.mutable_data_ptr()));
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ from .._native import (
     relaxed_capture,
 )
 from ..core.epilogue import Epilogue
-from ..core.formats import CHUNK_VALUES, FLOAT_DTYPES, HALF_DTYPES, ceil_div
+from ..core.formats import CHUNK_VALUES, HALF_DTYPES, ceil_div
 from ..core.operands import Layer, Matrix, Operand
 from . import cublas
 from .cpu.in_torch import _exact_matmul_dtype
@@ -73,14 +73,19 @@ class Fp8Weight(NamedTuple):
         if out.dtype in HALF_DTYPES and launches_directly(out) and self.suits_kernels():
             ops.dequantize_fp8_slice.default(*self, first_row, first_column, True, out)
             return
-        if out.dtype in FLOAT_DTYPES and is_real(out) and self.suits_cpu_library():
-            ops.cpu_dequantize_fp8.default(*self, first_row, first_column, out)
-            return
         columns = slice(first_column, first_column + out.shape[1])
         chunk = CHUNK_VALUES if out.is_cuda else CHUNK_VALUES // 16  # it stays in a CPU's cache
         for part in _cuts(len(out), max(1, chunk // out.shape[1])):
             rows = slice(first_row + part.start, first_row + part.stop)
-            out[part] = _widened(self.codes[rows, columns]).mul_(self.scales_at(rows, columns))
+            out[part] = self._values_at(rows, columns)
+
+    def _values_at(self, rows: slice, columns: slice) -> torch.Tensor:
+        codes = self.codes[rows, columns]
+        if not (is_real(codes) and self.suits_cpu_library()):
+            return _widened(codes).mul_(self.scales_at(rows, columns))
+        values = codes.new_empty(codes.shape, dtype=torch.float32)
+        ops.cpu_dequantize_fp8.default(*self, rows.start, columns.start, values)
+        return values
 
 
 def multiply(
