@@ -12,6 +12,10 @@ Words load_first(const uint8_t* bytes, int) {
 }
 float total_of(Floats values) { return (values[0] + values[2]) + (values[1] + values[3]); }
 
+Floats small_scales(const uint8_t* bytes) {
+  return scales_of(Words{bytes[0], bytes[1], bytes[2], bytes[3]}) * kScaleUnit;
+}
+
 Floats each_twice(const float* values) {
   return Floats{values[0], values[0], values[1], values[1]};
 }

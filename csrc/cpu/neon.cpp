@@ -24,11 +24,6 @@ Floats look_up(Words codes) {
 
 Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
-Floats small_scales(const uint8_t* bytes) {
-  const int16x4_t wide = vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(bytes))));
-  return vcvt_f32_f16(vreinterpret_f16_u16(as_halves(vreinterpret_u16_s16(wide))));
-}
-
 }  // namespace
 
 const InstructionSet kNeon = {

@@ -16,10 +16,6 @@ Floats look_up(Words codes) {
 
 Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
-Floats small_scales(const uint8_t* bytes) {
-  return scales_of(Words{bytes[0], bytes[1], bytes[2], bytes[3]}) * kScaleUnit;
-}
-
 }  // namespace
 
 const InstructionSet kPlain = {
