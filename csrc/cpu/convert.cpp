@@ -1,6 +1,7 @@
 // Quantising and dequantising. Threads take runs of blocks, and rows.
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "common/format/addresses.h"
 #include "common/math.h"
@@ -57,6 +58,22 @@ void dequantize(const LinearParams& p, void* out, FloatType type) {
         for (int i = 0; i < kBlockSize; ++i) to[i] = Output(values[i] * scale * factor);
       }
     });
+  });
+}
+
+void dequantize(const Fp8Matrix& weight, int64_t first_row, int64_t first_column, int64_t rows,
+                int64_t columns, float* out) {
+  float code_values[256];
+  for (int code = 0; code < 256; ++code) code_values[code] = scale_of(code);
+  for_each_in_parallel(rows, columns, [&](int64_t row) {
+    std::vector<float> scales(weight.k / kFp8Columns);
+    weight.spread_scales(first_row + row, scales.data());
+    const uint8_t* codes = weight.codes + (first_row + row) * weight.k + first_column;
+    float* to = out + row * columns;
+    for (int64_t column = 0; column < columns; column += kFp8Columns) {
+      const float scale = scales[(first_column + column) / kFp8Columns];
+      for (int i = 0; i < kFp8Columns; ++i) to[column + i] = code_values[codes[column + i]] * scale;
+    }
   });
 }
 

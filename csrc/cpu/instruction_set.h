@@ -16,18 +16,22 @@ constexpr auto kCodes = codes_times<float>(kCodeUnit);
 constexpr auto kDoubledCodes = codes_times<int8_t>(2);
 constexpr int kByteBias = 12;  // makes those unsigned
 
-// The rows of one task.
+constexpr int kFp8Columns = 32;  // the fewest that share a scale
+
+// The rows of one task. An FP8 row's scales are floats, one for every kFp8Columns of its chunks.
 struct WeightRows {
   const uint8_t* codes[kTaskRows];
   const uint8_t* scales[kTaskRows];
-  int64_t quad_stride;  // from four of a row's scales to the next four
-  int64_t blocks;       // of a row
+  int64_t quad_stride;  // from four of a row's scales to the next four, in NVFP4
+  int64_t blocks;       // of 16 values, in a row
   int count;
+  int64_t scale_period;  // in FP8, the columns from one scale to the next; 0 if a row has one
 };
 
 // Tokens come as words of 32 bits, in chunks of 8 * lanes values, the last padded with zeros. A
 // lane has eight neighbouring values. Word j * lanes + lane of a chunk is that lane's value j, as a
-// float; or with `pairs`, its values j and j + 4 in bfloat16.
+// float; or with `pairs`, its values j and j + 4 in bfloat16. For a weight in FP8, the words
+// have the values in their own order.
 //
 // `few` takes one token after another. `many` takes groups of 2 * lanes tokens, word by word.
 // Both write sums[token * kTaskRows + row].
@@ -37,10 +41,15 @@ struct Products {
   Loop many;
 };
 
+struct WeightFormat {
+  Products floats;
+  Products pairs = {};  // null where there is no such instruction
+};
+
 struct InstructionSet {
   int lanes;
-  Products floats;
-  Products pairs;  // null where there is no such instruction
+  WeightFormat nvfp4;
+  WeightFormat fp8;
   // `blocks` is a multiple of `lanes`. docs/formats.md has the arithmetic.
   void (*quantize)(const float* values, const float* global_scales, int blocks, bool search,
                    uint8_t* codes, uint8_t* scales);
