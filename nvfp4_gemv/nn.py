@@ -14,7 +14,7 @@ from .ops.checks import check_bias
 from .ops.linear import linear
 from .ops.quantize import quantize
 from .packed.module import PackedModule, in_16_bits
-from .packed.nvfp4 import NVFP4Weight, activation_options
+from .packed.nvfp4 import NVFP4Weight, activation_options, packed_of
 
 
 class NVFP4Linear(PackedModule, torch.nn.Linear):
@@ -112,7 +112,7 @@ class NVFP4Linear(PackedModule, torch.nn.Linear):
         weight = self.weight
         if not isinstance(weight, NVFP4Weight):  # it was replaced, tied or parametrized
             return super().forward(x)
-        return self.product(x, weight.packed, self.bias)
+        return self.product(x, packed_of(weight), self.bias)
 
     def extra_repr(self) -> str:
         activations = f", activations={self.activations!r}" if self.activations else ""

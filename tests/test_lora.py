@@ -341,6 +341,29 @@ def test_the_usual_qlora_recipe(tmp_path, dtype, device):
     assert torch.equal(loaded.generate(**options), model.generate(**options))
 
 
+def test_an_adapted_model_compiles_whole():
+    model = adapted(packed_llama(2), init_lora_weights=False)
+    expected = gradients_of(copy.deepcopy(model))
+    torch.compiler.reset()
+    model.compile(fullgraph=True, backend="aot_eager")
+    result = gradients_of(model)
+    assert all(distance(result[name], x) < 0.05 for name, x in expected.items())
+
+
+@pytest.mark.parametrize("folder", [MIXED, MIXTURE], ids=["FP8", "mixture"])
+def test_distributed_data_parallel(folder):
+    model = adapted(nv.load_model(folder, device="cpu"), ["q_proj"])
+    expected = gradients_of(copy.deepcopy(model))
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        result = gradients_of(torch.nn.parallel.DistributedDataParallel(model))
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close([*result.values()], [*expected.values()])
+
+
 def test_an_adapter_on_experts_keeps_no_16_bit_copy_for_the_backward_pass():
     model, kept = adapted(nv.quantize_model(tiny_model("qwen3_moe", **MOE)), SEVEN_NAMES), []
     with torch.autograd.graph.saved_tensors_hooks(

@@ -187,6 +187,10 @@ def test_packed_embeddings_decode_only_their_rows(tmp_path, form, is_tied, devic
     assert rows == [TOKENS.numel(), 1]
     plain = nv.dequantize_model(model)
     assert (plain.lm_head.weight is plain.get_input_embeddings().weight) == is_tied
+    # Embeddings used to be dequantised, and older state dicts hold their values.
+    model, state = nv.load_model(tmp_path, device=device), plain.state_dict()
+    model.load_state_dict({x: state[x] for x in state if "layers" not in x}, strict=False)
+    assert_logits(model, reference)
 
 
 @pytest.mark.parametrize("is_tied", [False, True])

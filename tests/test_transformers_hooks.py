@@ -134,6 +134,15 @@ def test_save_pretrained_over_another_format(tmp_path):
     assert torch.equal(logits_of(nv.load_model(folder, device="cpu")), logits_of(model))
 
 
+def test_save_pretrained_does_not_pass_over_another_state_dict(tmp_path):
+    model = nv.load_model(FIXTURES / "llama-ct-mixed", device="cpu")
+    state = model.state_dict()
+    model.save_pretrained(tmp_path, state_dict=state)
+    state["model.norm.weight"] = 2 * state["model.norm.weight"]
+    with pytest.raises(ValueError, match="only its own state_dict"):
+        model.save_pretrained(tmp_path, state_dict=state)
+
+
 def test_save_pretrained_of_a_part_and_of_its_owner(tmp_path):
     model = tiny_model()
     nv.quantize_model(model.model.layers[0])

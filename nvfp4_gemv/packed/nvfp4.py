@@ -82,7 +82,7 @@ class NVFP4Weight(PackedWeight):
     @property
     def packed(self) -> NVFP4Tensor:
         """It shares the weight's memory, but for a fused layer's blocked scales."""
-        return self.whole if self.rows is None else rows_of(self.whole, slice(*self.rows))
+        return packed_of(self)
 
     def like(self, packed: NVFP4Tensor, input_scale: torch.Tensor | float | None) -> NVFP4Weight:
         _, gates_first, transposed = self.form
@@ -140,7 +140,7 @@ class NVFP4Weight(PackedWeight):
         return values.mT.contiguous() if transposed else values
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return linear(x, self.packed, bias)
+        return linear(x, packed_of(self), bias)
 
     def state(self) -> dict[str, torch.Tensor]:
         """ModelOpt's keys, and linear scales."""
@@ -162,6 +162,11 @@ class NVFP4Weight(PackedWeight):
             raise ValueError(f"weight_scale_2: {error}") from None
         packed = NVFP4Tensor(codes, scales, scale, scale_layout="linear")
         return self.like(packed.to_layout(self.whole.scale_layout), next(iter(input_scale), None))
+
+
+def packed_of(weight: NVFP4Weight) -> NVFP4Tensor:
+    """torch.compile traces this. It would guard on the property's views, which are new each time."""
+    return weight.whole if weight.rows is None else rows_of(weight.whole, slice(*weight.rows))
 
 
 def activation_options(weight: NVFP4Weight, activations: Activations, x: torch.Tensor) -> Any:

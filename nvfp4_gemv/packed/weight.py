@@ -175,6 +175,9 @@ class PackedWeight(torch.Tensor):
     ) -> Any:
         kwargs, first = kwargs or {}, args[0]
         if any(isinstance(x, PackedWeight) for x in _written(func, args, kwargs)):
+            # DistributedDataParallel starts by copying the first rank's values to every rank.
+            if func is aten.copy_.default and torch.equal(first, args[1].to(first)):
+                return first
             raise ValueError(_CANNOT_CHANGE)
         # Inference mode passes on whole what autograd takes apart, such as `to`.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:

@@ -105,7 +105,8 @@ def load_checked_adapter(model: Any, expected_keys: Collection[str], **options: 
     report, index = type(model)._load_pretrained_model(
         model, expected_keys=expected_keys, **options
     )
-    unfilled, newest = report.missing_keys.intersection(expected_keys), _newest(model)[0]
+    newest = _newest(model)[0]  # transformers 5.17 expects the other adapters' tensors too
+    unfilled = {x for x in report.missing_keys & {*expected_keys} if newest in x.split(".")}
     if report.unexpected_keys or unfilled:
         _refuse(model, report.unexpected_keys, unfilled)
     model.nvfp4_adapters.add(newest)

@@ -236,5 +236,6 @@ class Loader:
                     module._parameters[last] = first
                     if isinstance(first, PackedWeight):
                         pack_layer(module, None)
+                        module.unpacks_to_load = True  # as the embeddings do
                 elif own is not first:
                     untie_head(self.model)

@@ -12,7 +12,7 @@ import transformers
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ...core.formats import HALF_DTYPES
+from ...core.formats import HALF_DTYPES, as_bytes
 from ...packed.mixin import Mixin
 from ...packed.module import PackedModule, has_packed_layers
 from ...packed.weight import PackedWeight
@@ -49,6 +49,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         # ModelOpt's format has a file of its own, and transformers passes no hook the folder.
         call = inspect.stack(0)[1].frame.f_locals
         folder = Path(call["save_directory"]) if call["is_main_process"] else None
+        if (given := call["state_dict"]) is not None and not _is_its_own(given, model):
+            raise ValueError("a packed model saves only its own state_dict; load that one first")
         return for_save_pretrained(model, folder)
 
     def postprocess_model(self, model: Any, **unused: Any) -> None:
@@ -61,6 +63,12 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         dequantize_in_place(model, dtype)
         return model
+
+
+def _is_its_own(state: dict[str, torch.Tensor], model: torch.nn.Module) -> bool:
+    own = model.state_dict()
+    pairs = ((as_bytes(own[key].flatten()), as_bytes(x.flatten())) for key, x in state.items())
+    return own.keys() == state.keys() and all(torch.equal(a.to(b.device), b) for a, b in pairs)
 
 
 def refuse_save_pretrained(*arguments: object, **options: object) -> None:
