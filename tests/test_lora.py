@@ -182,12 +182,12 @@ def test_other_ways_to_load_an_adapter_that_does_not_fit(tmp_path, restored_tran
     save_file({name.replace(".layers.", ".other."): x.clone() for name, x in tensors.items()}, file)
     with pytest.raises(ValueError, match=r"no layer for .* of the adapter's tensors"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    with pytest.raises(KeyError, match="norm"):
+    with pytest.raises(ValueError, match=r"no layer for .* of the adapter's tensors"):
         peft.PeftModel.from_pretrained(nv.load_model(DENSE), tmp_path)
     with pytest.raises(ValueError, match=r"no layer for .* of the adapter's tensors"):
         peft.set_peft_model_state_dict(adapted(nv.load_model(DENSE)), load_file(file))
     edit_json(tmp_path / "adapter_config.json", lambda x: x.update(target_modules=["c_attn"]))
-    with pytest.raises(ValueError, match="not found in the base model"):
+    with pytest.raises(ValueError, match="No modules were targeted"):
         peft.PeftModel.from_pretrained(nv.load_model(DENSE), tmp_path)
 
 

@@ -154,6 +154,15 @@ def test_fp8_layers_stay_as_stored(tmp_path, kind, form, device):
     assert (ours - theirs).norm() < 0.1 * theirs.norm()
 
 
+def test_fp8_layers_load_from_their_file_as_trainer_resumes(tmp_path):
+    reference, tensors = release(tmp_path, "llama", {"attn.*proj": fp8(), PROJECTIONS: compressed})
+    model = nv.load_model(write(tmp_path, reference, tensors, COMPRESSED), device="cpu")
+    model.save_pretrained(tmp_path / "saved")
+    model.model.layers[0].self_attn.o_proj.weight.scales.zero_()
+    model.load_state_dict(load_file(tmp_path / "saved/model.safetensors"), strict=False)
+    assert_logits(model, reference)
+
+
 def test_a_state_dict_from_when_fp8_layers_were_dequantised(tmp_path):
     reference, tensors = release(tmp_path, "llama", {"attn.*proj": fp8(), PROJECTIONS: compressed})
     model, other = (

@@ -99,11 +99,13 @@ class FP8Weight(PackedWeight):
         return {key: getattr(self, name) for key, name in self._keys() if name in self.tensors()}
 
     def from_state(self, state: State) -> FP8Weight:
-        own = self.state()
+        own, state, scales = self.state(), dict(state), state.get("weight_scale")
+        if scales is not None and scales.squeeze().shape == self.scales.squeeze().shape:
+            state["weight_scale"] = scales.reshape(self.scales.shape)  # Trainer resumes from files
         self.require_shapes(state, {key: own[key] for key in ("weight", "weight_scale")})
         if "weight" in state:
             own.pop("input_scale", None)
-        given = own | dict(state)
+        given = own | state
         tensors = {name: given[key] for key, name in self._keys() if key in given}
         return self.build(tensors, self.form, self.shape, self.dtype)
 

@@ -165,7 +165,7 @@ class NVFP4Weight(PackedWeight):
 
 
 def packed_of(weight: NVFP4Weight) -> NVFP4Tensor:
-    """torch.compile traces this. It would guard on the property's views, which are new each time."""
+    """torch.compile traces this. It would guard on a property's views, which are always new."""
     return weight.whole if weight.rows is None else rows_of(weight.whole, slice(*weight.rows))
 
 

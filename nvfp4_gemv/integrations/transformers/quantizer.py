@@ -120,8 +120,8 @@ def dequantize_in_place(model: torch.nn.Module, dtype: torch.dtype | None) -> No
     dtype = dtype or next((x for x in plain if x in HALF_DTYPES), None)
     del parameters, plain  # so that each packed weight goes as its values come
     places: dict[int, list[tuple[Any, str]]] = {}  # several for a tied weight
-    for module in (x for x in model.modules() if isinstance(x, PackedModule)):
-        for name in module.packed_weights():
+    for module in model.modules():
+        for name in module.packed_weights() if isinstance(module, PackedModule) else ():
             places.setdefault(id(module._parameters[name]), []).append((module, name))
     for module in model.modules():
         if isinstance(module, PackedModule):
