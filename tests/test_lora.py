@@ -182,12 +182,12 @@ def test_other_ways_to_load_an_adapter_that_does_not_fit(tmp_path, restored_tran
     save_file({name.replace(".layers.", ".other."): x.clone() for name, x in tensors.items()}, file)
     with pytest.raises(ValueError, match=r"no layer for .* of the adapter's tensors"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    with pytest.raises(KeyError, match="norm"):
+    with pytest.raises(ValueError, match=r"no layer for .* of the adapter's tensors"):
         peft.PeftModel.from_pretrained(nv.load_model(DENSE), tmp_path)
     with pytest.raises(ValueError, match=r"no layer for .* of the adapter's tensors"):
         peft.set_peft_model_state_dict(adapted(nv.load_model(DENSE)), load_file(file))
     edit_json(tmp_path / "adapter_config.json", lambda x: x.update(target_modules=["c_attn"]))
-    with pytest.raises(ValueError, match="not found in the base model"):
+    with pytest.raises(ValueError, match="No modules were targeted"):
         peft.PeftModel.from_pretrained(nv.load_model(DENSE), tmp_path)
 
 
@@ -339,6 +339,29 @@ def test_the_usual_qlora_recipe(tmp_path, dtype, device):
     options = {"input_ids": TOKENS.to(device), "max_new_tokens": 4, "do_sample": False}
     loaded = peft.PeftModel.from_pretrained(base(), tmp_path)
     assert torch.equal(loaded.generate(**options), model.generate(**options))
+
+
+def test_an_adapted_model_compiles_whole():
+    model = adapted(packed_llama(2), init_lora_weights=False)
+    expected = gradients_of(copy.deepcopy(model))
+    torch.compiler.reset()
+    model.compile(fullgraph=True, backend="aot_eager")
+    result = gradients_of(model)
+    assert all(distance(result[name], x) < 0.05 for name, x in expected.items())
+
+
+@pytest.mark.parametrize("folder", [MIXED, MIXTURE], ids=["FP8", "mixture"])
+def test_distributed_data_parallel(folder):
+    model = adapted(nv.load_model(folder, device="cpu"), ["q_proj"])
+    expected = gradients_of(copy.deepcopy(model))
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        result = gradients_of(torch.nn.parallel.DistributedDataParallel(model))
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close([*result.values()], [*expected.values()])
 
 
 def test_an_adapter_on_experts_keeps_no_16_bit_copy_for_the_backward_pass():
