@@ -136,9 +136,9 @@ def _save_only_adapters(model: Any, *arguments: Any, **options: Any) -> Any:
 
 
 def upgrade_adapter(folder: str | os.PathLike[str]) -> None:
-    """Makes an adapter's `target_modules` the full names of the layers that it has tensors for.
+    """Makes an adapter's configuration name only the layers that it has tensors for.
 
-    Up to 0.7.0, a short name such as "gate_proj" could mean only a mixture's shared experts.
+    Up to 0.7.0, a name such as "gate_proj" or "all-linear" passed over a mixture's packed experts.
     """
     import peft
 
@@ -149,7 +149,13 @@ def upgrade_adapter(folder: str | os.PathLike[str]) -> None:
     layers = {
         x.removeprefix("base_model.model.").split(".lora_")[0] for x in tensors if ".lora_" in x
     }
-    config = json.loads(file.read_bytes()) | {"target_modules": sorted(layers)}
+    config, parameters = json.loads(file.read_bytes()), []
+    for name in config.get("target_parameters") or ():
+        owner = "." + (name.rpartition(".")[0] or "experts")
+        if owners := {x for x in layers if f".{x}".removesuffix(".base_layer").endswith(owner)}:
+            parameters.append((name, owners))
+    config["target_modules"] = sorted(layers.difference(*(owners for _, owners in parameters)))
+    config["target_parameters"] = [name for name, _ in parameters] or None
     file.with_suffix(".new").write_text(json.dumps(config, indent=2))
     file.with_suffix(".new").replace(file)
 

@@ -125,6 +125,21 @@ def test_an_adapter_whose_short_name_meant_only_shared_experts(tmp_path):
     assert torch.equal(logits_of(peft.PeftModel.from_pretrained(base, tmp_path)), logits_of(model))
 
 
+@pytest.mark.filterwarnings("ignore:The following (rank|alpha)_pattern keys")
+def test_an_adapter_that_names_experts_and_has_only_routers(tmp_path):
+    peft = pytest.importorskip("peft", "0.22")
+    base = nv.quantize_model(tiny_model("qwen3_moe", num_experts=8, moe_intermediate_size=32))
+    routers = {"target_modules": [], "target_parameters": ["gate.weight"]}
+    config = peft.LoraConfig(**routers, init_lora_weights=False)
+    (model := peft.get_peft_model(copy.deepcopy(base), config)).save_pretrained(tmp_path)
+    as_saved = {"target_parameters": ["gate_up_proj", "down_proj", "gate.weight"]}
+    edit_json(tmp_path / "adapter_config.json", lambda settings: settings.update(as_saved))
+    with pytest.raises(ValueError, match="upgrade_adapter"):
+        peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)
+    nv.upgrade_adapter(tmp_path)
+    assert torch.equal(logits_of(peft.PeftModel.from_pretrained(base, tmp_path)), logits_of(model))
+
+
 def test_an_adapter():
     peft = pytest.importorskip("peft", "0.22")
     base = nv.load_model(FOLDER_2 / "dense", device="cpu")

@@ -54,7 +54,8 @@ def _refuse(model: Any, strays: Collection[str], unfilled: Collection[str]) -> N
     if not strays:
         raise ValueError(
             f"the adapter lacks {len(unfilled)} of the tensors that its configuration implies for "
-            f"this model, such as {min(unfilled)}. If it is whole, narrow its target_modules"
+            f"this model, such as {min(unfilled)}. If it is whole, "
+            "nvfp4_gemv.upgrade_adapter(folder) narrows that configuration"
         )
     similar = "".join(f" (the model has {x})" for x in lookalikes(min(strays), unfilled)[:1])
     raise ValueError(
