@@ -31,6 +31,10 @@ class _UnrepeatableError(Exception):
     """The function does something that a program cannot."""
 
 
+def _same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage()
+
+
 class Recorder(TorchDispatchMode):
     """Takes allocations, views, this library's operators, and products of two tensors."""
 
@@ -105,7 +109,7 @@ class Recorder(TorchDispatchMode):
         results = result if isinstance(result, list | tuple) else [result] * (result is not None)
         if func in _ALLOCATIONS:
             self._new(result, Instruction.EMPTY, self._layout(result))
-        elif func.is_view and all(torch._C._is_alias_of(x, args[0]) for x in results):
+        elif func.is_view and all(_same_memory(x, args[0]) for x in results):
             self._bases |= dict.fromkeys(map(id, results), self._base(args[0]))
             self._views += results
         elif func.namespace == "nvfp4_gemv" or func is aten.mul.Tensor:

@@ -11,6 +11,7 @@ import torch
 
 from ..backends.fp8_weights import Fp8Weight, multiply, multiply_transposed
 from ..core.arguments import require_device, require_dtype, require_tensor
+from ..core.eager_gradient import with_gradient
 from ..core.formats import FLOAT_DTYPES, ceil_div
 from ..core.repeat import is_traced, repeated
 from .checks import Metadata, Signature, check_activations, check_bias, signature
@@ -48,7 +49,7 @@ def fp8_linear(
         require_tensor("bias", bias)
         needs_grad = needs_grad or bias.requires_grad
     needs_grad = needs_grad and torch.is_grad_enabled()
-    run: Any = _WithGradient.apply if needs_grad else _product
+    run: Any = _with_gradient if needs_grad else _product
     if is_traced() if needs_grad else torch.compiler.is_compiling():
         run, scales = _product_op, scales.detach()
     result: torch.Tensor = run(x, codes, scales, block, bias, False)
@@ -157,7 +158,7 @@ def _(x: torch.Tensor, codes: torch.Tensor, *others: Any) -> torch.Tensor:
     return x.new_empty((*x.shape[:-1], codes.shape[1 if transposed else 0]))
 
 
-def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     _, codes, scales, ctx.block, bias, ctx.transposed = inputs
     ctx.save_for_backward(codes, scales)
     ctx.bias_dtype = None if bias is None else bias.dtype
@@ -174,12 +175,4 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 
 
 _product_op.register_autograd(_backward, setup_context=_keep_for_backward)
-
-
-class _WithGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        _keep_for_backward(ctx, inputs, None)
-        return _product(*inputs)
-
-    backward = staticmethod(_backward)  # type: ignore[assignment]
+_with_gradient = with_gradient(_product, _keep_for_backward, _backward)

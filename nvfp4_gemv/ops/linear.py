@@ -12,6 +12,7 @@ from .. import dispatch
 from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_tensor
 from ..core.epilogue import Epilogue, silu_mul
+from ..core.eager_gradient import with_gradient
 from ..core.formats import BLOCK, FLOAT_DTYPES, as_bytes, ceil_div
 from ..core.operands import Layer, Operand, make_tuple
 from ..core.problems import Linear
@@ -85,7 +86,7 @@ def linear(
     if weight.scale_layout == "blocked":
         static_weight = static_weight and scales.is_contiguous()  # or this may be a copy
         scales = raw_scales(weight)
-    run: Any = _WithGradient.apply if needs_grad else _product
+    run: Any = _with_gradient if needs_grad else _product
     if is_traced() if needs_grad else torch.compiler.is_compiling():
         run, codes, scales = _linear_op, as_bytes(codes), as_bytes(scales)
     result: torch.Tensor = run(
@@ -217,7 +218,7 @@ def _(x: torch.Tensor, codes: torch.Tensor, *others: Any) -> torch.Tensor:
     return x.new_empty((*x.shape[:-1], codes.shape[0] // (1 + gated)))
 
 
-def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.save_for_backward(*inputs[1:5])
 
 
@@ -246,14 +247,4 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 
 
 _linear_op.register_autograd(_backward, setup_context=_keep_for_backward)
-
-
-class _WithGradient(torch.autograd.Function):
-    """The operator's gradient, at a fifth of its cost to the host."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        _keep_for_backward(ctx, inputs, None)
-        return _product(*inputs)
-
-    backward = staticmethod(_backward)  # type: ignore[assignment]
+_with_gradient = with_gradient(_product, _keep_for_backward, _backward)

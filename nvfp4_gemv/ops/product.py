@@ -101,13 +101,16 @@ def gemm(
     return _of_raw("gemm", a, b, sfa, sfb, out, alpha, float(beta), out_dtype, kernel, layouts)
 
 
-def _of_raw(op: str, a: Any, b: Any, sfa: Any, sfb: Any, out: Any, alpha: Any, *rest: Any) -> Any:
+def _of_raw(
+    op: str, a: Any, b: Any, sfa: Any, sfb: Any, out: Any, alpha: Any, *rest: Any
+) -> torch.Tensor:
     if torch.compiler.is_compiling():
         return _traced(op, a, b, sfa, sfb, out, alpha, *rest)
     if out is not None:  # its checks read addresses
         return _run(op, a, b, sfa, sfb, out, alpha, *rest)
     scale, number = (None, alpha) if isinstance(alpha, float | int) else (alpha, None)
-    return repeated(_new_product, (a, b, sfa, sfb, scale), op, number, *rest)
+    result: torch.Tensor = repeated(_new_product, (a, b, sfa, sfb, scale), op, number, *rest)
+    return result
 
 
 def _new_product(a: Any, b: Any, sfa: Any, sfb: Any, scale: Any, op: str, *rest: Any) -> Any:
