@@ -11,8 +11,8 @@ import torch
 from .. import dispatch
 from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_tensor
-from ..core.epilogue import Epilogue, silu_mul
 from ..core.eager_gradient import with_gradient
+from ..core.epilogue import Epilogue, silu_mul
 from ..core.formats import BLOCK, FLOAT_DTYPES, as_bytes, ceil_div
 from ..core.operands import Layer, Operand, make_tuple
 from ..core.problems import Linear
