@@ -87,7 +87,7 @@ def use_backend(op, param, monkeypatch):
     elif backend.kernel not in nv.kernels(op, backend.device):
         pytest.skip(f"this GPU cannot run {backend.kernel}")
     if backend.stream_k:
-        monkeypatch.setattr("nvfp4_gemv.dispatch.plans.estimates", estimates_of_stream_k)
+        monkeypatch.setattr("nvfp4_gemv.dispatch.choice.estimates", estimates_of_stream_k)
     forget_plans()
     yield backend
     forget_plans()
