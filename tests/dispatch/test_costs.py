@@ -5,10 +5,11 @@ import math
 from statistics import mean
 
 import pytest
+import torch
 from costs import fit, report, sampling, snapshot, timings
 
-from nvfp4_gemv.backends import cost
-from nvfp4_gemv.core.problems import Gemv
+from nvfp4_gemv.backends import cost, expert_load
+from nvfp4_gemv.core.problems import Experts, Gemv
 from nvfp4_gemv.dispatch.choice import candidates, estimates
 
 
@@ -34,6 +35,20 @@ def test_the_choices_are_near_the_best_of_the_kept_timings(path):
     assert len(held_out) == 300
     assert not {x.problem for x in held_out} & {x.problem for x in problems if x not in held_out}
     assert mean(report.slowdown(x, target) for x in held_out) < 1.03
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k", "row_tiles"),
+    [(1, 128, 8, 12), (9, 128, 8, 3), (44, 8, 2, 16), (64, 64, 6, 4), (512, 32, 4, 56)],
+)
+def test_the_rounds_of_tiles_are_those_of_random_routing(tokens, experts, top_k, row_tiles):
+    logits = torch.rand(400, tokens, experts, generator=torch.Generator().manual_seed(0))
+    counts = torch.zeros_like(logits).scatter_(2, logits.topk(top_k).indices, 1).sum(1)
+    drawn = (counts / 16).ceil().sum(1)
+    pieces = expert_load.pieces(Experts(tokens * top_k, 128, 256, experts, top_k=top_k), 16)
+    assert pieces.mean == pytest.approx(drawn.mean().item(), rel=0.03)
+    rounds = (drawn * row_tiles / 132).ceil().mean().item()
+    assert pieces.rounds(row_tiles, 132) == pytest.approx(rounds, rel=0.1)
 
 
 def test_the_fit_finds_the_coefficients_that_made_some_timings(tmp_path, monkeypatch):

@@ -179,9 +179,8 @@ class PortableExperts(Portable, ExpertsKernel[TileConfig]):
         usual, configs = min(expert_load.usual_tokens(problem), 64), []
         for tile in EXPERT_TILES:
             if not problem.top_k or usual / 3 <= tile.tokens <= max(16, 4 * usual):
-                count = expert_load.pieces(problem, tile.tokens).mean * ceil_div(
-                    problem.n, tile.rows
-                )
+                pieces = expert_load.pieces(problem, tile.tokens).mean
+                count = pieces * ceil_div(problem.n, tile.rows)
                 has_few = not problem.top_k or count <= MAX_STREAM_K_ROUNDS * target.sm_count
                 schedules = (False, True) if has_few else (False,)
                 configs += [TileConfig(*tile[:2], target.sm_count, x) for x in schedules]
@@ -191,9 +190,8 @@ class PortableExperts(Portable, ExpertsKernel[TileConfig]):
         pieces = expert_load.pieces(problem, config.tile_tokens)
         row_tiles, size = ceil_div(problem.n, config.tile_rows), expert_load.expert_bytes(problem)
         count, rounds = pieces.mean * row_tiles, pieces.rounds(row_tiles, config.ctas)
-        piece = Linear(
-            round(problem.tokens / pieces.mean), problem.n, problem.k, 1, problem.blocked
-        )
+        tokens = round(problem.tokens / pieces.mean)
+        piece = Linear(tokens, problem.n, problem.k, 1, problem.blocked)
         step = _step("portable.experts", config, count, rounds, piece, size, target)
         step.serial.update(expert_load.table_terms(problem))
         # A tile skips the quarters that its piece lacks, and the first octet dequantises faster.
