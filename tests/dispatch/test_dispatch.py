@@ -167,8 +167,13 @@ def test_a_servers_batch_is_one_kernel_on_hopper_and_fp8_only_where_it_pays(monk
         return plan.first.choice.kernel.op, plan.first.choice.config.light
 
     assert whole(256) == whole(256, "auto", "fp8") == ("moe", True)
-    assert whole(8192) == ("moe", False)
+    assert whole(2048) == ("moe", False)
     assert whole(8192, "auto", "fp8") == ("moe_fp8", False)
+
+
+def test_hundreds_of_tokens_an_expert_are_sorted_first(monkeypatch):
+    plan = moe_plan_on(monkeypatch, "H100", 8192)
+    assert plan.sorts and plan.first.choice.kernel.name == "wgmma"
 
 
 def test_the_ring_refuses_many_tokens():
