@@ -48,6 +48,10 @@ def mixture(device, tokens):
     return values(device, tokens, K), *experts, ids, shares
 
 
+def ends(device):
+    return torch.randint(10, (4,), device=device, dtype=torch.int32).sort().values
+
+
 def fp8_operands(device):
     codes = values(device, N, K).to(torch.float8_e4m3fn)
     return values(device, 3, K), codes, values(device, 1, 2).float(), (128, 128)
@@ -61,6 +65,10 @@ CALLS = {
         lambda on: (values(on, K), packed(on, N, K).to_layout("blocked")),
     ),
     "with a gradient": (nv.linear, lambda on: (values(on, K).requires_grad_(), packed(on, N, K))),
+    "experts": (
+        nv.grouped_linear,
+        lambda on: (values(on, 9, K), packed(on, 4, N, K), ends(on), values(on, 4, N)),
+    ),
     "gemv": (lambda *given: nv.gemv(*given, alpha=-0.3), lambda on: raw(on, (96, K), (1, K))),
     "gemm": (
         lambda *given: nv.gemm(*given[:4], alpha=given[4], out_dtype=torch.bfloat16),

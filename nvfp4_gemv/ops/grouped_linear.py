@@ -15,6 +15,7 @@ from ..core.epilogue import Epilogue, Nonlinearity
 from ..core.formats import FLOAT_DTYPES, as_bytes
 from ..core.operands import Layer, Operand, make_tuple
 from ..core.problems import Experts
+from ..core.repeat import repeated
 from ..core.swiglu import SwiGLU, flattened, has_gate, nonlinearity
 from ..core.tensor import NVFP4Tensor, require_nvfp4
 from .checks import Metadata, Signature, check_activations, check_experts, output_columns, signature
@@ -143,6 +144,13 @@ def _run(
     input_scale: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    tensors = x, codes, scales, global_scale, offsets, input_scale, bias
+    result: torch.Tensor = repeated(_launch, tensors, activation, tuple(terms), kernel, activations)
+    return result
+
+
+def _launch(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, *rest: Any) -> torch.Tensor:
+    global_scale, offsets, input_scale, bias, activation, terms, kernel, activations = rest
     codes, scales = batch_last("weight", codes, scales)
     weight, function, plan = plan_experts(
         (x.shape, x.dtype, x.device),
@@ -151,7 +159,7 @@ def _run(
         (offsets.shape, offsets.dtype, offsets.device),
         bias_signature(bias),
         activation,
-        tuple(terms),
+        terms,
         kernel,
         activations,
     )
