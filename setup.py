@@ -7,10 +7,10 @@ import platform
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
@@ -25,8 +25,18 @@ MEMORY_PER_JOB = dict.fromkeys(toolchain.CUTLASS_FOLDERS, 5.5e9)
 CPU_FLAGS = ["-g0", "-fvisibility=hidden", "-ffp-contract=off", TORCH_TARGET]
 
 
+class WheelForAnyPython(bdist_wheel):
+    """The libraries only register operators with torch, and use nothing of Python's."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
 class BuildWithCpuLibrary(build_ext):
     """Gives each source of the CPU library the flags of its instruction set."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return fullname.replace(".", "/") + ".so"
 
     def build_extension(self, ext: Extension) -> None:
         import torch
@@ -55,8 +65,8 @@ class BuildWithCpuLibrary(build_ext):
         )
 
 
-def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, Any]:
-    import pybind11
+def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> tuple[Extension, type]:
+    """With the command that builds it, and the CPU library too."""
     from torch.utils import cpp_extension
 
     # A CPU-only torch leaves this unset, and is all that the build needs.
@@ -68,7 +78,7 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
     }
 
     class BuildByFolder(cpp_extension.BuildExtension, BuildWithCpuLibrary):
-        """Compiles each folder of csrc with its own targets, then links them into one module."""
+        """Compiles each folder of csrc with its own targets, then links them into one library."""
 
         extensions: list[Extension]
 
@@ -96,7 +106,7 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
                 if toolchain.is_stale(source, name):
                     toolchain.object_of(source, name).unlink(missing_ok=True)
             keep = ["--keep", f"--keep-dir={kept}"]
-            with mock.patch.dict(os.environ, MAX_JOBS=os.environ.get("MAX_JOBS", str(jobs))):
+            with mock.patch.dict(os.environ, MAX_JOBS=str(jobs)):
                 objects: list[str] = self.compiler.compile(
                     [str(path.relative_to(ROOT)) for path in sources],
                     output_dir=str(folder),
@@ -114,7 +124,7 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
             return objects
 
         def build_extension(self, ext: Extension) -> None:
-            python_includes = self.compiler.include_dirs
+            # Python's headers are not used, and naming them would rebuild all for each Python.
             self.compiler.include_dirs = []
             objects = []
             for folder, built in folder_archs.items():
@@ -126,18 +136,10 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
                     folder, toolchain.sources_in(folder), includes, gencodes
                 )
 
-            module = ROOT / "csrc/api/module.cpp"
+            defines = [f"-DNVFP4_WITH_{folder.upper()}" for folder in folder_archs]
+            defines += [f"-DNVFP4_ARCHITECTURES={'+'.join(archs)}", TORCH_TARGET]
             objects += self.compile_group(
-                "api",
-                [path for path in toolchain.sources_in("api") if path != module],
-                ext.include_dirs,
-                [TORCH_TARGET, *(f"-DNVFP4_WITH_{folder.upper()}" for folder in folder_archs)],
-            )
-            objects += self.compile_group(
-                "module",
-                [module],
-                [*python_includes, pybind11.get_include(), *ext.include_dirs],
-                [f"-DNVFP4_ARCHITECTURES={'+'.join(archs)}"],
+                "api", toolchain.sources_in("api"), ext.include_dirs, defines
             )
             self.compiler.link_shared_object(
                 objects,
@@ -156,14 +158,16 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> dict[str, An
         include_dirs=list(toolkit.include_dirs),
         library_dirs=list(toolkit.library_dirs),
     )
-    return {"ext_modules": [cpu_library, extension], "cmdclass": {"build_ext": BuildByFolder}}
+    return extension, BuildByFolder
 
 
 found = toolchain.find_toolkit()
 chosen = toolchain.choose_archs(found, os.environ.get(toolchain.ARCHS_VARIABLE, ""))
 # Optional, so that a machine with no C++ compiler still gets the products in plain torch.
 cpu_library = Extension("nvfp4_gemv._cpu", ["csrc/cpu/operators.cpp"], optional=True)
+libraries = [cpu_library]
+commands: dict[str, type] = {"build_ext": BuildWithCpuLibrary, "bdist_wheel": WheelForAnyPython}
 if found and chosen:
-    setup(**cuda_extension(found, chosen))
-else:
-    setup(ext_modules=[cpu_library], cmdclass={"build_ext": BuildWithCpuLibrary})
+    cuda_library, commands["build_ext"] = cuda_extension(found, chosen)
+    libraries.append(cuda_library)
+setup(ext_modules=libraries, cmdclass=commands)

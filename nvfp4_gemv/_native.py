@@ -3,52 +3,40 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch  # the extension links libtorch, so this comes first
+import torch
 
 # The folder of a module from tests/emulation, which runs another GPU's code on Hopper.
 EMULATED = os.environ.get("NVFP4_GEMV_EMULATED")
-
-
-def _load() -> Any:
-    # Only from that one folder: an editable install elsewhere would offer its own binary.
-    spec = PathFinder.find_spec("nvfp4_gemv._C", [EMULATED or str(Path(__file__).parent)])
-    if spec is None or spec.loader is None:
-        if EMULATED:
-            raise ImportError(f"NVFP4_GEMV_EMULATED is {EMULATED}, which holds no module")
-        return None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-_module = _load()
-
-ARCHITECTURES: tuple[str, ...] = tuple(_module.architectures.split("+")) if _module else ()
-CUDA_VERSION: tuple[int, int] | None = (
-    (_module.cuda_version // 1000, _module.cuda_version % 1000 // 10) if _module else None
-)
+# The libraries hold operators, and are no Python modules, so one build serves every Python.
+CUDA_LIBRARY = Path(EMULATED or Path(__file__).parent, "_C.so")
 ops = torch.ops.nvfp4_gemv
 
 
-def _load_cpu_library() -> tuple[str, ...]:
-    spec = PathFinder.find_spec("nvfp4_gemv._cpu", [str(Path(__file__).parent)])
-    if spec is None:
-        return ()
-    torch.ops.load_library(spec.origin)
-    return tuple(ops.cpu_instruction_sets().split())
+def _load(library: Path) -> bool:
+    if exists := library.is_file():
+        torch.ops.load_library(str(library))
+    return exists
 
+
+ARCHITECTURES: tuple[str, ...] = ()
+CUDA_VERSION: tuple[int, int] | None = None
+if _load(CUDA_LIBRARY):
+    ARCHITECTURES = tuple(ops.architectures().split("+"))
+    CUDA_VERSION = divmod(ops.cuda_version() // 10, 100)
+elif EMULATED:
+    raise ImportError(f"NVFP4_GEMV_EMULATED is {EMULATED}, which holds no module")
 
 # Those that this CPU has, the fastest first. There are none if the build had no C++ compiler.
-INSTRUCTION_SETS = _load_cpu_library()
+INSTRUCTION_SETS: tuple[str, ...] = ()
+if _load(Path(__file__).with_name("_cpu.so")):
+    INSTRUCTION_SETS = tuple(ops.cpu_instruction_sets().split())
 
 
 # What can be built. Each target's code runs on one major compute capability, and on no other.
@@ -69,7 +57,7 @@ class Gpu(NamedTuple):
 def describe_gpu(index: int) -> Gpu:
     """The GPU as this module's launches see it."""
     if EMULATED:
-        return Gpu(*_module.describe_device(index))
+        return Gpu(*ops.describe_device(index))
     gpu: Any = torch.cuda.get_device_properties(index)  # its stub lacks some fields
     transfers = 2e-3 * gpu.memory_clock_rate  # two a cycle, from kHz
     # A GPU that shares the host's memory may report no clock. This is a DGX Spark's rate.
@@ -107,11 +95,11 @@ def launches_directly(tensor: torch.Tensor) -> bool:
 @contextmanager
 def relaxed_capture() -> Iterator[None]:
     """Inside it, this thread may allocate device memory while a CUDA graph is being captured."""
-    previous = _module.swap_capture_mode(2)  # cudaStreamCaptureModeRelaxed
+    previous = ops.swap_capture_mode(2)  # cudaStreamCaptureModeRelaxed
     try:
         yield
     finally:
-        _module.swap_capture_mode(previous)
+        ops.swap_capture_mode(previous)
 
 
 def set_launch_overlap(enabled: bool) -> bool:
@@ -120,4 +108,4 @@ def set_launch_overlap(enabled: bool) -> bool:
     It is on by default, never changes a result, and applies to the whole process. Returns the
     previous setting.
     """
-    return bool(_module.set_launch_overlap(bool(enabled))) if _module else False
+    return bool(ops.swap_launch_overlap(bool(enabled))) if ARCHITECTURES else False

@@ -157,7 +157,9 @@ def find_cutlass() -> Path:
 
 
 def affordable_jobs(bytes_per_job: float) -> int:
-    """How many compilers fit this machine's cores and its (or its container's) memory."""
+    """MAX_JOBS, or as many compilers as fit the cores and the (container's) memory."""
+    if (setting := os.environ.get("MAX_JOBS", "")).isdigit():
+        return max(1, int(setting))
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limit = Path("/sys/fs/cgroup/memory.max")
     if limit.is_file() and (text := limit.read_text().strip()).isdigit():

@@ -1,7 +1,6 @@
 """What the built module holds, read from its SASS and its symbols."""
 
 import functools
-import importlib.util
 import os
 import re
 import shutil
@@ -14,10 +13,9 @@ import toolchain
 
 from nvfp4_gemv import _native
 
-SPEC = importlib.util.find_spec("nvfp4_gemv._C")
 TOOLKIT = toolchain.find_toolkit()
 pytestmark = [
-    pytest.mark.skipif(SPEC is None, reason="built without CUDA"),
+    pytest.mark.skipif(not _native.ARCHITECTURES, reason="built without CUDA"),
     pytest.mark.skipif(bool(_native.EMULATED), reason="an emulated module has only Hopper's code"),
 ]
 
@@ -31,7 +29,8 @@ def run_tool(name, *arguments):
     tool = shutil.which(name, path=path)
     assert tool, f"{name} is missing: install the test extra"
     environment = os.environ | {"PATH": path}
-    return subprocess.check_output([tool, *arguments, SPEC.origin], text=True, env=environment)
+    command = [tool, *arguments, _native.CUDA_LIBRARY]
+    return subprocess.check_output(command, text=True, env=environment)
 
 
 @functools.cache
@@ -196,5 +195,10 @@ def test_needs_only_the_stable_abi_and_no_driver():
     undefined = run_tool("nm", "--dynamic", "--undefined-only", "--demangle")
     assert "aoti_torch_" in undefined
     assert not re.findall(r"\b(?:at|c10|torch)::.*", undefined)
+    assert not re.findall(r" _?Py.*", undefined)  # the wheel's tag admits every Python
     needed = re.findall(r"NEEDED.*\[(.*)\]", run_tool("readelf", "--dynamic"))
     assert [name for name in needed if re.search("torch|c10|cuda", name)] == ["libtorch_cpu.so"]
+
+
+def test_setting_launch_overlap_returns_the_previous_setting():
+    assert [_native.set_launch_overlap(x) for x in (False, False, True)] == [True, False, False]

@@ -43,6 +43,13 @@ def test_no_nvcc_installs_the_cpu_path_and_says_so(capsys):
     assert "only the CPU path" in capsys.readouterr().err
 
 
+def test_max_jobs_overrides_what_the_memory_allows(monkeypatch):
+    monkeypatch.delenv("MAX_JOBS", raising=False)
+    assert toolchain.affordable_jobs(1e18) == 1
+    monkeypatch.setenv("MAX_JOBS", "3")
+    assert toolchain.affordable_jobs(1e18) == 3
+
+
 def test_headers_and_libraries_are_where_nvcc_says(tmp_path, monkeypatch):
     """As in conda's toolkit, which has neither beside `bin`."""
     home = tmp_path / "my env"

@@ -147,10 +147,7 @@ def build(target: str) -> Path:
     """Returns the folder for NVFP4_GEMV_EMULATED."""
     folder = OUTPUT / target
     folder.mkdir(parents=True, exist_ok=True)
-    host = [
-        _object_of(x, "module" if x.stem == "module" else "api")
-        for x in toolchain.sources_in("api")
-    ]
+    host = [_object_of(x, "api") for x in toolchain.sources_in("api")]
     sources = [(x, group) for group in toolchain.FOLDER_ARCHS for x in toolchain.sources_in(group)]
     stand_ins()
     with (
