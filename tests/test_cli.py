@@ -8,9 +8,12 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
+import nvfp4_gemv as nv
 from nvfp4_gemv.bench.chart import linear_chart
 from nvfp4_gemv.bench.suite import format_table, geometric_means
 from nvfp4_gemv.cli import main
+from nvfp4_gemv.cli.bench import SUITES
+from nvfp4_gemv.cli.progress import progress
 from nvfp4_gemv.testing import cases
 
 
@@ -18,6 +21,26 @@ def test_info_as_a_module():
     output = subprocess.check_output([sys.executable, "-m", "nvfp4_gemv", "info"], text=True)
     assert f"torch {torch.__version__}" in output
     assert re.search(r"gemv: auto, (\w+, )*cpu\n", output)
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"nvfp4_gemv {nv.__version__}\n"
+
+
+def test_help_has_a_line_for_each_suite(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["bench", "--help"])
+    lines = capsys.readouterr().out.split("\nsuites:\n")[1].splitlines()
+    assert [line.split(maxsplit=1) for line in lines] == [[x, y.title] for x, y in SUITES.items()]
+
+
+def test_progress_leaves_nothing_on_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    with progress("1/2"):
+        assert capsys.readouterr().err == "1/2\r"
+    assert capsys.readouterr().err == "   \r"
 
 
 def test_a_reader_that_leaves_is_no_error():
@@ -37,7 +60,11 @@ def test_demo(capsys):
 
 def test_check_passes(device, capsys):
     assert main(["check", "--quick", "--device", device]) == 0
-    assert "All cases match" in capsys.readouterr().out
+    report, log = capsys.readouterr()
+    assert "All cases match" in report
+    rows = re.findall(r"^\| +(\S+) \| +(\S+) \| +\d+ \|", report, re.M)
+    steps = [f"{i}/{len(rows)}: {op}, {kernel}" for i, (op, kernel) in enumerate(rows, 1)]
+    assert steps and log.splitlines() == steps
 
 
 def test_check_catches_a_wrong_kernel(monkeypatch, capsys):

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from .._version import VERSION
 from . import bench, check, demo, generate, info, quantize
 
 _COMMANDS = {
@@ -23,6 +24,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
     """`prog` is the name in help and errors: by default, that of the script."""
     parser = argparse.ArgumentParser(prog=prog, description="NVFP4 products.")
+    parser.add_argument("--version", action="version", version=f"nvfp4_gemv {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))

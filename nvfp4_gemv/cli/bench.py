@@ -30,6 +30,7 @@ from ..bench.suite import Row, Suite, format_table
 from ..dispatch import kernels
 from .info import describe_build, describe_device
 from .outputs import require_writable
+from .progress import progress
 
 SUITES = {
     name: suite
@@ -39,8 +40,12 @@ SUITES = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    width = max(map(len, SUITES))
+    lines = [f"  {name:{width}}  {suite.title}" for name, suite in SUITES.items()]
+    parser.epilog = "\n".join(["suites:", *lines])
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument(
-        "suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all that need a GPU)"
+        "suites", nargs="*", help="any of the suites below (default: all that need a GPU)"
     )
     parser.add_argument(
         "--json",
@@ -55,12 +60,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _run_suite(name: str, suite: Suite) -> list[Row]:
     rows = []
-    for index, case in enumerate(suite.cases):
-        print(f"\r{name}: {index + 1}/{len(suite.cases)}", end="", file=sys.stderr, flush=True)
-        with contextlib.redirect_stdout(sys.stderr):  # vLLM's log would spoil the JSON
+    for number, case in enumerate(suite.cases, 1):
+        with (
+            progress(f"{name}: {number}/{len(suite.cases)}"),
+            contextlib.redirect_stdout(sys.stderr),  # vLLM's log would spoil the JSON
+        ):
             result = case()
         rows += result if isinstance(result, list) else [result]
-    print(file=sys.stderr, flush=True)
     return rows
 
 
