@@ -9,6 +9,7 @@ def require_packages(*packages: str) -> None:
     for package in packages:
         if importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(
-                f"checkpoints need {package}; in nvfp4_gemv's folder, pip install '.[models]'",
+                f"checkpoints need {package}; pip install 'PATH[models]', "
+                "where PATH is nvfp4_gemv's wheel or its folder",
                 name=package,
             )
