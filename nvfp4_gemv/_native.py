@@ -108,4 +108,7 @@ def set_launch_overlap(enabled: bool) -> bool:
     It is on by default, never changes a result, and applies to the whole process. Returns the
     previous setting.
     """
-    return bool(ops.swap_launch_overlap(bool(enabled))) if ARCHITECTURES else False
+    if not ARCHITECTURES:
+        return False
+    # A compiler would take the operator for a pure function, and drop the call.
+    return bool(torch.compiler.disable(ops.swap_launch_overlap)(bool(enabled)))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import toolchain
+import torch
 
 from nvfp4_gemv import _native
 
@@ -200,5 +201,10 @@ def test_needs_only_the_stable_abi_and_no_driver():
     assert [name for name in needed if re.search("torch|c10|cuda", name)] == ["libtorch_cpu.so"]
 
 
-def test_setting_launch_overlap_returns_the_previous_setting():
-    assert [_native.set_launch_overlap(x) for x in (False, False, True)] == [True, False, False]
+@pytest.mark.parametrize("compiled", [False, True])
+def test_setting_launch_overlap_returns_the_previous_setting(compiled):
+    def toggle(x):
+        return _native.set_launch_overlap(False), x + 1, _native.set_launch_overlap(True)
+
+    run = torch.compile(toggle, backend="aot_eager") if compiled else toggle
+    assert [run(torch.ones(1))[::2] for _ in range(2)] == [(True, False)] * 2
