@@ -144,7 +144,7 @@ def cuda_extension(toolkit: toolchain.Toolkit, archs: list[str]) -> tuple[Extens
             self.compiler.link_shared_object(
                 objects,
                 self.get_ext_fullpath(ext.name),
-                libraries=["torch_cpu", "cudart_static", "dl", "rt"],
+                libraries=["torch_cpu", "cudart_static", "dl", "rt", "pthread"],
                 library_dirs=ext.library_dirs,
                 extra_postargs=["-s", "-Wl,--exclude-libs,ALL"],
                 target_lang="c++",
