@@ -59,14 +59,9 @@ def do_not_repeat() -> None:
             mode.is_whole = False
 
 
-def is_traced() -> bool:
-    """Whether a compiler or a mode is watching, which needs to see whole operators."""
-    return torch.compiler.is_compiling() or _dispatch_modes() > 0
-
-
-def needs_operator(tensor: torch.Tensor) -> bool:
-    """The same, or whether it may have no memory of its own, as a compiler's stand-ins have not."""
-    return is_traced() or type(tensor) not in _PLAIN or tensor.is_meta
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether a compiler, a mode or a subclass is watching, which needs to see whole operators."""
+    return torch.compiler.is_compiling() or type(tensor) not in _PLAIN or _dispatch_modes() > 0
 
 
 def repeated(function: Callable[..., Any], inputs: Inputs, *options: object) -> Any:

@@ -22,7 +22,7 @@ from .formats import (
 from .layout_choice import ScaleLayout as ScaleLayout
 from .layout_choice import layout_of, require_layout
 from .layouts import from_blocked, padded_shapes, to_blocked
-from .repeat import needs_operator, repeated
+from .repeat import is_traced, repeated
 
 _LEAVES = ("data", "scales", "global_scale")
 
@@ -214,7 +214,7 @@ class NVFP4Tensor:
         parts = as_bytes(self.data), scales, global_scale
         values: torch.Tensor = (
             dequantize_op(*parts, dtype)
-            if needs_operator(self.data)
+            if is_traced(self.data) or self.data.is_meta
             else repeated(dequantize_rows, parts, dtype)
         )
         return values

@@ -50,7 +50,7 @@ def fp8_linear(
         needs_grad = needs_grad or bias.requires_grad
     needs_grad = needs_grad and torch.is_grad_enabled()
     run: Any = _with_gradient if needs_grad else _product
-    if is_traced() if needs_grad else torch.compiler.is_compiling():
+    if is_traced(x):
         run, scales = _product_op, scales.detach()
     result: torch.Tensor = run(x, codes, scales, block, bias, False)
     return result

@@ -87,7 +87,7 @@ def linear(
         static_weight = static_weight and scales.is_contiguous()  # or this may be a copy
         scales = raw_scales(weight)
     run: Any = _with_gradient if needs_grad else _product
-    if is_traced() if needs_grad else torch.compiler.is_compiling():
+    if is_traced(x):
         run, codes, scales = _linear_op, as_bytes(codes), as_bytes(scales)
     result: torch.Tensor = run(
         x, codes, scales, weight.global_scale, bias, static_weight, gated, kernel, activations,

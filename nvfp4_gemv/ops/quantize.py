@@ -9,7 +9,7 @@ import torch
 from ..core.arguments import require_dtype, require_tensor, require_whole_blocks
 from ..core.conversions import fitted_global_scale, quantize_op, quantize_rows
 from ..core.formats import FLOAT_DTYPES
-from ..core.repeat import needs_operator, repeated
+from ..core.repeat import is_traced, repeated
 from ..core.tensor import NVFP4Tensor, checked_global_scale
 
 
@@ -31,7 +31,7 @@ def quantize(
     require_whole_blocks("x", x.shape[-1])
     if global_scale is not None:
         global_scale = checked_global_scale(global_scale, "x", x).detach()
-    if needs_operator(x):
+    if is_traced(x) or x.is_meta:
         data, scales, *fitted = _parts(x, global_scale, bool(search), quantize_op)
     else:
         data, scales, *fitted = repeated(_parts, (x, global_scale), bool(search), quantize_rows)
