@@ -75,7 +75,8 @@ def moe(
     if activation is None:
         raise ValueError("activation is None; expected a name, or a SwiGLU")
     function = flattened(activation, clamp)
-    if biases is not _NEITHER or input_scales is not _NEITHER:
+    is_compiling = torch.compiler.is_compiling()
+    if is_compiling or biases is not _NEITHER or input_scales is not _NEITHER:
         _check_pairs(biases, input_scales)
     x = follow_autocast(x)
     first, second = input_scales
@@ -85,7 +86,7 @@ def moe(
         second = checked_input_scale(second, activations, x, experts, "input_scales[1]")
     packed: Sequence[torch.Tensor] = gate_up.data, raw_scales(gate_up), down.data, raw_scales(down)
     result: torch.Tensor
-    if needs_grad(x, expert_weights, *biases) or torch.compiler.is_compiling():
+    if needs_grad(x, expert_weights, *biases) or is_compiling:
         packed = tuple(map(as_bytes, packed))
         result = moe_op(
             *(x, *packed[:2], gate_up.global_scale, first, *packed[2:], down.global_scale, second),
