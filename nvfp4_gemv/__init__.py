@@ -1,6 +1,6 @@
 """NVFP4 matrix products for PyTorch. docs/api.md is the reference."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import gpumode, stored_names
 from ._native import set_launch_overlap
@@ -27,6 +27,9 @@ from .ops.moe import moe
 from .ops.product import gemm, gemv
 from .ops.quantize import quantize
 from .stored_names import upgrade_adapter
+
+if TYPE_CHECKING:
+    from .integrations.transformers.on_load import QuantizationConfig as QuantizationConfig
 
 __all__ = [
     "NVFP4Linear",

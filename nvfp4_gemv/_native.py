@@ -110,6 +110,12 @@ def set_launch_overlap(enabled: bool) -> bool:
 
     It is on by default, never changes a result, and applies to the whole process. Returns the
     previous setting.
+
+    Example:
+        >>> import nvfp4_gemv as nv
+        >>> previous = nv.set_launch_overlap(False)  # as for timing each kernel alone
+        >>> nv.set_launch_overlap(previous)
+        False
     """
     if not ARCHITECTURES:
         return False

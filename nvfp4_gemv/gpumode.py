@@ -23,12 +23,32 @@ def _operands(
 
 
 def gemv(data: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The `nvfp4_gemv` task: `data` is (a, b, sfa, sfb, sfa_6d, sfb_6d, c). Fills and returns c."""
+    """The `nvfp4_gemv` task: `data` is (a, b, sfa, sfb, sfa_6d, sfb_6d, c). Fills and returns c.
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> codes = torch.full((128, 32, 1), 0x22, dtype=torch.uint8)  # 128 rows of 64 ones
+        >>> sf = torch.ones(128, 4, 1).to(torch.float8_e4m3fn)
+        >>> sf_6d = nv.to_blocked(sf).view(1, 1, 1, 32, 4, 4).permute(3, 4, 1, 5, 2, 0)
+        >>> c = torch.empty(128, 1, 1, dtype=torch.float16)
+        >>> nv.gpumode.gemv((codes, codes, sf, sf, sf_6d, sf_6d, c)).unique().item()
+        64.0
+    """
     return product.gemv(*_operands(data), scale_layout="blocked")
 
 
 def gemm(data: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The `nvfp4_gemm` task, whose `data` is as `gemv`'s."""
+    """The `nvfp4_gemm` task, whose `data` is as `gemv`'s.
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> codes = torch.full((128, 32, 1), 0x22, dtype=torch.uint8)  # 128 rows of 64 ones
+        >>> sf = torch.ones(128, 4, 1).to(torch.float8_e4m3fn)
+        >>> sf_6d = nv.to_blocked(sf).view(1, 1, 1, 32, 4, 4).permute(3, 4, 1, 5, 2, 0)
+        >>> c = torch.empty(128, 128, 1, dtype=torch.float16)
+        >>> nv.gpumode.gemm((codes, codes, sf, sf, sf_6d, sf_6d, c)).unique().item()
+        64.0
+    """
     return product.gemm(*_operands(data), scale_layout="blocked")
 
 
@@ -36,6 +56,16 @@ def group_gemm(data: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
     """The `nvfp4_group_gemm` task. Fills and returns the list of c.
 
     `data` is ([(a, b, c)], [(sfa, sfb)], [(sfa_6d, sfb_6d)], [(m, n, k, l)]).
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> codes = torch.full((128, 32, 1), 0x22, dtype=torch.uint8)  # 128 rows of 64 ones
+        >>> sf = torch.ones(128, 4, 1).to(torch.float8_e4m3fn)
+        >>> sf_6d = nv.to_blocked(sf).view(1, 1, 1, 32, 4, 4).permute(3, 4, 1, 5, 2, 0)
+        >>> c = torch.empty(128, 128, 1, dtype=torch.float16)
+        >>> data = [(codes, codes, c)], [(sf, sf)], [(sf_6d, sf_6d)], [(128, 128, 64, 1)]
+        >>> [y.unique().item() for y in nv.gpumode.group_gemm(data)]
+        [64.0]
     """
     if len(data) != 4:
         raise ValueError(

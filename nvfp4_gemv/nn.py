@@ -26,6 +26,14 @@ class NVFP4Linear(PackedModule, torch.nn.Linear):
 
     `static_weight`, `activations` and `input_scale` are those of `linear`. A call of up to 16
     tokens keeps 16-bit activations.
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> layer = nv.NVFP4Linear.from_linear(torch.nn.Linear(64, 32, dtype=torch.bfloat16))
+        >>> layer(torch.randn(8, 64, dtype=torch.bfloat16)).shape
+        torch.Size([8, 32])
+        >>> layer.packed
+        NVFP4Tensor(shape=[32, 64], device='cpu')
     """
 
     plain_class, unpacks_to_load = torch.nn.Linear, False

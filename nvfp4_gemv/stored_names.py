@@ -139,6 +139,18 @@ def upgrade_adapter(folder: str | os.PathLike[str]) -> None:
     """Makes an adapter's configuration name only the layers that it has tensors for.
 
     Up to 0.7.0, a name such as "gate_proj" or "all-linear" passed over a mixture's packed experts.
+
+    Example:
+        >>> import tempfile, peft, nvfp4_gemv as nv
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> config = LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+        >>> model = nv.quantize_model(LlamaForCausalLM(config))
+        >>> model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["down_proj"]))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save_pretrained(folder)
+        ...     nv.upgrade_adapter(folder)
+        ...     peft.LoraConfig.from_pretrained(folder).target_modules
+        {'model.layers.0.mlp.down_proj'}
     """
     import peft
 

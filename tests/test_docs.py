@@ -1,10 +1,15 @@
+import doctest
+import inspect
 import re
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 import torch
 
 import nvfp4_gemv as nv
+from nvfp4_gemv.checkpoint.files import locate
+from nvfp4_gemv.dispatch import tuning
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
@@ -15,6 +20,50 @@ EXAMPLES = [
     for page in PAGES
     for index, code in enumerate(re.findall(r"```python\n(import .*?)```", page.read_text(), re.S))
 ]
+PUBLIC = [
+    *(name for name in nv.__all__ if callable(getattr(nv, name))),
+    "QuantizationConfig",
+    *(
+        f"gpumode.{name}"
+        for name, function in inspect.getmembers(nv.gpumode, inspect.isfunction)
+        if function.__module__ == nv.gpumode.__name__ and not name.startswith("_")
+    ),
+]
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def docstring_example(name):
+    docstring = attrgetter(name)(nv).__doc__ or ""
+    return doctest.DocTestParser().get_doctest(docstring, {}, name, None, None)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_name_has_an_example_with_a_result(name):
+    steps = docstring_example(name).examples
+    assert any(re.search(rf"\bnv\.{name}\b", step.source) for step in steps)
+    assert steps[-1].want
+
+
+@pytest.mark.usefixtures("restored_transformers")
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.timed) if x == "autotune" else x for x in PUBLIC]
+)
+def test_a_docstrings_example_runs_as_typed(name, monkeypatch, tmp_path):
+    example = docstring_example(name)
+    if "peft" in example.docstring:
+        pytest.importorskip("peft")
+    if REAL_MODEL in example.docstring:
+        try:
+            locate(REAL_MODEL)
+        except FileNotFoundError:
+            pytest.skip(f"{REAL_MODEL} cannot be downloaded")
+    monkeypatch.setattr(tuning, "_winners", {})
+    monkeypatch.setattr(tuning, "in_use", False)
+    monkeypatch.chdir(tmp_path)
+    report = []
+    results = doctest.DocTestRunner(verbose=False).run(example, out=report.append)
+    assert not results.failed, "".join(report)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("code", EXAMPLES)

@@ -20,6 +20,16 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, NVFP4Tensor | torch.
 
     A quantised layer is one item, "<module>.weight", in either dialect: NVFP4 as an `NVFP4Tensor`,
     and FP8 dequantised. Scales for activations are left out.
+
+    Example:
+        >>> import tempfile, nvfp4_gemv as nv
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> config = LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     nv.save_model(nv.quantize_model(LlamaForCausalLM(config)), folder)
+        ...     weights = nv.load_weights(folder)
+        >>> weights["model.layers.0.mlp.down_proj.weight"]
+        NVFP4Tensor(shape=[64, 64], device='cpu')
     """
     require_packages("safetensors", "huggingface_hub")
     from .dialects import Checkpoint

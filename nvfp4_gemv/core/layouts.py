@@ -58,7 +58,14 @@ def tiles_to_rows(tiles: torch.Tensor) -> torch.Tensor:
 
 
 def to_blocked(scales: torch.Tensor) -> torch.Tensor:
-    """Linear scales [R, C] or [R, C, L] as flat blocked ones, batch after batch, zero-padded."""
+    """Linear scales [R, C] or [R, C, L] as flat blocked ones, batch after batch, zero-padded.
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> scales = nv.quantize(torch.randn(200, 96)).scales
+        >>> scales.shape, nv.to_blocked(scales).shape  # padded to 256 x 8
+        (torch.Size([200, 6]), torch.Size([2048]))
+    """
     require_tensor("scales", scales)
     require_dtype("scales", scales.dtype, SCALE_DTYPES)
     if scales.dim() not in (2, 3):
@@ -74,6 +81,12 @@ def from_blocked(
     """Blocked scales as [rows, cols], or [rows, cols, batches] if that is given.
 
     They may be flat, 6-D, or in vLLM's form: [padded rows, padded cols], with any batches first.
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> scales = nv.quantize(torch.randn(200, 96)).scales
+        >>> torch.equal(nv.from_blocked(nv.to_blocked(scales), 200, 6).float(), scales.float())
+        True
     """
     require_tensor("blocked", blocked)
     require_dtype("blocked", blocked.dtype, SCALE_DTYPES)

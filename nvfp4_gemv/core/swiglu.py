@@ -48,6 +48,15 @@ class SwiGLU:
             as it was.
         alpha: Positive.
         offset: Finite.
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> x = torch.ones(1, 64, dtype=torch.bfloat16)
+        >>> weight = nv.quantize(torch.ones(1, 2, 64))  # one expert, with a gate and a value
+        >>> offsets = torch.tensor([1], dtype=torch.int32)
+        >>> limited = nv.SwiGLU(7, 7, alpha=1.702, offset=1)  # as in gpt-oss
+        >>> nv.grouped_linear(x, weight, offsets, activation=limited).item()  # 7 * (7 + 1)
+        56.0
     """
 
     gate_limit: float | None = None

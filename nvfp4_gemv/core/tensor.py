@@ -58,6 +58,13 @@ class NVFP4Tensor:
     Linear `scales` are [..., N, K/16]. Blocked ones hold each matrix [N, K] as a batch, and are
     flat or in vLLM's form, with N padded to 128 and K/16 to 4. Where that pads nothing, the shape
     fits both layouts, and `scale_layout` must say which they have.
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> codes = torch.full((1, 8), 0x72, dtype=torch.uint8)  # code 2 is 1, and code 7 is 6
+        >>> scales = torch.tensor([[2.0]]).to(torch.float8_e4m3fn)
+        >>> nv.NVFP4Tensor(codes, scales, global_scale=10.0).dequantize()[0, :4]
+        tensor([ 20., 120.,  20., 120.])
     """
 
     data: torch.Tensor

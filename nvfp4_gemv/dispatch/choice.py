@@ -33,7 +33,14 @@ def kernels_on(op: str, target: Target) -> dict[str, AnyKernel]:
 
 
 def kernels(op: str, device: torch.device | str | int) -> list[str]:
-    """The names that `kernel=` accepts for `op` on `device`, "auto" first."""
+    """The names that `kernel=` accepts for `op` on `device`, "auto" first.
+
+    Example:
+        >>> import nvfp4_gemv as nv
+        >>> names = nv.kernels("linear", "cpu")
+        >>> names[0], "cpu" in names
+        ('auto', True)
+    """
     if op not in OPERATIONS:
         raise ValueError(f"op is {op!r}; expected one of {', '.join(OPERATIONS)}")
     return ["auto", *kernels_on(op, target_of(torch.device(device)))]

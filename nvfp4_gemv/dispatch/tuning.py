@@ -56,6 +56,14 @@ def autotune(cache: str | os.PathLike[str] | None = None) -> Iterator[list[Tuned
     gains an item for each problem.
 
     `cache` is a file. Its winners are loaded first and not timed again, and all are saved after.
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> x, weight = torch.randn(8, 256, dtype=torch.bfloat16), nv.quantize(torch.randn(64, 256))
+        >>> with nv.autotune() as report:
+        ...     y = nv.linear(x, weight)
+        >>> report[0].op, report[0].winner in nv.kernels("linear", "cpu")
+        ('linear', True)
     """
     require_real_timings("autotune")
     path = None if cache is None else Path(cache).expanduser()

@@ -45,6 +45,13 @@ def grouped_gemm(
         alpha: One for all, or one for each group: a list, or a float32 tensor on the device.
         out_dtype: float16 (the default) or bfloat16, for all the groups.
         kernel: "auto", or another of `kernels("grouped_gemm", device)`.
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> a = [nv.quantize(torch.ones(1, 64)), nv.quantize(torch.ones(2, 32))]
+        >>> b = [nv.quantize(torch.ones(3, 64)), nv.quantize(torch.ones(1, 32))]
+        >>> [y.tolist() for y in nv.grouped_gemm(a, b)]
+        [[[64.0, 64.0, 64.0]], [[32.0], [32.0]]]
     """
     is_raw = sfa is not None or sfb is not None
     operands: dict[str, Any] = {"a": a, "b": b} | ({"sfa": sfa, "sfb": sfb} if is_raw else {})

@@ -45,18 +45,27 @@ def grouped_linear(
         x: [T, K], bfloat16 or float16, sorted by expert.
         weight: [E, N, K], in either scale layout, with one global scale, one for each expert, or
             one for each row.
-        offsets: int32 [E] on the device: each expert's end row. The kernel reads it, so there is no
-            sync. One that falls counts as the largest before it, and one past T as T.
+        offsets: int32 [E] on the device: the row of `x` at which each expert's tokens end. The
+            kernel reads it, so there is no sync. An expert whose offset is below an earlier one
+            gets no rows, and an offset above T is treated as T.
         bias: [E, N], applied in float32.
         gated: As in `linear`: pairs of rows give `silu(gate) * value`.
         activation: As in `moe`. `gated` is short for "silu".
-        clamp: With a gate: first the gate is held to at most this, and the value to within it.
+        clamp: Before the activation, limits the gate to at most this, and the value to +/- this.
         activations: As in `linear`.
         input_scale: As in `linear`; or float32 [E], with one for each expert.
         kernel: "auto", or another of `kernels("grouped_linear", device)`.
 
     Returns:
         [T, N], or [T, N / 2] with a gate, in the dtype of `x`. Rows past the last offset are zero.
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> weight = nv.quantize(torch.stack([torch.ones(1, 64), -torch.ones(1, 64)]))  # 2 experts
+        >>> x = torch.ones(4, 64, dtype=torch.bfloat16)
+        >>> offsets = torch.tensor([2, 3], dtype=torch.int32)  # rows 0 and 1, and then row 2
+        >>> nv.grouped_linear(x, weight, offsets).tolist()
+        [[64.0], [64.0], [-64.0], [0.0]]
     """
     require_nvfp4("weight", weight)
     require_tensor("x", x)

@@ -64,6 +64,13 @@ def linear(
 
     Returns:
         [..., N], in the dtype of `x`.
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> x, weight = torch.randn(8, 256, dtype=torch.bfloat16), nv.quantize(torch.randn(64, 256))
+        >>> expected = x.float() @ weight.dequantize().T
+        >>> torch.allclose(nv.linear(x, weight).float(), expected, rtol=0.01, atol=0.01)
+        True
     """
     require_nvfp4("weight", weight)
     if bias is not None:

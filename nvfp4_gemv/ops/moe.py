@@ -65,6 +65,15 @@ def moe(
 
     Returns:
         [T, H], in the dtype of `x`.
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> gate_up = nv.quantize(torch.randn(8, 2 * 64, 256))  # 8 experts; I is 64, and H is 256
+        >>> down = nv.quantize(torch.randn(8, 256, 64))
+        >>> x = torch.randn(5, 256, dtype=torch.bfloat16)
+        >>> weights, ids = torch.randn(5, 8).softmax(-1).topk(2)  # as from a router
+        >>> nv.moe(x, gate_up, down, ids, weights).shape
+        torch.Size([5, 256])
     """
     require_tensor("x", x)
     require_nvfp4("gate_up", gate_up)

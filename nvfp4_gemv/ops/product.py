@@ -63,6 +63,12 @@ def gemv(
 
     Returns:
         [M, 1, L]; [M, 1] for a 2-D `a`; [M] for a 1-D `b`.
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> a, b = nv.quantize(torch.ones(3, 64)), nv.quantize(torch.full((64,), 2.0))
+        >>> nv.gemv(a, b)
+        tensor([128., 128., 128.], dtype=torch.float16)
     """
     if sfa is None and sfb is None:
         return _of_tensors("gemv", a, b, out, scale_layout, alpha, 0.0, out_dtype, kernel)
@@ -90,6 +96,13 @@ def gemm(
     Returns:
         [M, N, L]; [M, N] for a 2-D `a`; [M] for a 1-D `b`. NVFP4Tensors [L, M, K] and [L, N, K]
         give [L, M, N].
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> a, b = nv.quantize(torch.ones(2, 64)), nv.quantize(torch.ones(3, 64))
+        >>> nv.gemm(a, b, alpha=0.5)
+        tensor([[32., 32., 32.],
+                [32., 32., 32.]], dtype=torch.float16)
     """
     if not isinstance(beta, float | numbers.Real):
         raise TypeError(f"beta must be a number, got {type(beta).__name__}")

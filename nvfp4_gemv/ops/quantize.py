@@ -23,6 +23,12 @@ def quantize(
 
     With `search`, each block takes the best of nine scales, by squared error, and not the nearest.
     The default global scale then leaves room for the larger ones.
+
+    Example:
+        >>> import torch, nvfp4_gemv as nv
+        >>> x = torch.tensor([6.0, 2.9, -1.4, 0.2] * 4)  # one block
+        >>> nv.quantize(x).dequantize()[:4]
+        tensor([ 6.0000,  3.0000, -1.5000,  0.0000])
     """
     require_tensor("x", x)
     require_dtype("x", x.dtype, FLOAT_DTYPES)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -12,6 +12,9 @@ from ..._extras import require_packages
 from ...core.activations import Activations, require_activations
 from ...core.arguments import require_dtype
 from ...core.formats import FLOAT_DTYPES
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -34,7 +37,7 @@ def load_model(
     tensor_parallel: bool | None = None,
     progress: bool = False,
     activations: Activations = None,
-) -> Any:
+) -> PreTrainedModel:
     """A transformers model for inference, whose NVFP4 weights stay packed.
 
     Args:
@@ -46,6 +49,16 @@ def load_model(
         progress: Whether to show a progress bar.
         activations: "nvfp4" or "fp8" to quantise the inputs of packed layers, in calls of more than
             16 tokens. "nvfp4" uses the checkpoint's input scales, or fits them where it has none.
+
+    Example:
+        >>> import tempfile, torch, nvfp4_gemv as nv
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> config = LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     nv.save_model(nv.quantize_model(LlamaForCausalLM(config)), folder)
+        ...     model = nv.load_model(folder, device="cpu")
+        >>> model(torch.tensor([[1, 2, 3]])).logits.shape
+        torch.Size([1, 3, 32000])
     """
     require_models_extra()
     from .load import load
@@ -57,6 +70,17 @@ def register_transformers(*, activations: Activations = None) -> None:
     """Makes `from_pretrained` and `pipeline` load NVFP4 checkpoints as `load_model` does.
 
     It holds for the process, and a later call replaces `activations`, which is `load_model`'s.
+
+    Example:
+        >>> import tempfile, nvfp4_gemv as nv
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> config = LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+        >>> nv.register_transformers()
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     nv.save_model(nv.quantize_model(LlamaForCausalLM(config)), folder)
+        ...     model = LlamaForCausalLM.from_pretrained(folder)
+        >>> model.model.layers[0].mlp.down_proj.packed
+        NVFP4Tensor(shape=[64, 64], device='cpu')
     """
     require_activations(activations)
     require_models_extra()
@@ -73,6 +97,15 @@ def quantize_model(
     `skip` holds globs for modules to leave, with all that is in them. Each matches a whole name or
     its last parts. Routers, indexers, adapters, and vision and audio towers are always left. A
     float32 model becomes bfloat16. `search` is that of `quantize`.
+
+    Example:
+        >>> import nvfp4_gemv as nv
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> config = LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+        >>> model = nv.quantize_model(LlamaForCausalLM(config), skip=("lm_head", "o_proj"))
+        >>> layer = model.model.layers[0]
+        >>> layer.mlp.down_proj.weight.nbytes, layer.self_attn.o_proj.weight.nbytes  # both 64 x 64
+        (2308, 8192)
     """
     _require_module(model)
     from .quantize import quantize_in_place
@@ -85,6 +118,14 @@ def dequantize_model(model: Model, *, dtype: torch.dtype | None = None) -> Model
     """Makes a packed model the plain one, in place, and returns it. An adapter stays, to be merged.
 
     The weights take `dtype`, which by default is that of the rest of the model.
+
+    Example:
+        >>> import nvfp4_gemv as nv
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> config = LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+        >>> model = nv.quantize_model(LlamaForCausalLM(config))
+        >>> type(nv.dequantize_model(model).model.layers[0].mlp.down_proj)
+        <class 'torch.nn.modules.linear.Linear'>
     """
     _require_module(model)
     if dtype is not None:
@@ -96,10 +137,10 @@ def dequantize_model(model: Model, *, dtype: torch.dtype | None = None) -> Model
 
 
 def save_model(
-    model: Any,
+    model: PreTrainedModel,
     path: str | os.PathLike[str],
     *,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None = None,
     progress: bool = False,
     force: bool = False,
 ) -> None:
@@ -107,6 +148,16 @@ def save_model(
 
     No file is replaced or removed without `force`. With it, the model that is there goes, once the
     new one is complete. Files that belong to no model stay.
+
+    Example:
+        >>> import os, tempfile, nvfp4_gemv as nv
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> config = LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+        >>> model = nv.quantize_model(LlamaForCausalLM(config))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     nv.save_model(model, folder)
+        ...     sorted(os.listdir(folder))
+        ['config.json', 'generation_config.json', 'model.safetensors']
     """
     require_models_extra()
     from .saving import save

@@ -26,6 +26,15 @@ class QuantizationConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """As `from_pretrained`'s `quantization_config`, it quantises each layer as that is loaded.
 
     The options, and the result, are those of `quantize_model`.
+
+    Example:
+        >>> import nvfp4_gemv as nv
+        >>> from transformers import AutoModelForCausalLM
+        >>> model = AutoModelForCausalLM.from_pretrained(
+        ...     "HuggingFaceTB/SmolLM2-135M-Instruct", quantization_config=nv.QuantizationConfig()
+        ... )
+        >>> model.model.layers[0].mlp.down_proj.packed
+        NVFP4Tensor(shape=[576, 1536], device='cpu')
     """
 
     def __init__(self, *, skip: Iterable[str] = ("lm_head",), search: bool = True) -> None:
