@@ -14,7 +14,16 @@ from ...core.arguments import require_dtype
 from ...core.formats import FLOAT_DTYPES
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+    from transformers import (
+        GenerationMixin,
+        PreTrainedModel,
+        PreTrainedTokenizerBase,
+        ProcessorMixin,
+    )
+
+    class PreTrainedModelWithGenerate(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
+        """A type checker would refuse `generate` on a plain `PreTrainedModel`."""
+
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -37,7 +46,7 @@ def load_model(
     tensor_parallel: bool | None = None,
     progress: bool = False,
     activations: Activations = None,
-) -> PreTrainedModel:
+) -> PreTrainedModelWithGenerate:
     """A transformers model for inference, whose NVFP4 weights stay packed.
 
     Args:
