@@ -72,7 +72,10 @@ def load_model(
     require_models_extra()
     from .load import load
 
-    return load(path_or_hub_id, device, dtype, tensor_parallel, progress, activations=activations)
+    model: PreTrainedModelWithGenerate = load(
+        path_or_hub_id, device, dtype, tensor_parallel, progress, activations=activations
+    )
+    return model
 
 
 def register_transformers(*, activations: Activations = None) -> None:
