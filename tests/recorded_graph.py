@@ -22,6 +22,9 @@ class RecordedGraph(TorchDispatchMode):
                 tensor.copy_(old)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if capturing.is_composite(func):
+            with self:
+                return func.decompose(*args, **kwargs or {})
         written = [x for x in _written(func, args, kwargs or {}) if x is not None]
         if torch.Tag.inplace_view not in func.tags:
             self.overwritten += [(x, x.clone()) for x in written]

@@ -226,11 +226,21 @@ def test_text_in_a_model_that_also_sees(device, replays):
     assert len(replays) == REPLAYED
 
 
-def test_a_model_that_syncs_is_eager(device, replays):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_model_that_syncs_is_eager(device, replays, caplog, mode):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = packed(device, rope_parameters=rope, max_position_embeddings=16)
-    assert_as_eager(model, generated(model))
-    assert not replays
+    with mode():
+        assert_as_eager(model, generated(model))
+    assert not replays and "without a graph" not in caplog.text  # as after a failed capture
+
+
+@pytest.mark.parametrize("name", ["dense", "mixture", "hybrid"])
+def test_inference_mode(device, replays, name):
+    model = packed(device, name)
+    with torch.inference_mode():
+        assert_as_eager(model, generated(model, PROMPT), PROMPT)
+    assert len(replays) == REPLAYED
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 aten = torch.ops.aten
 LOCK = threading.RLock()  # for the one stream on which graphs are captured
 _NEEDS_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 # torch returns a dead graph's memory only in `empty_cache`, so the next graph takes it over.
 _retired: defaultdict[torch.device, list[torch.cuda.CUDAGraph]] = defaultdict(list)
@@ -33,6 +34,9 @@ class HostWatch(TorchDispatchMode):
         self.device, self.needs_host = device, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_composite(func):
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs or {})
         result = func(*args, **kwargs or {})
         if func in _INDEXING:
             indices = (x for x in args[1] if x is not None)
@@ -52,6 +56,13 @@ class HostWatch(TorchDispatchMode):
 
 def _is_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor)
+
+
+@functools.cache
+def is_composite(func: Any) -> bool:
+    """In inference mode these reach a mode whole, and `bool(x)` or `x.to` would hide its sync."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    return func.namespace == "aten" and has_kernel(_COMPOSITE) and not has_kernel("CUDA")
 
 
 @functools.cache
