@@ -151,6 +151,23 @@ def test_adapters_that_change_between_calls(device, replays):
     assert distance(outputs[1].logits[0], outputs[2].logits[0]) > 0.1
 
 
+def test_a_graph_casts_an_adapters_weights_itself(device, replays, monkeypatch):
+    """The copies that autocast keeps are freed when any thread leaves its own autocast."""
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(packed(device), peft.LoraConfig(target_modules=["o_proj"]))
+    run, caches = replay._FixedStep.run, []
+
+    def noting(step):
+        caches.append(torch.is_autocast_cache_enabled())
+        return run(step)
+
+    monkeypatch.setattr(replay._FixedStep, "run", noting)
+    with torch.autocast(device, torch.bfloat16):
+        assert_as_eager(model, generated(model))
+        assert torch.is_autocast_cache_enabled()
+    assert caches == [False, False] and len(replays) == REPLAYED
+
+
 class Streamer(list):
     put = list.append
 

@@ -87,6 +87,17 @@ def capturing_stream(device: torch.device) -> Iterator[None]:
             own.wait_stream(side)
 
 
+@contextmanager
+def fresh_casts() -> Iterator[None]:
+    """A graph must not read autocast's cached weights, which any thread's autocast may free."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
 class Graph:
     """Make it inside `capturing_stream`. Each replay writes `result` again."""
 

@@ -139,7 +139,7 @@ class ReplayedStep:
                 step = _FixedStep(self.lean, inputs, cache_name, room)
                 if not step.takes(inputs):
                     return None
-                with capturing.capturing_stream(device):
+                with capturing.capturing_stream(device), capturing.fresh_casts():
                     rehearsed, can_capture = step.rehearse(device)
                     output = step.finish(rehearsed)
                     if can_capture:
