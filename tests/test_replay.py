@@ -199,6 +199,17 @@ def test_streamers_criteria_and_sampling(device, replays, has_own_criterion):
     assert len(set(text[6:])) > 8
 
 
+def test_allowed_tokens_are_not_asked_for_after_the_end(device, replays, monkeypatch):
+    if deferred := getattr(transformers.generation.utils, "DeferredStopCheck", None):
+        supports, gpu = deferred.is_supported, torch.device("cuda")
+        monkeypatch.setattr(deferred, "is_supported", lambda _, *x, **y: supports(gpu, *x, **y))
+    text = [*PROMPT[0].tolist(), *range(20, 30), 2]
+    options = {"return_dict_in_generate": False, "output_logits": False, "eos_token_id": 2}
+    options["prefix_allowed_tokens_fn"] = lambda row, tokens: [text[len(tokens)]]
+    assert generated(packed(device), **options).tolist() == [text]
+    assert replays
+
+
 class Counting(torch.nn.Identity):
     """A user's own module."""
 

@@ -108,7 +108,8 @@ def _is_compiled(model: Any, inputs: dict[str, Any], settings: Any) -> Any:
     steps = settings.max_length - loop["input_ids"].shape[1] - 1
     if steps < LEAST_TOKENS:
         return False
-    parts = (*loop["logits_processor"], *loop["stopping_criteria"])
+    processors = (getattr(x, "_prefix_allowed_tokens_fn", x) for x in loop["logits_processor"])
+    parts = (*processors, *loop["stopping_criteria"])
     is_returned = settings.return_dict_in_generate or any(
         getattr(x, "_is_user_defined", False) for x in inputs.values()
     )
