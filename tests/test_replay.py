@@ -294,6 +294,18 @@ def test_an_error_inside_a_step(device, replays, monkeypatch, error, at):
     assert replays
 
 
+def test_a_kept_traceback_does_not_stop_later_replays(device, replays):
+    def interrupt(tokens, scores):
+        raise KeyboardInterrupt
+
+    model = packed(device)
+    with pytest.raises(KeyboardInterrupt) as kept:
+        generated(model, do_sample=True, stopping_criteria=[interrupt])
+    generated(model)
+    assert len(replays) == REPLAYED
+    del kept
+
+
 @pytest.mark.parametrize("samples", [False, True])
 def test_two_threads(device, replays, samples):
     model, prompts = packed(device), [PROMPT[:1], PROMPT, PROMPT[1:], PROMPT.flip(0)]

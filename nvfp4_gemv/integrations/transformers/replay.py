@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import threading
 import weakref
 from typing import Any
 
@@ -99,6 +100,7 @@ class ReplayedStep:
 
     def __init__(self, model: Any, steps: int, samples: bool) -> None:
         self.model, self.left, self.wait = model, steps, float(EAGER_STEPS)
+        self.thread = threading.get_ident()
         self.lean: Any = None
         self.replaying: tuple[_FixedStep, capturing.Graph] | None = None
         if samples:
@@ -129,7 +131,8 @@ class ReplayedStep:
         room = min(self.left + 1, max(_LEAST_ROOM, length // 2), _MOST_ROOM)
         output = None
         with capturing.LOCK:
-            if any(step is not self for step in _sampling):
+            # A traceback that is kept, as in a notebook, holds this thread's interrupted steps.
+            if any(step.thread != self.thread for step in _sampling):
                 return None
             self.wait = torch.inf  # unless it succeeds
             try:
