@@ -237,6 +237,14 @@ def test_what_a_replay_cannot_honour_is_eager(device, replays, case):
     assert torch.equal(output.sequences, eager.sequences)
 
 
+def test_attentions_dropout_is_eager(device, replays):
+    model = packed(device, attention_dropout=0.5)
+    generated(model.train())
+    assert not replays
+    generated(model.eval())
+    assert replays
+
+
 def test_a_window_that_only_the_cache_applies_is_eager(device, replays):
     model = packed(device, sliding_window=4)
     assert_as_eager(model, generated(model))

@@ -41,16 +41,24 @@ def _is_transformers_own(thing: object) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("transformers.")
 
 
+def _has_dropout(module: Any) -> bool:
+    """Attention keeps its rate as a number."""
+    rates = [x for name, x in vars(module).items() if "dropout" in name and isinstance(x, float)]
+    return any(rates) or (isinstance(module, torch.nn.Dropout) and module.p > 0)
+
+
 def _runs_only_known_code(module: Any) -> bool:
     """A replay runs no Python, so it would skip a hook, or whatever a user's own module notes."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    is_random = isinstance(module, torch.nn.Dropout) and module.p > 0
+    trains_otherwise = module.training and (
+        _has_dropout(module) or vars(module).get("gradient_checkpointing")
+    )
     return (
         getattr(type(module), "plain_class", type(module)).__module__.startswith(_LIBRARIES)
         and all(map(_is_transformers_own, hooks))
         and "forward" not in vars(module)
         and module._compiled_call_impl is None
-        and not (module.training and (is_random or vars(module).get("gradient_checkpointing")))
+        and not trains_otherwise
     )
 
 
