@@ -158,6 +158,17 @@ def test_what_cannot_be_recorded_stays_in_python(repeats, function):
     assert not repeats
 
 
+def test_torch_func_sees_whole_operators(device):
+    x, weight = values(device, N, K), packed(device, N, K)
+
+    def factors(x):
+        return weight.dequantize(x.dtype) + nv.quantize(x, 1.0).dequantize(x.dtype)
+
+    assert torch.equal(torch.func.grad(lambda x: (x * factors(x)).sum())(x), factors(x))
+    functional = torch.func.functionalize(lambda x: nv.linear(x, weight))
+    assert torch.equal(functional(x), nv.linear(x, weight))
+
+
 def test_autotune_races_a_call_that_was_recorded(repeats):
     x, weight = values("cpu", 7, 48), packed("cpu", 11, 48)
     for _ in range(3):

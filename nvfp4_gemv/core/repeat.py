@@ -22,6 +22,7 @@ from .recorder import Recorder
 Inputs = Sequence[torch.Tensor | None]
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_transformed = torch._C._are_functorch_transforms_active
 _PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
 _numbers = itertools.count()
 _pauses = [] if INSTRUCTION_SETS else ["there is no compiled library"]
@@ -60,8 +61,13 @@ def do_not_repeat() -> None:
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
-    """Whether a compiler, a mode or a subclass is watching, which needs to see whole operators."""
-    return torch.compiler.is_compiling() or type(tensor) not in _PLAIN or _dispatch_modes() > 0
+    """Whether a compiler, a subclass, a mode or `torch.func` needs to see whole operators."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in _PLAIN
+        or _dispatch_modes() > 0
+        or _is_transformed()
+    )
 
 
 def repeated(function: Callable[..., Any], inputs: Inputs, *options: object) -> Any:
