@@ -15,7 +15,7 @@ from ..core.eager_gradient import with_gradient
 from ..core.formats import FLOAT_DTYPES, ceil_div
 from ..core.repeat import is_traced, repeated
 from .checks import Metadata, Signature, check_activations, check_bias, signature
-from .linear import aligned_rows, follow_autocast
+from .linear import aligned_rows, checked_tokens
 
 FP8_SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e8m0fnu)
 
@@ -43,7 +43,7 @@ def fp8_linear(
         [..., N], in the dtype of `x`.
     """
     require_tensor("x", x)
-    x = follow_autocast(x)
+    x = checked_tokens(x)
     needs_grad = x.requires_grad
     if bias is not None:
         require_tensor("bias", bias)

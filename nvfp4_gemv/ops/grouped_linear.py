@@ -19,7 +19,7 @@ from ..core.repeat import repeated
 from ..core.swiglu import SwiGLU, flattened, has_gate, nonlinearity
 from ..core.tensor import NVFP4Tensor, require_nvfp4
 from .checks import Metadata, Signature, check_activations, check_experts, output_columns, signature
-from .linear import ZERO_K, aligned_rows, follow_autocast, raw_scales, zero_weight
+from .linear import ZERO_K, aligned_rows, checked_tokens, raw_scales, zero_weight
 
 _IDENTITY = Nonlinearity()
 
@@ -70,7 +70,7 @@ def grouped_linear(
     require_nvfp4("weight", weight)
     require_tensor("x", x)
     require_tensor("offsets", offsets)
-    x = follow_autocast(x)
+    x = checked_tokens(x)
     input_scale = checked_input_scale(input_scale, activations, x, len(weight.data))
     codes, scales = weight.data, raw_scales(weight)
     if bias is not None:

@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from .. import dispatch
 from ..core.activations import Activations, checked_input_scale
@@ -83,7 +84,7 @@ def linear(
         product: torch.Tensor = quantized_linear_op(*_parts(x), *_parts(weight), bias, kernel)
         return _gate_afterwards(product) if gated else product
     require_tensor("x", x)
-    x = follow_autocast(x)
+    x = checked_tokens(x)
     if activations is not None or input_scale is not None:
         input_scale = checked_input_scale(input_scale, activations, x)
     needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
@@ -117,7 +118,10 @@ def _parts(tensor: NVFP4Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tenso
     return as_bytes(tensor.data), as_bytes(raw_scales(tensor)), tensor.scale_or_one()
 
 
-def follow_autocast(x: torch.Tensor) -> torch.Tensor:
+def checked_tokens(x: torch.Tensor) -> torch.Tensor:
+    """In the dtype that autocast asks for. A kernel would drop a tangent, so one is refused."""
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+        raise ValueError("x has a tangent; expected none, since only backward gradients are given")
     if torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu") and x.dtype in FLOAT_DTYPES:
         return x.to(torch.get_autocast_dtype(x.device.type))
     return x

@@ -27,7 +27,7 @@ from .grouped_linear import (
     experts_epilogue,
     needs_grad,
 )
-from .linear import ZERO_K, aligned_rows, follow_autocast, raw_scales, zero_weight
+from .linear import ZERO_K, aligned_rows, checked_tokens, raw_scales, zero_weight
 
 _NEITHER = (None, None)
 
@@ -87,7 +87,7 @@ def moe(
     is_compiling = torch.compiler.is_compiling()
     if is_compiling or biases is not _NEITHER or input_scales is not _NEITHER:
         _check_pairs(biases, input_scales)
-    x = follow_autocast(x)
+    x = checked_tokens(x)
     first, second = input_scales
     if first is not None or second is not None:
         experts = len(gate_up.data)

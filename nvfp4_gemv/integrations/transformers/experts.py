@@ -12,7 +12,7 @@ from ...core.activations import Activations
 from ...core.problems import MAX_EXPERTS
 from ...core.swiglu import SwiGLU
 from ...ops.grouped_linear import grouped_linear
-from ...ops.linear import follow_autocast
+from ...ops.linear import checked_tokens
 from ...ops.moe import moe
 from ...packed.module import PackedModule, in_16_bits
 from ...packed.nvfp4 import ALTERNATE_ROWS, NVFP4Weight, activation_options
@@ -88,7 +88,7 @@ class PackedExperts(PackedModule):
     ) -> Any:
         if not self.is_nvfp4():
             return self.dequantized(hidden_states, top_k_index, top_k_weights)
-        x = follow_autocast(in_16_bits(hidden_states))
+        x = checked_tokens(in_16_bits(hidden_states))
         return self.mix(x, top_k_index, top_k_weights).to(hidden_states.dtype)
 
     def mix(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
