@@ -127,7 +127,7 @@ def measure_compiled() -> Row:
     return {"shape": "Llama-3.1-8B", "bf16": tokens_a_second(model, 1, NEW_TOKENS, **options)}
 
 
-_TITLE = f"Tokens a second of `model.generate`, with random weights and a prompt of {PROMPT_TOKENS}"
+_TITLE = f"Decoding by `model.generate`, after a prompt of {PROMPT_TOKENS} (tokens a second)"
 _CASES = [
     lambda: measure("Llama-3.1-8B", LLAMA_8B, is_whole_table=True),
     lambda: measure("Qwen3-30B-A3B", QWEN3_30B_A3B),
@@ -135,6 +135,6 @@ _CASES = [
 ]
 _SUITES = {
     "decode": Suite(_TITLE, _CASES),
-    "decode-compiled": Suite(f"{_TITLE}, a static cache and torch.compile", [measure_compiled]),
+    "decode-compiled": Suite(f"{_TITLE}, with a static cache and torch.compile", [measure_compiled]),
 }
 SUITES = _SUITES if importlib.util.find_spec("transformers") else {}

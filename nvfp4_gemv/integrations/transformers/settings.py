@@ -68,7 +68,7 @@ def _checked_model(settings: Settings, dtype: torch.dtype) -> Any:
     if experts > 1 and isinstance(chosen, int) and not 0 < chosen <= experts:
         raise ValueError(f"a token cannot have {chosen} of {experts} experts")
     for name, buffer in model.named_buffers():
-        if name.endswith("inv_freq") and not buffer.isfinite().all():
+        if name.endswith("inv_freq") and not (buffer.is_meta or buffer.isfinite().all()):
             raise ValueError("the rotary frequencies are not finite")
     return model
 
