@@ -2,6 +2,7 @@
 
 import copy
 import math
+from operator import attrgetter
 
 import pytest
 import torch
@@ -296,13 +297,13 @@ def test_the_log_names_a_model_of_which_nothing_is_taken(jobs):
 def test_input_scales_that_count_as_none_are_those_of_load_model(jobs, models, name):
     scales, model = jobs.result(name)["scales"], nv.load_model(models[name], device="cpu")
     parts = {"qkv_proj.": "q_proj", "gate_up_proj.": "gate_proj"}
-    parts |= {"routed_experts.w13_": "up_proj", "routed_experts.w2_": "down_proj"}
+    parts |= {"routed_experts.w13_": "gate_up_proj", "routed_experts.w2_": "down_proj"}
     assert len(scales) == 7  # of eight layers, since one has none at all
     for path, scale in scales.items():
         path = path.removesuffix("activation_scale")
         for fused, part in parts.items():
             path = path.replace(fused, part)
-        assert torch.equal(scale, model.get_submodule(path.rstrip(".")).input_scale), path
+        assert torch.equal(scale, attrgetter(path.rstrip("."))(model).input_scale), path
 
 
 @on_the_cpu

@@ -142,13 +142,15 @@ class Multiplication {
 
   // Products of pairs flush subnormals to zero, and values under 2^-96 could make those. Sums
   // of FP8 codes come before their scales, and could overflow with values of 2^96 or more.
+  // Infinities and NaNs do not count, or they would change the other tokens' rounding.
   bool has_extreme_values(const Part& part) const {
+    const uint16_t large = (127 + 96) << 7, large_sizes = fp8_ ? 0x7F80 - large : 0;
     uint16_t found = 0;
     for (int t = 0; t < part.tokens; ++t) {
       const uint16_t* x = token_of(part, t);
       for (int64_t k = 0; k < p_.k; ++k) {
         const uint16_t size = x[k] & 0x7FFF;
-        found |= (uint16_t(size - 1) < (127 - 96) << 7) | (size >= (127 + 96) << 7);
+        found |= (uint16_t(size - 1) < (127 - 96) << 7) | (uint16_t(size - large) < large_sizes);
       }
     }
     return found;
