@@ -135,6 +135,8 @@ _CASES = [
 ]
 _SUITES = {
     "decode": Suite(_TITLE, _CASES),
-    "decode-compiled": Suite(f"{_TITLE}, with a static cache and torch.compile", [measure_compiled]),
+    "decode-compiled": Suite(
+        f"{_TITLE}, with a static cache and torch.compile", [measure_compiled]
+    ),
 }
 SUITES = _SUITES if importlib.util.find_spec("transformers") else {}
