@@ -119,10 +119,12 @@ class NVFP4Linear(PackedModule, torch.nn.Linear):
         return linear(x, weight, bias, static_weight=self.static_weight, gated=gated, **options)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight = self._parameters.get("weight")  # a microsecond sooner than the attribute
+        parameters = self._parameters  # a microsecond sooner than each attribute
+        weight = parameters.get("weight")
         if not isinstance(weight, NVFP4Weight):  # it was replaced, tied or parametrized
             return super().forward(x)
-        return self.product(x, packed_of(weight), self.bias)
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        return self.product(x, packed_of(weight), bias)
 
     def extra_repr(self) -> str:
         activations = f", activations={self.activations!r}" if self.activations else ""

@@ -126,10 +126,9 @@ class NVFP4Tensor:
     ) -> "NVFP4Tensor":
         """Skips the checks, which take microseconds, for tensors that have passed them before."""
         tensor = object.__new__(cls)
-        object.__setattr__(tensor, "data", data)
-        object.__setattr__(tensor, "scales", scales)
-        object.__setattr__(tensor, "global_scale", global_scale)
-        object.__setattr__(tensor, "scale_layout", scale_layout)
+        fields = tensor.__dict__
+        fields["data"], fields["scales"] = data, scales
+        fields["global_scale"], fields["scale_layout"] = global_scale, scale_layout
         return tensor
 
     @classmethod

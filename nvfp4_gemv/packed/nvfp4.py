@@ -166,7 +166,8 @@ class NVFP4Weight(PackedWeight):
 
 def packed_of(weight: NVFP4Weight) -> NVFP4Tensor:
     """torch.compile traces this. It would guard on a property's views, which are always new."""
-    return weight.whole if weight.rows is None else rows_of(weight.whole, slice(*weight.rows))
+    rows = weight.form[0]
+    return weight.whole if rows is None else rows_of(weight.whole, slice(*rows))
 
 
 def activation_options(weight: NVFP4Weight, activations: Activations, x: torch.Tensor) -> Any:
