@@ -10,6 +10,14 @@ constexpr int kOctetStepBytes = step_bytes(8);
 constexpr int kBoxTokens = 32;      // of one load or store by TMA
 constexpr int kStagedTokens = 128;  // at a time, or twice as many if gated
 
+// How a piece's tiles of rows are grouped into units of work.
+struct Runs {
+  int tiles;  // of each
+  Divisor count;
+};
+
+constexpr int kRunLengths = 4;
+
 struct ExpertJob {
   Problem problem;
   CUtensorMap out;  // output.cuh
@@ -23,9 +31,10 @@ struct ExpertJob {
   bool shuffles_output;  // into the order of common/format/shuffled_tokens.cuh
   // The kernel ahead was another of these, so only x may still be on its way.
   bool follows_experts;
-  bool has_row_terms;  // and not only a scale for each expert
-  int run;             // tiles of rows in a unit of work
-  Divisor runs;        // of a piece
+  bool has_row_terms;      // and not only a scale for each expert
+  Runs runs[kRunLengths];  // each half as long as the one before
+  Divisor ctas;
+  int few_units;  // with fewer, a shorter run may be taken
   int stage_bytes;
   int most_stages;
   int shared_bytes;
@@ -97,11 +106,34 @@ struct Unit {
   int row_end;
 };
 
+// Tokens that crowd onto few experts make fewer pieces than the host expected. Shorter runs then
+// reach more SMs.
+__device__ inline int best_runs(const ExpertJob& job, int pieces) {
+  const auto units = [&](int i) { return pieces * job.runs[i].count.value(); };
+  const auto tiles_of_a_cta = [&](int i) {
+    return job.ctas.divide(units(i) + job.ctas.value() - 1) * job.runs[i].tiles;
+  };
+  int best = 0;
+#pragma unroll
+  for (int i = 1; i < kRunLengths; ++i) {
+    if (units(i - 1) >= job.few_units) break;
+    if (tiles_of_a_cta(i) < tiles_of_a_cta(best)) best = i;
+  }
+  return best;
+}
+
+// What a launch has to do.
+struct Work {
+  int pieces;
+  int runs;  // an index of the job's
+};
+
 // Called by whole warps. CTAs take the units in turns, forwards and then backwards, which evens out
 // the fall in their sizes. The lanes load the pieces of 32 turns at once.
 template <class Body>
-__device__ __forceinline__ void for_each_unit(const ExpertJob& job, int pieces, Body body) {
-  const unsigned units = pieces * job.runs.value();
+__device__ __forceinline__ void for_each_unit(const ExpertJob& job, Work work, Body body) {
+  const Runs& runs = job.runs[work.runs];
+  const unsigned units = work.pieces * runs.count.value();
   const auto unit_of = [](unsigned turn) {
     return turn * gridDim.x + (turn % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
   };
@@ -110,17 +142,18 @@ __device__ __forceinline__ void for_each_unit(const ExpertJob& job, int pieces, 
   for (unsigned turn = 0; unit_of(turn) < units; ++turn) {
     if (turn % 32 == 0) {
       const unsigned own = min(unit_of(turn + threadIdx.x % 32), units - 1);
-      const auto* from = reinterpret_cast<const uint32_t*>(job.list.pieces + job.runs.divide(own));
+      const auto* from =
+          reinterpret_cast<const uint32_t*>(job.list.pieces + runs.count.divide(own));
       words[0] = load_afresh<4>(from);
       words[1] = load_afresh<4>(from + 1);
     }
     const auto piece = bit_cast<Piece>(
         uint2{__shfl_sync(kWholeWarp, words[0], turn), __shfl_sync(kWholeWarp, words[1], turn)});
     unsigned run = unit_of(turn);
-    job.runs.take_from(run);
-    const int row = run * job.run * kTileRows;
+    runs.count.take_from(run);
+    const int row = run * runs.tiles * kTileRows;
     body(Unit{piece.expert, piece.token, piece.tokens, row,
-              min(row + job.run * kTileRows, int(job.problem.params.n))});
+              min(row + runs.tiles * kTileRows, int(job.problem.params.n))});
   }
 }
 

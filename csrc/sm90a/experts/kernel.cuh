@@ -33,7 +33,7 @@ __device__ __forceinline__ void with_tile(int tile, Body body) {
 
 template <class Form>
 __device__ __forceinline__ void multiply_pieces(const ExpertJob& job,
-                                                const ExpertMemory<Form>& memory, int pieces,
+                                                const ExpertMemory<Form>& memory, Work work,
                                                 Mainloop mainloop, uint8_t* staging) {
   using Reader = typename Form::Reader;
   constexpr bool kIsFp8 = Form::kIsFp8;
@@ -42,7 +42,7 @@ __device__ __forceinline__ void multiply_pieces(const ExpertJob& job,
   const std::conditional_t<Form::kIsLight, DirectOutput, StagedOutput> output(job, staging);
   const int stages = ceil_div(int(p.k), kStageK);
   Reader reader(rows, job.problem.forms.paired_codes);
-  for_each_unit(job, pieces, [&](const Unit& unit) __attribute__((always_inline)) {
+  for_each_unit(job, work, [&](const Unit& unit) __attribute__((always_inline)) {
     const int size = tile_of_piece(unit.tokens), kept_slots = memory.slots_to_keep(size, stages);
     // Only FP8 tokens always have scales, and leave registers for them.
     const auto scales = StagedOutput::scales_of(kIsFp8 ? p.token_scales : RowValues{}, unit);
@@ -105,7 +105,8 @@ __global__ void __launch_bounds__(kThreads, Form::kCtasPerSm)
   let_next_kernel_start();
   const int counts[2] = {int(load_afresh<4>(&job.list.counts->pieces)),
                          int(load_afresh<4>(&job.list.counts->largest_tile))};
-  const int pieces = __shfl_sync(kWholeWarp, counts[0], 0);
+  const Work work{__shfl_sync(kWholeWarp, counts[0], 0),
+                  __shfl_sync(kWholeWarp, best_runs(job, counts[0]), 0)};
   const ExpertMemory<Form> memory(job, __shfl_sync(kWholeWarp, counts[1], 0));
   uint8_t* staging = shared + sizeof(ExpertBarriers);
   uint8_t* slots = staging + 2 * memory.staging_bytes;
@@ -117,15 +118,17 @@ __global__ void __launch_bounds__(kThreads, Form::kCtasPerSm)
   if (producer >= 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Form::kIsLight ? 48 : 56));
     if (producer == 0)
-      load_weights(job, pieces, weights);
+      load_weights(job, work, weights);
     else
-      gather_tokens(job, memory, pieces, producer - 1, tokens);
+      gather_tokens(job, memory, work, producer - 1, tokens);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Form::kIsLight ? 96 : 224));
-    multiply_pieces<Form>(job, memory, pieces, {weights, tokens},
+    multiply_pieces<Form>(job, memory, work, {weights, tokens},
                           staging + warp_index() / 4 * memory.staging_bytes);
   }
 }
+
+constexpr int kFewTurns = 3;  // of units, for each CTA
 
 // How a product stands among the launches around it.
 struct ExpertPlace {
@@ -143,9 +146,14 @@ void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPla
   const int64_t pitch = p.x.row_stride << !Form::kIsFp8;
   require(run >= 1 && run <= 64 && list.is_light == kIsLight,
           "invalid configuration for the wgmma kernel");
-  const int64_t runs = ceil_div(p.n, run * kTileRows);
-  const int64_t units = most_pieces(p, kPieceLimitStep) * runs;
-  require(units <= 1 << 30, "too many tiles for the wgmma kernel");
+  const int64_t pieces = most_pieces(p, kPieceLimitStep);
+  require(pieces * ceil_div(p.n, kTileRows) <= 1 << 30, "too many tiles for the wgmma kernel");
+  const auto halved = [&](int times) {
+    const int tiles = ceil_div(run, 1 << times);
+    return Runs{tiles, Divisor(ceil_div(p.n, tiles * kTileRows))};
+  };
+  // A whole MoE layer's routing is taken as random.
+  const bool may_be_crowded = !place.tokens && !place.follows_experts;
   require(Form::kIsFp8 || p.out.type == Reader::kType,
           "experts' outputs have the type of their tokens");
   Problem problem = weight_problem(p, {kLargestPiece}, kLargestPiece, true);
@@ -162,6 +170,8 @@ void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPla
   const bool maps_output = p.out.column_stride == 1 && p.out.row_stride >= columns &&
                            aligned_to(16, p.out.data, 2 * p.out.row_stride, 2 * columns);
   const DeviceInfo& device = current_device();
+  const int64_t units = pieces * halved(may_be_crowded ? kRunLengths - 1 : 0).count.value();
+  const unsigned ctas = std::min<int64_t>(units, Form::kCtasPerSm * device.sm_count);
   const ExpertJob job{problem,
                       maps_output ? map_output(p, columns) : CUtensorMap{},
                       list,
@@ -174,12 +184,12 @@ void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPla
                       place.shuffles_output,
                       place.follows_experts,
                       p.bias.data || p.row_scales.row_stride != 0,
-                      run,
-                      Divisor(runs),
+                      {halved(0), halved(1), halved(2), halved(3)},
+                      Divisor(ctas),
+                      may_be_crowded ? kFewTurns * int(ctas) : 0,
                       int(sizeof(WeightStage::scales)) + problem.code_bytes(),
                       kIsLight ? 2 + has_fast_memory() : 4,
                       device.shared_bytes_of_one_in(Form::kCtasPerSm)};
-  const unsigned ctas = std::min<int64_t>(units, Form::kCtasPerSm * device.sm_count);
   launch_dependent<experts_wgmma_kernel<Form>>({ctas, kThreads, job.shared_bytes}, stream, job);
 }
 

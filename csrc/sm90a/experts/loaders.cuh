@@ -9,14 +9,14 @@ namespace nvfp4::sm90a {
 constexpr int kGatherWarps = 3;
 
 // A lane copies the scales of four rows, 32 apart.
-__device__ inline void load_weights(const ExpertJob& job, int pieces, Pipe pipe) {
+__device__ inline void load_weights(const ExpertJob& job, Work work, Pipe pipe) {
   const Problem& problem = job.problem;
   const LinearParams& p = problem.params;
   const int lane = threadIdx.x % 32, quad_stride = scale_quad_stride(p.weight), k_end = p.k;
   const int64_t to_32_rows = scale_row(p.weight, 0, 32) - p.weight.scales,
                 to_next_tile = scale_row(p.weight, 0, kTileRows) - p.weight.scales;
   WaitOnce no_wait(false);
-  for_each_unit(job, pieces, [&](const Unit& unit) {
+  for_each_unit(job, work, [&](const Unit& unit) {
     const uint8_t* scales = scale_row(p.weight, unit.expert, unit.row + lane);
     if (lane == 0) RowTerms::prefetch(p, unit.expert, unit.row);
 #pragma unroll 1
@@ -114,11 +114,11 @@ __device__ inline void load_piece(const ExpertJob& job, const Unit& unit, int wa
 }
 
 template <class Form>
-__device__ void gather_tokens(const ExpertJob& job, const ExpertMemory<Form>& memory, int pieces,
+__device__ void gather_tokens(const ExpertJob& job, const ExpertMemory<Form>& memory, Work work,
                               int warp, Pipe pipe) {
   const int stages = ceil_div(int(job.problem.params.k), kStageK);
   wait_for_earlier_kernels();
-  for_each_unit(job, pieces, [&](const Unit& unit) {
+  for_each_unit(job, work, [&](const Unit& unit) {
     const int tile = tile_of_piece(unit.tokens), steps = Form::slot_steps(tile);
     const int passes =
         memory.slots_to_keep(tile, stages) ? 1 : ceil_div(unit.row_end - unit.row, kTileRows);

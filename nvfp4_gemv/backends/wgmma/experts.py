@@ -22,6 +22,8 @@ LIMITS = range(32, 257, 32)
 LIGHT_LIMIT = 48
 UNIT_STAGES = 8  # for an SM; past this a longer run saves little, and evens out less well
 LEAST_TURNS = 6
+FEW_TURNS = 3  # kFewTurns in csrc/sm90a/experts/kernel.cuh
+RUN_LENGTHS = 4
 MANY_ROUNDS = 4  # with more, cutting changes little
 STAGE_TOKENS = 56  # take as long as a stage with none (csrc/sm90a/schedule/step_times.h)
 HIDDEN_TOKENS = 64  # dequantising takes longer than multiplying so many
@@ -61,6 +63,17 @@ def _run(problem: Experts, light: bool, target: Target) -> int:
     spare = int(_pieces(problem, light, target).mean * row_tiles / (LEAST_TURNS * ctas))
     longest = max(1, min((UNIT_STAGES >> light) // ceil_div(problem.k, STAGE_K), spare))
     return ceil_div(row_tiles, ceil_div(row_tiles, longest))
+
+
+def _run_for_pieces(problem: Experts, longest: int, pieces: Pieces, target: Target) -> int:
+    """As `best_runs` in csrc/sm90a/experts/job.cuh."""
+    tiles_of_a_cta = {}
+    for run in (ceil_div(longest, 1 << halvings) for halvings in range(RUN_LENGTHS)):
+        turns = pieces.mean * ceil_div(problem.n, run * TILE_ROWS) / target.sm_count
+        tiles_of_a_cta[run] = run * math.ceil(turns)
+        if turns >= FEW_TURNS:
+            break
+    return min(tiles_of_a_cta, key=tiles_of_a_cta.__getitem__)
 
 
 def _step(
@@ -107,7 +120,8 @@ class WideExperts(Wide, ExpertsKernel[ExpertsConfig]):
 
     def steps(self, problem: Experts, config: ExpertsConfig, target: Target) -> list[Step]:
         pieces = _pieces(problem, False, target)
-        return [_step(self.model, problem, config.run, pieces, False, target)]
+        run = _run_for_pieces(problem, config.run, pieces, target)
+        return [_step(self.model, problem, run, pieces, False, target)]
 
 
 class Fp8WideExperts(WideExperts):

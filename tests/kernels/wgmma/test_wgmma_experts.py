@@ -62,6 +62,17 @@ def test_sorted_experts_of_every_size(monkeypatch, n, k, gated, run):
     assert_accurate(result, expected.gated() if gated else expected)
 
 
+@pytest.mark.parametrize("run", [5, 8])
+@pytest.mark.parametrize("count", [0, 40, 700, 1024, 2048, 3000, 4608])
+def test_a_crowded_expert_is_right_in_runs_of_any_length(monkeypatch, count, run):
+    use_config(monkeypatch, ExpertsConfig(run))
+    offsets = torch.tensor([0, count, count], dtype=torch.int32, device="cuda")
+    x = random_values((count + 5, 256), torch.bfloat16, "cuda")
+    weight = random_weight((3, 7000, 256), "cuda")
+    result = nv.grouped_linear(x, weight, offsets, kernel="wgmma")
+    assert_accurate(result, exact_experts(x, weight, offsets))
+
+
 @pytest.mark.parametrize("light", [False, True])
 @pytest.mark.parametrize(
     ("h", "i", "activation", "dtype", "runs"),
