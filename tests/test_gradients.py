@@ -1,4 +1,4 @@
-"""The gradients of `grouped_linear` and `moe`, against float64 autograd."""
+"""The gradients of `linear`, `grouped_linear` and `moe`, against float64 autograd."""
 
 import functools
 import math
@@ -13,7 +13,11 @@ from test_properties import for_examples, scattered, seeds, sizes
 import nvfp4_gemv as nv
 from nvfp4_gemv.core.formats import FLOAT_DTYPES, HALF_DTYPES
 from nvfp4_gemv.ops import experts_gradient
-from nvfp4_gemv.testing.gradient_reference import exact_input_gradient, exact_weights
+from nvfp4_gemv.testing.gradient_reference import (
+    exact_input_gradient,
+    exact_transposed,
+    exact_weights,
+)
 from nvfp4_gemv.testing.reference import Expected, random_values, random_weight
 
 pytestmark = pytest.mark.filterwarnings("ignore:K is not contiguous")
@@ -104,6 +108,34 @@ def test_the_transposed_product(device, data):
     grad[-2:] = torch.nan
     arguments = scattered(data, grad), in_any_form(data, weight), scattered(data, offsets)
     assert_accurate(input_gradient(*arguments), expected)
+
+
+@for_examples
+def test_a_dense_layers_input(device, data):
+    pick = picker(data)
+    n, k = pick(1, 8, 8) * data.draw(sizes(100)), pick(16, 64, 64) * data.draw(sizes(12))
+    weight = random_weight((n, k), device, data.draw(seeds), per_row=pick(False, True))
+    grad = random_values((pick(1, 2), data.draw(sizes(200)), n), pick(*HALF_DTYPES), device)
+    given, x = in_any_form(data, weight), grad.new_zeros((*grad.shape[:2], k))
+    (result,) = gradients(lambda x: nv.linear(x, given), [x], scattered(data, grad))
+    rows, info = grad.flatten(0, 1), torch.finfo(grad.dtype)
+    values, magnitudes = exact_transposed(rows, weight)
+    # Without wgmma, each weight is rounded to 16 bits.
+    rounded = rows.double().abs() @ exact_weights(weight).abs().clamp(min=info.tiny)
+    expected = Expected(values, magnitudes + 2.0**17 * info.eps * rounded)
+    assert_accurate(result.flatten(0, 1), expected)
+
+
+def test_a_dense_layer_has_a_second_derivative_and_takes_batches_of_gradients(device):
+    weight = random_weight((16, 64), device)
+    x = random_values((3, 64), torch.bfloat16, device).requires_grad_()
+    y, values = nv.linear(x, weight), weight.dequantize(torch.bfloat16)
+    grads = random_values((2, 3, 16), torch.bfloat16, device).requires_grad_()
+    (batch,) = torch.autograd.grad(y, x, grads, retain_graph=True, is_grads_batched=True)
+    torch.testing.assert_close(batch, grads @ values)
+    (first,) = torch.autograd.grad(y, x, grads[0], create_graph=True)
+    (second,) = torch.autograd.grad(first, grads, x)
+    torch.testing.assert_close(second[0], x @ values.T)
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES)

@@ -1,13 +1,12 @@
-// The operator for the gradient of experts' input. The weight is batch last.
+// The gradients of layers' inputs, and the experts' operator for them. The weight is batch last.
 #include "api/launches.h"
 #include "common/math.h"
 #include "sm80/gradient/transposed_experts.h"
 
 namespace nvfp4::api {
-namespace {
 
-void transposed(Tensor x, Tensor codes, Tensor scales, MaybeTensor global_scales, Tensor offsets,
-                Tensor out) {
+LinearParams transposed_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
+                               const MaybeTensor& global_scales, const Tensor& out) {
   require_same_device(x, codes);
   require_same_device(x, out);
   const MatrixView tokens = matrix_view(x);
@@ -21,11 +20,15 @@ void transposed(Tensor x, Tensor codes, Tensor scales, MaybeTensor global_scales
   p.x.batch_stride = 0;
   p.row_scales = row_scales(global_scales, p.k, p.batches, x);
   p.out = {out.mutable_data_ptr(), p.x.type, p.n, 1, 0};
+  return p;
+}
+
+static void transposed(Tensor x, Tensor codes, Tensor scales, MaybeTensor global_scales,
+                       Tensor offsets, Tensor out) {
+  const LinearParams p = transposed_params(x, codes, scales, global_scales, out);
   const LaunchScope scope(x);
   transposed_experts({p, int32s(offsets, p.batches, x)}, scope.stream());
 }
-
-}  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def(

@@ -21,6 +21,10 @@ class LaunchScope {
   cudaStream_t stream_;
 };
 
+// For the gradient of a layer's input: `k` counts the weight's rows, and `n` its columns.
+LinearParams transposed_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
+                               const MaybeTensor& global_scales, const Tensor& out);
+
 DequantizeParams dequantize_params(const Tensor& codes, const Tensor& scales,
                                    const MaybeTensor& global_scales, const Tensor& out);
 

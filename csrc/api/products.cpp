@@ -3,6 +3,7 @@
 #include "api/launches.h"
 #include "common/host/registry.h"
 #include "common/math.h"
+#include "sm90a/gradient/transposed.h"
 #include "sm90a/wide/variants.h"
 
 namespace nvfp4::api {
@@ -15,6 +16,7 @@ int64_t bind_kernel(std::string problem, std::string name, std::vector<int64_t> 
   static const std::map<std::string, decltype(&Registered<Groups>::bind)> binders = {
       {"gemv", Registered<ProductParams>::bind},
       {"linear", Registered<LinearParams>::bind},
+      {"transposed", Registered<TransposedParams>::bind},
       {"experts", Registered<ExpertParams>::bind},
       {"groups", Registered<Groups>::bind},
       {"routed", Registered<RoutedParams>::bind},
@@ -55,6 +57,13 @@ void launch_linear(int64_t kernel, Tensor x, Tensor codes, Tensor scales, bool s
   p.static_weight = static_weight;
   if (!offsets) return launch(kernel, p, x, workspace);
   launch(kernel, ExpertParams{p, int32s(*offsets, p.batches, x)}, x, workspace);
+}
+
+void launch_transposed(int64_t kernel, Tensor x, Tensor codes, Tensor scales,
+                       MaybeTensor global_scale, Tensor out) {
+  TransposedParams p{transposed_params(x, codes, scales, global_scale, out)};
+  require(p.k % 8 == 0, "a transposed weight needs a multiple of 8 rows");
+  launch(kernel, p, x);
 }
 
 void launch_packed(int64_t kernel, Tensor x_codes, Tensor x_scales, Tensor codes, Tensor scales,
@@ -146,6 +155,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def(
       "launch_gemv(int kernel, Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor(a!) out, "
       "Tensor? alpha_tensor, float alpha) -> ()");
+  m.def(
+      "launch_transposed(int kernel, Tensor x, Tensor codes, Tensor scales, Tensor? global_scale, "
+      "Tensor(a!) out) -> ()");
 #define NVFP4_GROUPS                                                                               \
   "Tensor[] codes, Tensor[] scales, Tensor(a!)[] out, Tensor[] alpha_tensors, int[] alpha_slots, " \
   "float[] alphas) -> ()"
@@ -173,6 +185,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
   m.impl("launch_gemv", TORCH_BOX(&launch_gemv));
   m.impl("launch_linear", boxed<launch_linear>);
+  m.impl("launch_transposed", TORCH_BOX(&launch_transposed));
   m.impl("launch_packed", boxed<launch_packed>);
   m.impl("launch_routed", boxed<launch_routed>);
   m.impl("launch_moe", boxed<launch_moe>);

@@ -18,6 +18,7 @@ from .target import Target
 _OPERATORS = {
     "gemv": "launch_gemv",
     "linear": "launch_linear",
+    "transposed": "launch_transposed",
     "experts": "launch_linear",
     "routed": "launch_routed",
     "moe": "launch_moe",

@@ -96,6 +96,12 @@ class Fp8Experts(Experts):
     op = "grouped_linear_fp8"
 
 
+class TransposedLinear(Linear):
+    """The gradient of a layer's input. The weight is [k, n]."""
+
+    op = "linear_transposed"
+
+
 class RoutedExperts(Experts):
     """The first product of `moe`, on tokens that are not sorted."""
 

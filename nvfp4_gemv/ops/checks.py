@@ -59,6 +59,16 @@ def traceable(tensor: torch.Tensor) -> torch.Tensor:
     return as_bytes(tensor) if tensor.dtype == torch.float4_e2m1fn_x2 else tensor
 
 
+def aligned_rows(x: torch.Tensor, tokens: int) -> torch.Tensor:
+    """`x` as [tokens, K] with K contiguous and rows aligned to 16 bytes, copied only if needed."""
+    if x.dim() != 2:
+        x = x.reshape(tokens, -1)
+    row_stride, k_stride = x.stride()
+    if k_stride == 1 and (tokens == 1 or row_stride % 8 == 0) and x.data_ptr() % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
     """A shape of rank 1, 2 or 3 as (rows, columns, batches)."""
     if len(shape) == 1:

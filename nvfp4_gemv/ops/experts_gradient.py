@@ -19,9 +19,8 @@ from ..core.formats import ceil_div
 from ..core.operands import Matrix, Operand
 from ..core.swiglu import nonlinearity
 from ..core.tensor import NVFP4Tensor, ScaleLayout
-from .checks import Metadata, Signature, check_experts, signature
+from .checks import Metadata, Signature, aligned_rows, check_experts, signature
 from .grouped_linear import batch_last, by_expert, experts_op, grouped_linear
-from .linear import aligned_rows
 
 SCRATCH_BYTES = 1 << 30
 _X, _BIAS = 0, 10  # among the forward operator's arguments

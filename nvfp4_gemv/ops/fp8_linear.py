@@ -14,8 +14,8 @@ from ..core.arguments import require_device, require_dtype, require_tensor
 from ..core.eager_gradient import with_gradient
 from ..core.formats import FLOAT_DTYPES, ceil_div
 from ..core.repeat import is_traced, repeated
-from .checks import Metadata, Signature, check_activations, check_bias, signature
-from .linear import aligned_rows, checked_tokens
+from .checks import Metadata, Signature, aligned_rows, check_activations, check_bias, signature
+from .linear import checked_tokens
 
 FP8_SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e8m0fnu)
 

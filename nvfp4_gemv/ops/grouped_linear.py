@@ -18,8 +18,16 @@ from ..core.problems import Experts
 from ..core.repeat import repeated
 from ..core.swiglu import SwiGLU, flattened, has_gate, nonlinearity
 from ..core.tensor import NVFP4Tensor, require_nvfp4
-from .checks import Metadata, Signature, check_activations, check_experts, output_columns, signature
-from .linear import ZERO_K, aligned_rows, checked_tokens, raw_scales, zero_weight
+from .checks import (
+    Metadata,
+    Signature,
+    aligned_rows,
+    check_activations,
+    check_experts,
+    output_columns,
+    signature,
+)
+from .linear import ZERO_K, checked_tokens, raw_scales, zero_weight
 
 _IDENTITY = Nonlinearity()
 

@@ -14,24 +14,24 @@ from ..core.activations import Activations, checked_input_scale
 from ..core.arguments import require_tensor
 from ..core.eager_gradient import with_gradient
 from ..core.epilogue import Epilogue, silu_mul
-from ..core.formats import BLOCK, FLOAT_DTYPES, as_bytes, ceil_div
+from ..core.formats import BLOCK, FLOAT_DTYPES, as_bytes
 from ..core.operands import Layer, Operand, make_tuple
 from ..core.problems import Linear
 from ..core.repeat import is_traced, repeated
-from ..core.tensor import NVFP4Tensor, ScaleLayout, require_nvfp4
+from ..core.tensor import NVFP4Tensor, require_nvfp4
 from .checks import (
     Metadata,
     Signature,
+    aligned_rows,
     check_activations,
     check_bias,
     check_weight,
     output_columns,
     signature,
 )
+from .linear_gradient import input_gradient
 from .quantized_linear import quantized_linear_op
 
-# How many weights the backward pass dequantises at a time.
-_BACKWARD_VALUES = 1 << 26
 ZERO_K = 32
 
 
@@ -188,16 +188,6 @@ def zero_weight(
     return codes, codes.new_zeros((*rows, k // BLOCK))
 
 
-def aligned_rows(x: torch.Tensor, tokens: int) -> torch.Tensor:
-    """`x` as [tokens, K] with K contiguous and rows aligned to 16 bytes, copied only if needed."""
-    if x.dim() != 2:
-        x = x.reshape(tokens, -1)
-    row_stride, k_stride = x.stride()
-    if k_stride == 1 and (tokens == 1 or row_stride % 8 == 0) and x.data_ptr() % 16 == 0:
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
-
-
 @functools.lru_cache(maxsize=4096)
 def plan_linear(
     x: Signature,
@@ -233,24 +223,11 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) 
     ctx.save_for_backward(*inputs[1:5])
 
 
-def _input_gradient(grad: torch.Tensor, weight: NVFP4Tensor) -> torch.Tensor:
-    n, k = weight.shape
-    if n * k <= _BACKWARD_VALUES:
-        return grad @ weight.dequantize(grad.dtype)
-    # Equal slices, which start where the kernel can read them in place.
-    step = ceil_div(k, 32 * ceil_div(n * k, _BACKWARD_VALUES)) * 32
-    weight = weight.to_layout("linear")
-    parts = [grad @ weight.columns(i, i + step).dequantize(grad.dtype) for i in range(0, k, step)]
-    return torch.cat(parts, dim=-1)
-
-
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     codes, scales, global_scale, bias = ctx.saved_tensors
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
-        layout: ScaleLayout = "linear" if scales.dim() == 2 else "blocked"
-        weight = NVFP4Tensor.unchecked(codes, scales, global_scale, scale_layout=layout)
-        grad_x = _input_gradient(grad, weight)
+        grad_x = input_gradient(grad, codes, scales, global_scale)
     if bias is not None and ctx.needs_input_grad[4]:
         rows = grad.reshape(math.prod(grad.shape[:-1]), grad.shape[-1])
         grad_bias = rows.sum(0, dtype=torch.float32).to(bias.dtype)

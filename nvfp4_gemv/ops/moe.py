@@ -19,7 +19,15 @@ from ..core.problems import Experts, Moe
 from ..core.repeat import repeated
 from ..core.swiglu import SwiGLU, flattened, nonlinearity
 from ..core.tensor import NVFP4Tensor, require_nvfp4
-from .checks import Metadata, Signature, check_activations, check_experts, output_columns, signature
+from .checks import (
+    Metadata,
+    Signature,
+    aligned_rows,
+    check_activations,
+    check_experts,
+    output_columns,
+    signature,
+)
 from .grouped_linear import (
     batch_last,
     bias_signature,
@@ -27,7 +35,7 @@ from .grouped_linear import (
     experts_epilogue,
     needs_grad,
 )
-from .linear import ZERO_K, aligned_rows, checked_tokens, raw_scales, zero_weight
+from .linear import ZERO_K, checked_tokens, raw_scales, zero_weight
 
 _NEITHER = (None, None)
 

@@ -16,6 +16,7 @@ from ..core.activation_gradient import activation_gradient
 from ..core.epilogue import Epilogue, Nonlinearity
 from ..core.operands import Layer
 from ..core.swiglu import nonlinearity
+from .checks import aligned_rows
 from .experts_gradient import (
     ExpertWeights,
     bias_zeros,
@@ -24,7 +25,6 @@ from .experts_gradient import (
     is_wanted,
     sums_by_expert,
 )
-from .linear import aligned_rows
 from .moe import ARGUMENTS, moe_op
 
 # Both operators have arguments of these names, and of those in _Gradients.

@@ -24,6 +24,7 @@ from ..core.problems import (
     Nvfp4Experts,
     Nvfp4Linear,
     Problem,
+    TransposedLinear,
 )
 from ..core.swiglu import SwiGLU
 from ..core.tensor import NVFP4Tensor
@@ -31,14 +32,15 @@ from ..dispatch.choice import kernels, kernels_on, takes
 from ..ops.fp8_linear import dequantize_fp8, fp8_linear
 from ..ops.grouped_gemm import grouped_gemm
 from ..ops.grouped_linear import grouped_linear
-from ..ops.linear import linear
+from ..ops.linear import linear, raw_scales
+from ..ops.linear_gradient import input_gradient
 from ..ops.moe import moe
 from ..ops.norm import rms_norm
 from ..ops.product import gemm, gemv
 from ..ops.quantize import quantize
 from .fp8_reference import exact_fp8_linear
 from .fp8_weights import exact_dense, exact_fp8_values, random_fp8_weight
-from .gradient_reference import exact_input_gradient
+from .gradient_reference import exact_input_gradient, exact_transposed
 from .reference import (
     Expected,
     Operands,
@@ -240,6 +242,18 @@ def _input_gradient(grad: torch.Tensor, weight: NVFP4Tensor, offsets: torch.Tens
     return torch.autograd.grad(grouped_linear(x, weight, offsets), x, grad)[0]
 
 
+def _transposed_cases(scope: Scope) -> Iterator[Case]:
+    sizes = ((3, 8, 64), (70, 776, 192), (190, 264, 128), (200, 1032, 64), (300, 520, 320))
+    for (tokens, n, k), dtype in itertools.product(sizes, HALF_DTYPES):
+        is_half = dtype == torch.float16
+        weight = random_weight((n, k), scope.device, per_row=is_half)
+        given = weight if is_half else weight.to_layout("blocked")
+        grad = random_values((tokens, n), dtype, scope.device)
+        parts = grad, given.data, raw_scales(given), given.global_scale
+        run = functools.partial(torch.no_grad()(input_gradient), *parts)
+        yield Case(f"tokens={tokens} N={n} K={k} {dtype}", run, exact_transposed(grad, weight))
+
+
 def _gradient_cases(scope: Scope) -> Iterator[Case]:
     for (counts, n, k), dtype in itertools.product(_SMALL_EXPERTS, HALF_DTYPES):
         is_half = dtype == torch.float16
@@ -338,6 +352,7 @@ CASES: dict[str, Callable[[Scope], Iterator[Case]]] = {
     Nvfp4Experts.op: functools.partial(_expert_cases, kind=Nvfp4Experts),
     Fp8Linear.op: functools.partial(_linear_cases, kind=Fp8Linear),
     Fp8Experts.op: functools.partial(_expert_cases, kind=Fp8Experts),
+    TransposedLinear.op: _transposed_cases,
     "moe": _moe_cases,
     "gradients": _gradient_cases,
     "conversions": _conversion_cases,
@@ -347,11 +362,12 @@ CASES: dict[str, Callable[[Scope], Iterator[Case]]] = {
 
 
 # Each call of these is one product, which `in_each_config` can vary.
-PRODUCTS = (*OPERATIONS, Fp8Linear.op, Fp8Experts.op)
+_ON_SOME_GPUS = (Fp8Linear.op, Fp8Experts.op, TransposedLinear.op)
+PRODUCTS = (*OPERATIONS, *_ON_SOME_GPUS)
 
 
 def kernels_to_check(op: str, device: torch.device) -> list[str]:
-    if op in (Fp8Linear.op, Fp8Experts.op):  # "auto" may take the exact path instead
+    if op in _ON_SOME_GPUS:  # "auto" may take another path instead
         return list(kernels_on(op, target_of(device)))
     if op in (*OPERATIONS, "moe"):
         return kernels(Experts.op if op == "moe" else op, device)

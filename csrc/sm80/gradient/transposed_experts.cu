@@ -3,17 +3,14 @@
 //
 // The weight is mma's left operand. A transposing ldmatrix of the packed codes gives a lane four
 // columns of two neighbouring rows, and the shuffled dequantiser pairs them column by column.
-//
-// Row scales cannot wait for the epilogue, so they go into the block scales: as shares of the
-// expert's largest, which float16 can hold. Where they are all equal, no weight is rounded.
 #include "sm80/gradient/transposed_experts.h"
 
-#include <cfloat>
 #include <climits>
 
 #include "common/format/addressing.cuh"
-#include "common/format/dequantizers.cuh"
+#include "common/format/transposed_scales.cuh"
 #include "common/host/launch.cuh"
+#include "common/ptx/ldmatrix.cuh"
 #include "common/work/experts.cuh"
 
 namespace nvfp4 {
@@ -59,79 +56,34 @@ __device__ void copy_lines(Lines& to, const uint8_t* from, int64_t stride, int c
   }
 }
 
-// Four 8 x 8 matrices of 16 bits. Each lane gives the address of one row.
-template <bool kTransposed>
-__device__ void load_matrices(uint32_t (&words)[4], const void* row) {
-#define NVFP4_LOAD(form)                                                                  \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
-               : "r"(shared_address(row))                                                 \
-               : "memory")
-  if constexpr (kTransposed) {
-    NVFP4_LOAD(".trans");
-  } else {
-    NVFP4_LOAD("");
+// A thread's share of a stage's scales. They pass through registers, a stage ahead of their use.
+__device__ ScaleQuads load_scales(const LinearParams& p, bool loose, int expert, int first_row,
+                                  int column) {
+  static_assert(8 * kThreads == kRows * kColumns / kBlockSize);
+  const int block = column / kBlockSize + threadIdx.x % 4 * 4, blocks = p.n / kBlockSize;
+  ScaleQuads own;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int row = first_row + threadIdx.x / 4 * 2 + i;
+    if (row >= p.k || block >= blocks) continue;
+    const uint8_t* quad = scale_row(p.weight, expert, row) + scale_column(p.weight, block);
+    own.row_scales[i] = read_scale(p.row_scales, expert, row);
+    if (!loose) {
+      own.quads[i] = load_bytes<4>(quad);
+      continue;
+    }
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      own.quads[i] |= load_bytes<1>(quad + min(j, blocks - block - 1)) << 8 * j;
   }
-#undef NVFP4_LOAD
+  return own;
 }
 
-// A thread's share of a stage's scales: four blocks of two rows. They pass through registers, a
-// stage ahead of their use.
-class ScaleQuads {
-  static_assert(8 * kThreads == kRows * kColumns / kBlockSize);
-
- public:
-  __device__ ScaleQuads(const LinearParams& p, bool loose, int expert, int first_row, int column) {
-    const int block = column / kBlockSize + threadIdx.x % 4 * 4, blocks = p.n / kBlockSize;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = first_row + threadIdx.x / 4 * 2 + i;
-      if (row >= p.k || block >= blocks) continue;
-      const uint8_t* quad = scale_row(p.weight, expert, row) + scale_column(p.weight, block);
-      row_scales_[i] = read_scale(p.row_scales, expert, row);
-      if (!loose) {
-        quads_[i] = load_bytes<4>(quad);
-        continue;
-      }
-#pragma unroll
-      for (int j = 0; j < 4; ++j)
-        quads_[i] |= load_bytes<1>(quad + min(j, blocks - block - 1)) << 8 * j;
-    }
-  }
-
-  template <FloatType kType>
-  __device__ void store(ScalePairs& to, float reciprocal) const {
-    using Dequantizer = ShuffledDequantizer<kType>;
-    constexpr float kEnlargement = 1 / (Dequantizer::kRescale * Dequantizer::kCodeUnit);
-    const auto scaled = [&](int i, int j) {
-      const float2 two = __half22float2(scale_pair(quads_[i] >> j / 2 * 16));
-      return (j % 2 ? two.y : two.x) * (row_scales_[i] * reciprocal * kEnlargement);
-    };
-    const auto pair = [&](int j) { return round_pair(kType, scaled(0, j), scaled(1, j)); };
-    reinterpret_cast<uint4*>(to[threadIdx.x / 4])[threadIdx.x % 4] = {pair(0), pair(1), pair(2),
-                                                                      pair(3)};
-  }
-
- private:
-  uint32_t quads_[2] = {};
-  float row_scales_[2] = {};
-};
-
-// Called by every thread. Never 0, and a NaN if any is.
-__device__ float largest_row_scale(const LinearParams& p, int expert) {
-  constexpr int kLoads = 16;
-  if (!p.row_scales.data) return 1;
-  const int rows = p.row_scales.row_stride ? p.k : 1;
-  uint32_t bits = __float_as_uint(FLT_MIN);
-#pragma unroll 1
-  for (int first = threadIdx.x; first < rows; first += kLoads * kThreads) {
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const float scale = read_scale(p.row_scales, expert, min(first + i * kThreads, rows - 1));
-      bits = max(bits, __float_as_uint(scale) & INT_MAX);
-    }
-  }
-  return __uint_as_float(max_in_cta(bits));
+template <FloatType kType>
+__device__ void store_scales(ScalePairs& to, const ScaleQuads& own, float reciprocal) {
+  const auto pair = [&](int block) { return own.pair<kType>(block, reciprocal); };
+  reinterpret_cast<uint4*>(to[threadIdx.x / 4])[threadIdx.x % 4] = {pair(0), pair(1), pair(2),
+                                                                    pair(3)};
 }
 
 // By strip, pair of a lane's four columns, and eight tokens.
@@ -225,15 +177,17 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
   };
   start_copies(shared.stages[0], 0);
-  ScaleQuads quads(p, forms.loose_scales, piece.expert, 0, column);
-  const float largest = largest_row_scale(p, piece.expert), reciprocal = 1 / largest;
+  ScaleQuads quads = load_scales(p, forms.loose_scales, piece.expert, 0, column);
+  const float largest =
+      __uint_as_float(max_in_cta(largest_own_row_scale<kThreads>(p.row_scales, piece.expert, p.k)));
+  const float reciprocal = 1 / largest;
 
   Sums sums = {};
 #pragma unroll 1
   for (int row = 0, turn = 0; row < p.k; row += kRows, turn ^= 1) {
     Stage& stage = shared.stages[turn];
-    quads.store<kType>(stage.scales, reciprocal);
-    quads = ScaleQuads(p, forms.loose_scales, piece.expert, row + kRows, column);
+    store_scales<kType>(stage.scales, quads, reciprocal);
+    quads = load_scales(p, forms.loose_scales, piece.expert, row + kRows, column);
     wait_for_own_copies();
     __syncthreads();
     start_copies(shared.stages[turn ^ 1], row + kRows);

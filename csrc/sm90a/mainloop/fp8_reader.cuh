@@ -10,7 +10,7 @@
 
 namespace nvfp4::sm90a {
 
-class Fp8Reader {
+class Fp8Reader : public RowReader {
   static_assert(kStageK == kFp8RunK);
 
  public:

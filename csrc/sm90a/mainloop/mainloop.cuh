@@ -3,8 +3,8 @@
 // Lane 4g + t of a warp serves the warp's rows 2g and 2g + 1, in the roles of wgmma's rows g and
 // g + 8, so that its two outputs for a token are neighbours in memory. A step is four wgmmas.
 //
-// A Reader (readers.cuh, fp8_reader.cuh) decides which codes of a step a lane takes. It has kType
-// and kRescale. After start(tile), read(stage, step) loads a Piece, and
+// A Reader (readers.cuh, fp8_reader.cuh) decides which codes of a step a lane takes. It has kType,
+// kRescale and what RowReader has. After start(tile), read(stage, step) loads a Piece, and
 // dequantize(piece, fragments) turns that into the step's A. A Piece's loaded() depends on all its
 // codes.
 #pragma once
@@ -18,6 +18,13 @@ using Fragments = uint32_t[4][4];  // of a step's wgmmas; register r + 2i is of 
 
 // The first of this consumer thread's two rows in a tile.
 __device__ inline int lane_row() { return threadIdx.x / 4 * 2; }
+
+// Of the weight as it is stored, and not transposed.
+struct RowReader {
+  using Stage = WeightStage;
+
+  __device__ static int first_row() { return lane_row(); }
+};
 
 // Experts choose other rows, to suit the order of their output.
 struct LaneRows {
@@ -70,7 +77,10 @@ class Mainloop {
 #pragma unroll
     for (float& sum : sums) sum = 0;
     pin(sums);
-    const WeightStage* stage;
+    const auto take_stage = [&] {
+      return reinterpret_cast<const typename Reader::Stage*>(weights_.wait_until_full());
+    };
+    const typename Reader::Stage* stage;
     typename Reader::Piece next;
     int stages = unsigned(tile.k_end - tile.k_begin) / kStageK, older_slot = 0, slot = 0;
     uint64_t x = 0;
@@ -138,10 +148,6 @@ class Mainloop {
   }
 
  private:
-  __device__ const WeightStage* take_stage() {
-    return reinterpret_cast<const WeightStage*>(weights_.wait_until_full());
-  }
-
   template <class Slot>
   __device__ uint64_t take_slot() {
     // Without the shuffle, the experts' kernel makes every descriptor in a lane's own registers.

@@ -32,7 +32,7 @@ class StepScales {
 
 // For tokens in their natural order, which gives lane t byte t of every word of codes.
 template <FloatType kTokenType, bool kAligned>
-class OrderedReader {
+class OrderedReader : public RowReader {
   using Dequantizer = OrderedDequantizer<kTokenType>;
 
  public:
@@ -95,7 +95,7 @@ class OrderedReader {
 // For tokens in the order of common/format/shuffled_tokens.cuh. Lane t takes all of a step's block
 // t, which saves a fifth of the instructions.
 template <FloatType kTokenType, bool kAligned>
-class ShuffledReader {
+class ShuffledReader : public RowReader {
   using Dequantizer = ShuffledDequantizer<kTokenType>;
 
  public:

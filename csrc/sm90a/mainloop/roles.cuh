@@ -45,7 +45,7 @@ __device__ void prefetch_tile(const Tile& tile, int stages = 1) {
 
 template <int kTokens, class Schedule, class Reader>
 __device__ __forceinline__ void consume(const Schedule& schedule, const Queues& queues,
-                                        Reader reader, int prefetched = 1) {
+                                        Reader reader, int prefetched = 1, float factor = 1) {
   Mainloop mainloop(queues.weights, queues.tokens);
   TileWalk walk(schedule);
   int next_size = 0;
@@ -63,7 +63,7 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Queues& 
     walk.take_while([&](const Tile& tile) __attribute__((always_inline)) {
       next_size = tile.problem->tile_tokens;
       if (kTokens == kOwnTile && next_size != kSize) return false;
-      const TileOutput<kSize / 2, Schedule::kTerms> output(tile);
+      const TileOutput<kSize / 2, Schedule::kTerms> output(tile, Reader::first_row());
       float sums[kSize / 2];
       reader.start(tile);
       mainloop.multiply<kSize>(tile, reader, sums);
@@ -75,7 +75,7 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Queues& 
       } else if (split_count() > 1) {
         exchange_sums(tile, share, sums, queues.barriers.inbox, queues.received);
       }
-      output.store(share, sums, Reader::kRescale);
+      output.store(share, sums, Reader::kRescale * factor);
       // Or the assembler doubts that the warp is whole, and the mainloop grows by a tenth.
       if (Schedule::kTerms == Terms::kOfExperts) __syncwarp();
       return true;

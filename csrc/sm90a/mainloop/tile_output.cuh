@@ -66,9 +66,9 @@ class TileOutput {
   using Sums = Fragment<MmaLayout, kCount, kTerms>;
 
  public:
-  __device__ explicit TileOutput(const Tile& tile)
+  __device__ TileOutput(const Tile& tile, int first_row)
       : tile_(tile),
-        row_(tile.row + lane_row()),
+        row_(tile.row + first_row),
         terms_(RawRowPair::load(tile.problem->params, tile.batch, row_)),
         scales_(kLoadsScales ? tile.problem->params.token_scales : RowValues{}, tile.batch, token(),
                 tile.token_end - token()) {}

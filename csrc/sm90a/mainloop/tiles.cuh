@@ -108,12 +108,16 @@ inline int even_share(int64_t tokens, int tile_tokens) {
   return ceil_div(tokens, ceil_div(tokens, tile_tokens));
 }
 
-// All but the map of x.
-inline Problem weight_problem(const LinearParams& p, const WgmmaConfig& config, int loaded_tokens,
-                              bool has_experts) {
+inline void check_sizes(const LinearParams& p, const WgmmaConfig& config) {
   require(p.tokens <= 1 << 30 && p.n <= 1 << 30, "too many tokens or rows for the wgmma kernel");
   require(config.splits >= 1 && config.splits <= ceil_div(p.k, kStageK),
           "invalid configuration for the wgmma kernel");
+}
+
+// All but the map of x.
+inline Problem weight_problem(const LinearParams& p, const WgmmaConfig& config, int loaded_tokens,
+                              bool has_experts) {
+  check_sizes(p, config);
   check_terms(p, has_experts ? Terms::kOfExperts : Terms::kOfLayers);
   const bool is_read_once = has_experts || p.tokens <= config.tile_tokens;
   const CopyForms forms(p.weight, p.k);
@@ -146,16 +150,24 @@ inline Problem with_paired_rows(Problem problem) {
 }
 
 // TMA fills rows past the last token far more slowly than it loads them, so the tiles take equal
-// shares. Tokens that are `permuted` fill their padded rows.
-inline Problem problem_with_tokens(const LinearParams& p, const WgmmaConfig& config,
-                                   bool permuted = false) {
+// shares.
+inline int tokens_to_load(const LinearParams& p, const WgmmaConfig& config) {
   const int64_t share = even_share(p.tokens, config.tile_tokens);
-  const int loaded_tokens = std::min(share + share % 2, p.tokens);  // no tile parts a pair
-  Problem problem = weight_problem(p, config, loaded_tokens, false);
+  return std::min(share + share % 2, p.tokens);  // no tile parts a pair
+}
+
+// Tokens that are `permuted` fill their padded rows.
+inline CUtensorMap map_tokens(const LinearParams& p, int loaded_tokens, bool permuted = false) {
   const int64_t stride = p.x.type == FloatType::kFloat8 ? p.x.row_stride : 2 * p.x.row_stride;
   const WordRows x{p.x.data, permuted ? stride : 2 * p.k, p.tokens, p.batches,
                    stride,   2 * p.x.batch_stride};
-  problem.x = make_tensor_map(x, 2 * kStepK, problem.loaded_tokens, CU_TENSOR_MAP_SWIZZLE_128B);
+  return make_tensor_map(x, 2 * kStepK, loaded_tokens, CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+inline Problem problem_with_tokens(const LinearParams& p, const WgmmaConfig& config,
+                                   bool permuted = false) {
+  Problem problem = weight_problem(p, config, tokens_to_load(p, config), false);
+  problem.x = map_tokens(p, problem.loaded_tokens, permuted);
   return problem;
 }
 

@@ -5,10 +5,12 @@ from .dense import Fp8WideLinear, NarrowLinear, WideGemm, WideLinear
 from .experts import Fp8WideExperts, Fp8WideMoe, WideExperts, WideMoe
 from .groups import WideGroups
 from .narrow_experts import NarrowExperts, NarrowRouted
+from .transposed import WideTransposed
 
 KERNELS = (
     WideLinear(),
     WideGemm(WideLinear()),
+    WideTransposed(),
     WideGroups(),
     WideExperts(),
     WideMoe(),

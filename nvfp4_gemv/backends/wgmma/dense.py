@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from ...core.formats import ceil_div
 from ...core.operands import Layer, Product
@@ -55,9 +56,11 @@ def _schedules(problem: Linear, tile: int, target: Target) -> list[WgmmaConfig]:
     return configs
 
 
-def _wide_configs(problem: Linear, target: Target) -> list[WgmmaConfig]:
+def wide_configs(
+    problem: Linear, target: Target, sizes: Sequence[int] = WIDE_TILES
+) -> list[WgmmaConfig]:
     """A small tile serves only to reach more SMs."""
-    tiles = sorted({tile_for(problem.tokens, largest) for largest in WIDE_TILES})
+    tiles = sorted({tile_for(problem.tokens, largest, sizes) for largest in sizes})
     useful = (
         tile
         for tile in tiles
@@ -66,7 +69,7 @@ def _wide_configs(problem: Linear, target: Target) -> list[WgmmaConfig]:
     return [config for tile in useful for config in _schedules(problem, tile, target)]
 
 
-def _step(family: str, problem: Linear, config: WgmmaConfig, target: Target) -> Step:
+def layer_step(family: str, problem: Linear, config: WgmmaConfig, target: Target) -> Step:
     tile, splits, stream_k, order, ctas_per_sm = config
     count, depth = tile_count(problem, tile), ceil_div(problem.k, STAGE_K)
     share = count / target.sm_count
@@ -118,13 +121,13 @@ def _step(family: str, problem: Linear, config: WgmmaConfig, target: Target) -> 
 
 class WideLinear(Wide, LinearKernel[WgmmaConfig]):
     def configs(self, problem: Linear, target: Target) -> list[WgmmaConfig]:
-        configs = _wide_configs(problem, target)
+        configs = wide_configs(problem, target)
         if problem.tokens <= LARGEST_SHUFFLED_TILE:
             configs += [x._replace(token_order=SHUFFLED_BY_COPY) for x in configs if x.stream_k]
         return configs
 
     def steps(self, problem: Linear, config: WgmmaConfig, target: Target) -> list[Step]:
-        return [_step("wgmma", problem, config, target)]
+        return [layer_step("wgmma", problem, config, target)]
 
 
 class WideGemm(DequantizingGemm[WgmmaConfig]):
@@ -135,7 +138,7 @@ class WideGemm(DequantizingGemm[WgmmaConfig]):
             config._replace(token_order=SHUFFLED_ALREADY)
             if config.tile_tokens <= LARGEST_SHUFFLED_TILE and problem.k % SHUFFLED_RUN == 0
             else config
-            for config in _wide_configs(problem.as_linear(), target)
+            for config in wide_configs(problem.as_linear(), target)
         ]
 
     def launch(self, operands: Product, config: WgmmaConfig) -> None:
@@ -155,11 +158,11 @@ class Fp8WideLinear(Wide):
     op = Fp8Linear.op
 
     def configs(self, problem: Linear, target: Target) -> list[WgmmaConfig]:
-        return [config for config in _wide_configs(problem, target) if not config.stream_k]
+        return [config for config in wide_configs(problem, target) if not config.stream_k]
 
     def steps(self, problem: Linear, config: WgmmaConfig, target: Target) -> list[Step]:
         rounding = fp8_operands_step(problem.tokens, problem.k, problem.n * problem.k)
-        return [rounding, _step("wgmma.fp8", problem, config, target)]
+        return [rounding, layer_step("wgmma.fp8", problem, config, target)]
 
     def launch(self, operands: Layer, config: WgmmaConfig) -> None:
         launch_layer("wgmma_fp8", operands, config)
@@ -175,4 +178,4 @@ class NarrowLinear(Narrow, LinearKernel[WgmmaConfig]):
         ]
 
     def steps(self, problem: Linear, config: WgmmaConfig, target: Target) -> list[Step]:
-        return [_step("wgmma", problem, config, target)]
+        return [layer_step("wgmma", problem, config, target)]

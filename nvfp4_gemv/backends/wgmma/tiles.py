@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...core.formats import ceil_div
@@ -38,10 +39,10 @@ class Narrow(Wide):
     name = "wgmma_narrow"
 
 
-def tile_for(tokens: int, largest: int) -> int:
+def tile_for(tokens: int, largest: int, sizes: Sequence[int] = WIDE_TILES) -> int:
     """The smallest wide tile that cuts `tokens` into as few pieces as `largest` does."""
     piece = ceil_div(tokens, ceil_div(tokens, largest))
-    return next(tile for tile in WIDE_TILES if tile >= piece)
+    return next(tile for tile in sizes if tile >= piece)
 
 
 def tile_count(problem: Linear, tile_tokens: int) -> int:

@@ -1,0 +1,78 @@
+"""The gradient of `linear`'s input: `grad @ weight`, which sums over the weight's rows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from .. import dispatch
+from ..core.epilogue import Epilogue
+from ..core.formats import ceil_div
+from ..core.operands import Layer, Operand
+from ..core.problems import TransposedLinear
+from ..core.repeat import is_traced, repeated
+from ..core.tensor import NVFP4Tensor, ScaleLayout
+from .checks import Metadata, Signature, aligned_rows, check_weight, signature
+
+# How many weights are dequantised at a time.
+_SLICE_VALUES = 1 << 26
+
+
+def input_gradient(
+    grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None
+) -> torch.Tensor:
+    # Only torch's own product has a second derivative, and takes a batch of gradients.
+    if torch.is_grad_enabled() or not torch._C._has_storage(grad):
+        return _by_dequantizing(grad, codes, scales, global_scale)
+    tensors = grad, codes, scales, global_scale
+    result: torch.Tensor = _operator(*tensors) if is_traced(grad) else repeated(_run, tensors)
+    return result
+
+
+def _by_dequantizing(
+    grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None
+) -> torch.Tensor:
+    layout: ScaleLayout = "linear" if scales.dim() == 2 else "blocked"
+    weight = NVFP4Tensor.unchecked(codes, scales, global_scale, scale_layout=layout)
+    n, k = weight.shape
+    if n * k <= _SLICE_VALUES:
+        return grad @ weight.dequantize(grad.dtype)
+    # Equal slices, which start where the kernel can read them in place.
+    step = ceil_div(k, 32 * ceil_div(n * k, _SLICE_VALUES)) * 32
+    weight = weight.to_layout("linear")
+    parts = [grad @ weight.columns(i, i + step).dequantize(grad.dtype) for i in range(0, k, step)]
+    return torch.cat(parts, dim=-1)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(tokens: int, codes: Signature, scales: Signature) -> tuple[Operand, dispatch.Plan | None]:
+    meta = Metadata(*codes)
+    weight = check_weight(meta, Metadata(*scales))
+    if tokens * weight.rows * weight.k == 0:
+        return weight, None
+    problem = TransposedLinear(tokens, weight.k, weight.rows, blocked=weight.blocked)
+    return weight, dispatch.short_cut(problem, meta.device, "auto")
+
+
+def _run(
+    grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None
+) -> torch.Tensor:
+    tokens = math.prod(grad.shape[:-1])
+    weight, plan = _plan(tokens, signature("weight", codes), signature("weight.scales", scales))
+    if plan is None:
+        return _by_dequantizing(grad, codes, scales, global_scale)
+    out = _new_gradient(grad, codes)
+    epilogue = Epilogue(out.view(tokens, -1), row_scales=global_scale)
+    plan.launch(Layer(aligned_rows(grad, tokens), weight.matrix(codes, scales), epilogue))
+    return out
+
+
+def _new_gradient(grad: torch.Tensor, codes: torch.Tensor, *others: Any) -> torch.Tensor:
+    return grad.new_empty((*grad.shape[:-1], 2 * codes.shape[1]))
+
+
+_operator = torch.library.custom_op("nvfp4_gemv::linear_backward", _run, mutates_args=())
+_operator.register_fake(_new_gradient)
