@@ -140,6 +140,17 @@ def test_tokens_at_both_ends_of_bfloat16(device, tokens, power):
 
 
 @each_set
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_a_huge_value_changes_no_other_token(device, tokens):
+    x, weight = layer(tokens, 100, 512, (1, 32), device)
+    bias = -(exact_fp8_values(*weight) @ x[0].double()).float()  # leaves the sums' errors
+    usual = fp8_linear(x, *weight, bias)
+    x[-1, 0] = 2.0**100
+    assert torch.equal(fp8_linear(x, *weight, bias)[:-1], usual[:-1])
+    check(x, weight)
+
+
+@each_set
 def test_the_bits_do_not_depend_on_the_threads(device):
     x, weight = layer(259, 500, 544, (128, 128), device)
     results = []

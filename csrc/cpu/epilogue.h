@@ -2,12 +2,15 @@
 #pragma once
 
 #include <algorithm>
+#include <bitset>
 #include <cmath>
 
 #include "cpu/instruction_set.h"
 #include "cpu/values.h"
 
 namespace nvfp4::cpu {
+
+using TokenSet = std::bitset<kTaskTokens>;  // counted from a task's first
 
 // std::min and std::max keep a NaN that comes first.
 inline float gated(const Epilogue& e, float gate, float value) {
@@ -25,15 +28,16 @@ inline float gated(const Epilogue& e, float gate, float value) {
 
 // `sums` has kTaskRows for each token, and is overwritten.
 template <class Output>
-void store_task(const LinearParams& p, int64_t batch, int64_t token, int tokens, int64_t row,
-                int rows, float* sums) {
+void store_task(const LinearParams& p, int64_t batch, int64_t token, int tokens,
+                const TokenSet& skipped, int64_t row, int rows, float* sums) {
   float scales[kTaskRows], biases[kTaskRows];
   for (int r = 0; r < rows; ++r) {
     scales[r] = p.alpha * value_of(p.row_scales, batch, row + r, 1);
     biases[r] = value_of(p.bias, batch, row + r, 0);
   }
   const int64_t step = p.out.column_stride;
-  for (const int64_t end = token + tokens; token < end; ++token, sums += kTaskRows) {
+  for (int t = 0; t < tokens; ++t, ++token, sums += kTaskRows) {
+    if (skipped[t]) continue;
     Output* out = static_cast<Output*>(p.out.data) + batch * p.out.batch_stride +
                   token * p.out.row_stride + (row >> p.gated) * step;
     const float token_scale = value_of(p.token_scales, batch, token, 1);

@@ -21,7 +21,8 @@ struct Part {
   int64_t token;
   int tokens;
   bool in_pairs;
-  int64_t start;  // of its words, among the round's
+  int64_t start;     // of its words, among the round's
+  TokenSet skipped;  // whose results another part stores
 };
 
 struct alignas(64) Line {
@@ -61,7 +62,8 @@ void run_task(const LinearParams& p, Products::Loop loop, const Part& part, cons
   float sums[kTaskTokens * kTaskRows];
   loop(rows, words, part.tokens, sums);
   with_type(p.out.type, [&](auto zero) {
-    store_task<decltype(zero)>(p, part.batch, part.token, part.tokens, row, rows.count, sums);
+    store_task<decltype(zero)>(p, part.batch, part.token, part.tokens, part.skipped, row,
+                               rows.count, sums);
   });
 }
 
@@ -101,11 +103,11 @@ class Multiplication {
     const int64_t most = std::clamp<int64_t>(kPartBytes / (4 * words_of_token(has_pairs)) / 32 * 32,
                                              32, kTaskTokens);
     for (; token < end; token += most) {
-      Part part{batch, token, int(std::min(most, end - token)), false, words_};
-      part.in_pairs = has_pairs && !has_extreme_values(part);
-      parts_.push_back(part);
-      words_ += padded_tokens(part) * words_of_token(part.in_pairs);
-      if (4 * words_ >= kRoundBytes) finish_round();
+      const Part part{batch, token, int(std::min(most, end - token))};
+      // Each loop takes the whole part, since the number of tokens decides the order of the sums.
+      const TokenSet in_floats = has_pairs ? with_extreme_values(part) : ~TokenSet();
+      if (in_floats.count() < size_t(part.tokens)) queue(part, true, in_floats);
+      if (in_floats.any()) queue(part, false, ~in_floats);
     }
   }
 
@@ -127,6 +129,12 @@ class Multiplication {
   }
 
  private:
+  void queue(const Part& part, bool in_pairs, const TokenSet& skipped) {
+    parts_.push_back({part.batch, part.token, part.tokens, in_pairs, words_, skipped});
+    words_ += padded_tokens(part) * words_of_token(in_pairs);
+    if (4 * words_ >= kRoundBytes) finish_round();
+  }
+
   int64_t words_of_token(bool in_pairs) const { return chunks_ * (in_pairs ? 4 : 8) * set_.lanes; }
 
   // That lie side by side, word by word.
@@ -142,18 +150,19 @@ class Multiplication {
 
   // Products of pairs flush subnormals to zero, and values under 2^-96 could make those. Sums
   // of FP8 codes come before their scales, and could overflow with values of 2^96 or more.
-  // Infinities and NaNs do not count, or they would change the other tokens' rounding.
-  bool has_extreme_values(const Part& part) const {
+  TokenSet with_extreme_values(const Part& part) const {
     const uint16_t large = (127 + 96) << 7, large_sizes = fp8_ ? 0x7F80 - large : 0;
-    uint16_t found = 0;
+    TokenSet extreme;
     for (int t = 0; t < part.tokens; ++t) {
       const uint16_t* x = token_of(part, t);
+      uint16_t found = 0;
       for (int64_t k = 0; k < p_.k; ++k) {
         const uint16_t size = x[k] & 0x7FFF;
         found |= (uint16_t(size - 1) < (127 - 96) << 7) | (uint16_t(size - large) < large_sizes);
       }
+      extreme[t] = found;
     }
-    return found;
+    return extreme;
   }
 
   void pack(const Part& part, uint32_t* words) const {

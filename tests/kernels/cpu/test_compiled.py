@@ -52,6 +52,22 @@ def test_tokens_at_both_ends_of_bfloat16(kernel, tokens, size, scale):
 
 
 @each_set
+@pytest.mark.parametrize("tokens", [3, 40, 300])
+def test_a_tiny_value_changes_no_other_token(kernel, tokens):
+    x, weight = (
+        random_values((tokens, 512), torch.bfloat16, "cpu"),
+        random_weight((200, 512), "cpu"),
+    )
+    x[:] = x[-1].clone()
+    bias = -(weight.dequantize(torch.float64) @ x[0].double()).float()  # leaves the sums' errors
+    usual = nv.linear(x, weight, bias, kernel=kernel)
+    x[1::2] = x[0].sign() * 2.0**-128
+    assert torch.equal(nv.linear(x, weight, bias, kernel=kernel)[::2], usual[::2])
+    large = nv.NVFP4Tensor(weight.data, weight.scales, 2.0**60, scale_layout="linear")
+    assert_accurate(nv.linear(x, large, kernel=kernel), exact_linear(x, large))
+
+
+@each_set
 def test_the_bits_do_not_depend_on_the_threads(kernel):
     x, weight = (
         random_values((330, 528), torch.bfloat16, "cpu"),
