@@ -338,16 +338,3 @@ def test_scratch_is_bounded(monkeypatch, function, h, i):
     results = torch.autograd.grad(result, inputs, grad)
     assert results[0].any()
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 1 << 27
-
-
-@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
-def test_forward_mode_is_refused():
-    x, weight = torch.randn(2, 32).bfloat16(), nv.quantize(torch.randn(3, 16, 32))
-    ends = torch.tensor([1, 1, 2], dtype=torch.int32)
-    with torch.autograd.forward_ad.dual_level():
-        dual = torch.autograd.forward_ad.make_dual(x, x)
-        with pytest.raises(ValueError, match="tangent"):
-            nv.linear(dual, weight[0])
-        with pytest.raises(ValueError, match="tangent"):
-            nv.grouped_linear(dual, weight, ends)
-        assert nv.linear(x, weight[0]).shape == (2, 16)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 from .arguments import require_device, require_dtype, require_tensor, require_whole_blocks
@@ -23,6 +24,7 @@ from .layout_choice import ScaleLayout as ScaleLayout
 from .layout_choice import layout_of, require_layout
 from .layouts import from_blocked, padded_shapes, to_blocked
 from .repeat import is_traced, repeated
+from .tangents import refuse_tangents
 
 _LEAVES = ("data", "scales", "global_scale")
 
@@ -214,6 +216,8 @@ class NVFP4Tensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values: computed in float32, then rounded to `dtype`."""
+        if forward_ad._current_level >= 0:
+            refuse_tangents(vars(self))
         require_dtype("dtype", dtype, (*FLOAT_DTYPES, torch.float64))
         global_scale = None if self.global_scale is None else self.global_scale.detach()
         scales = as_bytes(self.to_layout("linear").scales)

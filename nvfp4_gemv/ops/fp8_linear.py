@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ..backends.fp8_weights import Fp8Weight, multiply, multiply_transposed
 from ..core.arguments import require_device, require_dtype, require_tensor
 from ..core.eager_gradient import with_gradient
 from ..core.formats import FLOAT_DTYPES, ceil_div
 from ..core.repeat import is_traced, repeated
+from ..core.tangents import refuse_tangents
 from .checks import Metadata, Signature, aligned_rows, check_activations, check_bias, signature
 from .linear import checked_tokens
 
@@ -42,6 +44,8 @@ def fp8_linear(
     Returns:
         [..., N], in the dtype of `x`.
     """
+    if forward_ad._current_level >= 0:
+        refuse_tangents(locals())
     require_tensor("x", x)
     x = checked_tokens(x)
     needs_grad = x.requires_grad

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
+from torch.autograd import forward_ad
 
 from .. import dispatch
 from ..backends.native import alpha_lists
@@ -17,6 +18,7 @@ from ..core.layout_choice import UNSTATED, LayoutPair, ScaleLayout, layout_pair
 from ..core.operands import Product
 from ..core.overlap import require_outputs_apart
 from ..core.problems import MAX_GROUPS, GroupedGemm
+from ..core.tangents import refuse_tangents
 from ..core.tensor import NVFP4Tensor
 from .checks import Factor, require_raw, signature, split_alpha, traceable
 from .product import INPUTS, Shapes, check_product, empty_result
@@ -53,6 +55,8 @@ def grouped_gemm(
         >>> [y.tolist() for y in nv.grouped_gemm(a, b)]
         [[[64.0, 64.0, 64.0]], [[32.0], [32.0]]]
     """
+    if forward_ad._current_level >= 0:
+        refuse_tangents(locals())
     is_raw = sfa is not None or sfb is not None
     operands: dict[str, Any] = {"a": a, "b": b} | ({"sfa": sfa, "sfb": sfb} if is_raw else {})
     for name, items in operands.items():

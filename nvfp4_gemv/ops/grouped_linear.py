@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from .. import dispatch
 from ..core.activations import Activations, checked_input_scale
@@ -17,6 +18,7 @@ from ..core.operands import Layer, Operand, make_tuple
 from ..core.problems import Experts
 from ..core.repeat import repeated
 from ..core.swiglu import SwiGLU, flattened, has_gate, nonlinearity
+from ..core.tangents import refuse_tangents
 from ..core.tensor import NVFP4Tensor, require_nvfp4
 from .checks import (
     Metadata,
@@ -75,6 +77,8 @@ def grouped_linear(
         >>> nv.grouped_linear(x, weight, offsets).tolist()
         [[64.0], [64.0], [-64.0], [0.0]]
     """
+    if forward_ad._current_level >= 0:
+        refuse_tangents(locals())
     require_nvfp4("weight", weight)
     require_tensor("x", x)
     require_tensor("offsets", offsets)

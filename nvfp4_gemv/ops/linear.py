@@ -18,6 +18,7 @@ from ..core.formats import BLOCK, FLOAT_DTYPES, as_bytes
 from ..core.operands import Layer, Operand, make_tuple
 from ..core.problems import Linear
 from ..core.repeat import is_traced, repeated
+from ..core.tangents import refuse_tangents
 from ..core.tensor import NVFP4Tensor, require_nvfp4
 from .checks import (
     Metadata,
@@ -73,6 +74,8 @@ def linear(
         >>> torch.allclose(nv.linear(x, weight).float(), expected, rtol=0.01, atol=0.01)
         True
     """
+    if forward_ad._current_level >= 0:
+        refuse_tangents(locals())
     require_nvfp4("weight", weight)
     if bias is not None:
         require_tensor("bias", bias)
@@ -119,9 +122,7 @@ def _parts(tensor: NVFP4Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tenso
 
 
 def checked_tokens(x: torch.Tensor) -> torch.Tensor:
-    """In the dtype that autocast asks for. A kernel would drop a tangent, so one is refused."""
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
-        raise ValueError("x has a tangent; expected none, since only backward gradients are given")
+    """In the dtype that autocast asks for."""
     if torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu") and x.dtype in FLOAT_DTYPES:
         return x.to(torch.get_autocast_dtype(x.device.type))
     return x

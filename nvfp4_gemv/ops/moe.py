@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from .. import dispatch
 from ..core.activations import Activations, checked_input_scale, require_activations
@@ -18,6 +19,7 @@ from ..core.operands import MoeOperands, Operand
 from ..core.problems import Experts, Moe
 from ..core.repeat import repeated
 from ..core.swiglu import SwiGLU, flattened, nonlinearity
+from ..core.tangents import refuse_tangents
 from ..core.tensor import NVFP4Tensor, require_nvfp4
 from .checks import (
     Metadata,
@@ -83,6 +85,8 @@ def moe(
         >>> nv.moe(x, gate_up, down, ids, weights).shape
         torch.Size([5, 256])
     """
+    if forward_ad._current_level >= 0:
+        refuse_tangents(locals())
     require_tensor("x", x)
     require_nvfp4("gate_up", gate_up)
     require_nvfp4("down", down)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import torch
+from torch.autograd import forward_ad
 
 from .. import dispatch
 from ..core.epilogue import Epilogue
@@ -16,6 +17,7 @@ from ..core.operands import Operand, Product, make_tuple
 from ..core.overlap import byte_span, require_apart
 from ..core.problems import PADDED_N, Gemm, Gemv
 from ..core.repeat import repeated
+from ..core.tangents import refuse_tangents
 from ..core.tensor import NVFP4Tensor
 from .checks import (
     Metadata,
@@ -70,6 +72,8 @@ def gemv(
         >>> nv.gemv(a, b)
         tensor([128., 128., 128.], dtype=torch.float16)
     """
+    if forward_ad._current_level >= 0:
+        refuse_tangents(locals())
     if sfa is None and sfb is None:
         return _of_tensors("gemv", a, b, out, scale_layout, alpha, 0.0, out_dtype, kernel)
     layouts = UNSTATED if scale_layout is None else layout_pair(scale_layout)
@@ -104,6 +108,8 @@ def gemm(
         tensor([[32., 32., 32.],
                 [32., 32., 32.]], dtype=torch.float16)
     """
+    if forward_ad._current_level >= 0:
+        refuse_tangents(locals())
     if not isinstance(beta, float | numbers.Real):
         raise TypeError(f"beta must be a number, got {type(beta).__name__}")
     if beta != 0 and out is None:

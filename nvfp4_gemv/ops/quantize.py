@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ..core.arguments import require_dtype, require_tensor, require_whole_blocks
 from ..core.conversions import fitted_global_scale, quantize_op, quantize_rows
 from ..core.formats import FLOAT_DTYPES
 from ..core.repeat import is_traced, repeated
+from ..core.tangents import refuse_tangents
 from ..core.tensor import NVFP4Tensor, checked_global_scale
 
 
@@ -30,6 +32,8 @@ def quantize(
         >>> nv.quantize(x).dequantize()[:4]
         tensor([ 6.0000,  3.0000, -1.5000,  0.0000])
     """
+    if forward_ad._current_level >= 0:
+        refuse_tangents(locals())
     require_tensor("x", x)
     require_dtype("x", x.dtype, FLOAT_DTYPES)
     if x.dim() == 0:
