@@ -251,6 +251,15 @@ def test_a_window_that_only_the_cache_applies_is_eager(device, replays):
     assert not replays
 
 
+def test_a_model_that_declares_no_fixed_cache_is_eager(device, replays):
+    """GPT-Neo counts its window back from the cache's end, which a fixed one has moved."""
+    settings = {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 4}
+    model = tiny_model("gpt_neo", eos_token_id=None, initializer_range=0.06, **settings)
+    model = nv.quantize_model(model.to(device))
+    assert_as_eager(model, generated(model))
+    assert not replays
+
+
 def test_text_in_a_model_that_also_sees(device, replays):
     text = tiny_model("gemma3_text", **KINDS["both windows"][1]).config
     vision = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
