@@ -134,6 +134,22 @@ def test_save_pretrained_over_another_format(tmp_path):
     assert torch.equal(logits_of(nv.load_model(folder, device="cpu")), logits_of(model))
 
 
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_dequantised_model_over_its_packed_checkpoint(
+    tmp_path, is_sharded, restored_transformers
+):
+    folder = copy_of("qwen3moe-modelopt", tmp_path)
+    model = nv.dequantize_model(nv.load_model(folder, device="cpu"))
+    model.save_pretrained(folder, max_shard_size="200KB" if is_sharded else "1GB")
+    assert torch.equal(logits_of(nv.load_model(folder, device="cpu")), logits_of(model))
+    nv.register_transformers()
+    if is_sharded:
+        with pytest.raises(ValueError, match=r"remove model\.safetensors"):
+            type(model).from_pretrained(folder)
+        (folder / "model.safetensors").unlink()
+    assert torch.equal(logits_of(type(model).from_pretrained(folder)), logits_of(model))
+
+
 def test_save_pretrained_does_not_pass_over_another_state_dict(tmp_path):
     model = nv.load_model(FIXTURES / "llama-ct-mixed", device="cpu")
     state = model.state_dict()

@@ -127,6 +127,11 @@ def marked(model, file):
     return model
 
 
+def dequantised_in_place(model):
+    nv.dequantize_model(nv.load_model(model, device="cpu")).save_pretrained(model)
+    return model
+
+
 def uncalibrated(model):
     def edit(tensors):
         for name in [x for x in tensors if "layers.0." in x and ".input_" in x and "scale" in x]:
@@ -157,6 +162,7 @@ def models(tmp_path_factory):
         "labelled-a16": relabelled(dense, new("model"), weights_only),
         "deepseek-v4": deepseek_v4(new("model")),
         "16-bit": saved_model(new("model")),
+        "overwritten": dequantised_in_place(fixture("qwen3moe-modelopt", new("model"))),
         "marked-ct": relabelled(dense, new("model"), lambda x: x.update(swap_weight_nibbles=True)),
         "marked-config": marked(fixture("qwen3moe-modelopt", new("model")), "config.json"),
         "marked-file": marked(fixture("llama-modelopt", new("model")), "hf_quant_config.json"),
@@ -182,7 +188,7 @@ def cpu_jobs(models):
         yield case, build(models["deepseek-v4"], **keywords)
     yield "mlps", build(models["ct"], run="mlps:gated")
     yield "not-quantised", build(models["16-bit"])
-    yield from ((name, build(models[name])) for name in MARKED)
+    yield from ((name, build(models[name])) for name in (*MARKED, "overwritten"))
     for name in ("uncalibrated-modelopt", "uncalibrated-ct", "labelled-a16"):
         yield name, build(models[name], "nvfp4", "building:input_scales")
 
@@ -282,6 +288,11 @@ def test_an_activation_moves_only_if_nothing_else_reads_its_input(jobs):
 @pytest.mark.parametrize("name", MARKED)
 def test_a_mark_of_another_layout_is_refused(jobs, name):
     assert "'swap_weight_nibbles': True}, a layout that vLLM" in jobs.outcome(name)["error"]
+
+
+@on_the_cpu
+def test_a_label_that_a_16_bit_model_was_saved_beside_is_named(jobs):
+    assert "hf_quant_config.json describes NVFP4 layers" in jobs.outcome("overwritten")["error"]
 
 
 @on_the_cpu

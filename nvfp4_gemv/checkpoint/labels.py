@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from .files import CONFIG, MODELOPT_CONFIG, TensorFiles, read_json
+from .files import CONFIG, INDEX, MODELOPT_CONFIG, TensorFiles, read_json, read_weight_map
 
 _COMFY = "ComfyUI's dialect (swapped nibbles, blocked scales)"
 # By the ending of a tensor's name.
@@ -99,6 +100,31 @@ def has_nvfp4_tensors(names: Collection[str]) -> bool:
         or (name.endswith("_packed") and f"{name.removesuffix('packed')}global_scale" in names)
         for name in names
     )
+
+
+def refuse_stale_label(folder: Path) -> None:
+    """`save_pretrained` of a 16-bit model leaves ModelOpt's file, and vLLM believes it."""
+    if not _NAMES_NVFP4.search(str(read_json(folder / MODELOPT_CONFIG))):
+        return
+    dtypes: set[str] = set()
+    with suppress(ValueError), closing(TensorFiles(folder)) as files:  # vLLM reads other forms too
+        dtypes = {files.describe(name)[0] for name in files.paths}
+    if dtypes and not dtypes & {"U8", "I8", "F4", "F8_E4M3"}:
+        raise ValueError(
+            f"{folder / MODELOPT_CONFIG} describes NVFP4 layers, but no tensor beside it is "
+            "quantised. If a 16-bit model was saved over a packed one, remove that file"
+        )
+
+
+def refuse_stale_weights(file: Path) -> None:
+    """For NVFP4 tensors. Saving in shards leaves a single file, and transformers prefers it."""
+    shards = read_weight_map(file.parent) if file.is_file() else {}
+    is_whole = shards and all((file.parent / x).is_file() for x in set(shards.values()))
+    if is_whole and not has_nvfp4_tensors(shards):
+        raise ValueError(
+            f"{file} holds a packed model, but {INDEX} beside it names the shards of another. If "
+            f"a 16-bit model was saved over the packed one, remove {file.name}"
+        )
 
 
 def _unsupported(settings: dict[str, Any]) -> str | None:

@@ -25,7 +25,7 @@ from transformers.quantizers import AutoQuantizationConfig
 
 from ...checkpoint.dialects import Checkpoint
 from ...checkpoint.files import CONFIG, MODELOPT_CONFIG
-from ...checkpoint.labels import describes_nvfp4, has_nvfp4_tensors
+from ...checkpoint.labels import describes_nvfp4, has_nvfp4_tensors, refuse_stale_weights
 from ...checkpoint.marks import require_stated, unusual_marks
 from ...core.activations import Activations
 from ...core.arguments import require_dtype
@@ -164,6 +164,8 @@ def _load_weights(
     if load_config.device_mesh is not None:
         raise ValueError("for tensor parallelism with NVFP4 layers, use nvfp4_gemv.load_model")
     path, dtype = _path_of(checkpoint_files), load_config.dtype
+    if not is_labelled:
+        refuse_stale_weights(path)
     dequantize = is_labelled and quantizer.quantization_config.dequantize
     require_dtype("dtype", dtype, FLOAT_DTYPES if dequantize else HALF_DTYPES)
     # transformers does not fetch this file, which may hold the only label, or a layout's mark.

@@ -10,6 +10,7 @@ import torch
 
 from ..._native import has_kernels
 from ...backends.target import target_of
+from ...checkpoint.labels import refuse_stale_label
 from ...checkpoint.marks import unusual_marks
 from ...core.formats import BLOCK, HALF_DTYPES
 from ...core.problems import MAX_EXPERTS
@@ -41,13 +42,19 @@ def _layer_refusal(layer: Any, name: str, is_w4a4: bool) -> str | None:
     return internals.experts_refusal(layer)
 
 
-def _takes(config: Any, layer: Any, name: str, is_w4a4: bool, format_refusal: str | None) -> bool:
-    """For a layer that the checkpoint has in NVFP4."""
-    if config not in _logged_reasons and (marks := unusual_marks(internals.checkpoint_settings())):
+def _require_readable_checkpoint() -> None:
+    refuse_stale_label(internals.checkpoint_folder())
+    if marks := unusual_marks(internals.checkpoint_settings()):
         raise ValueError(
             f"the checkpoint's configuration has {marks}, a layout that vLLM would "
             "misread; rewrite it with nvfp4_gemv.save_model(nvfp4_gemv.load_model(...), ...)"
         )
+
+
+def _takes(config: Any, layer: Any, name: str, is_w4a4: bool, format_refusal: str | None) -> bool:
+    """For a layer that the checkpoint has in NVFP4."""
+    if config not in _logged_reasons:
+        _require_readable_checkpoint()
     logged = _logged_reasons.setdefault(config, set())
     reason = (
         format_refusal or internals.engine_refusal(config) or _layer_refusal(layer, name, is_w4a4)

@@ -175,10 +175,14 @@ def engine_dtype() -> torch.dtype:
     return dtype
 
 
+def checkpoint_folder() -> Path:
+    return Path(_engine_config().model_config.model)
+
+
 def checkpoint_settings() -> list[dict[str, Any]]:
     """vLLM passes over ModelOpt's own file where config.json has a label."""
-    model = _engine_config().model_config
-    return [model.hf_config.to_dict(), read_json(Path(model.model, MODELOPT_CONFIG))]
+    config = _engine_config().model_config.hf_config
+    return [config.to_dict(), read_json(checkpoint_folder() / MODELOPT_CONFIG)]
 
 
 def engine_has_lora() -> bool:
