@@ -58,7 +58,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     const uint32_t own =
         largest_own_row_scale<kConsumers>(schedule.row_scales, 0, schedule.problem.params.k);
     const uint32_t bits = __reduce_max_sync(kWholeWarp, own);
-    if (threadIdx.x % 32 == 0) shared.largest_of_warps[warp_index()] = bits;
+    if (threadIdx.x % 32 == 0) shared.largest_of_warps[threadIdx.x / 32] = bits;
+    __syncwarp();
     shared.found.arrive();
     return consume<kTokens>(schedule, queues, TransposedReader<kType>(), 0, shared.largest());
   }
