@@ -101,7 +101,8 @@ class StageReader {
 // Those of a lane that stores.
 template <class Shape>
 struct LaneTerms {
-  RawRowPair of_tiles[Shape::kRowTiles];
+  // Left unset, these would hold their registers all through the main loop.
+  RawRowPair of_tiles[Shape::kRowTiles] = {};
 
   __device__ void load(const Segment& segment) {
 #pragma unroll
@@ -131,8 +132,8 @@ __device__ void finish_segment(const Segment& segment, TileSums<Shape>& sums,
   // Shifting the sums down keeps this a loop, so that the epilogue's code stands once.
 #pragma unroll 1
   for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
-    // What follows from the token would be worked out early, and groups have no registers for it.
-    const int token = kTerms == Terms::kOfGroups ? kept(sums.first_token()) : sums.first_token();
+    // What follows from the token would be worked out early, and two CTAs lack the registers.
+    const int token = Shape::kCtasPerSm > 1 ? kept(sums.first_token()) : sums.first_token();
     const int own_row = row + 16 * tile;
     const Corner corner{segment.batch, segment.token + token, own_row, int(p.n) - own_row,
                         segment.tokens - token};
