@@ -190,7 +190,10 @@ void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPla
                       int(sizeof(WeightStage::scales)) + problem.code_bytes(),
                       kIsLight ? 2 + has_fast_memory() : 4,
                       device.shared_bytes_of_one_in(Form::kCtasPerSm)};
-  launch_dependent<experts_wgmma_kernel<Form>>({ctas, kThreads, job.shared_bytes}, stream, job);
+  // CTAs that start early would pair up on the first SMs to come free, and leave others idle.
+  const int claimed =
+      int(ctas) <= device.sm_count ? device.shared_bytes_of_one_in(1) : job.shared_bytes;
+  launch_dependent<experts_wgmma_kernel<Form>>({ctas, kThreads, claimed}, stream, job);
 }
 
 }  // namespace nvfp4::sm90a
