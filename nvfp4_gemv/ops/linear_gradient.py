@@ -19,6 +19,8 @@ from .checks import Metadata, Signature, aligned_rows, check_weight, signature
 
 # How many weights are dequantised at a time.
 _SLICE_VALUES = 1 << 26
+# Writing the weight out for cuBLAS pays once the tokens outnumber both its rows and this.
+_FEW_TOKENS = 512
 
 
 def input_gradient(
@@ -51,7 +53,7 @@ def _by_dequantizing(
 def _plan(tokens: int, codes: Signature, scales: Signature) -> tuple[Operand, dispatch.Plan | None]:
     meta = Metadata(*codes)
     weight = check_weight(meta, Metadata(*scales))
-    if tokens * weight.rows * weight.k == 0:
+    if tokens * weight.rows * weight.k == 0 or tokens > max(weight.rows, _FEW_TOKENS):
         return weight, None
     problem = TransposedLinear(tokens, weight.k, weight.rows, blocked=weight.blocked)
     return weight, dispatch.short_cut(problem, meta.device, "auto")

@@ -82,3 +82,11 @@ def test_the_backward_pass_is_one_launch():
     (name,) = launched_kernels(backward)
     assert "transposed_wgmma_kernel" in name
     assert_accurate(backward(), exact_transposed(grad, weight))
+
+
+def test_with_very_many_tokens_it_is_left_to_cublas():
+    weight = random_weight((256, 512), "cuda")
+    x = random_values((1024, 512), torch.bfloat16, "cuda").requires_grad_()
+    grad = random_values((1024, 256), torch.bfloat16, "cuda")
+    (result,) = torch.autograd.grad(nv.linear(x, weight), x, grad)
+    assert torch.equal(result, grad @ weight.dequantize(torch.bfloat16))
