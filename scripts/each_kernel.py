@@ -84,8 +84,8 @@ def errors_of(op: str, kernel: str) -> Iterator[float]:
 
 
 def main(ops: list[str]) -> int:
-    for module in (fused, transposed, native):
-        module.bound = with_dirty_workspace(native.bound)  # type: ignore[attr-defined]
+    bound = with_dirty_workspace(native.bound)
+    native.bound = fused.bound = transposed.bound = bound  # type: ignore[attr-defined]
     slices.new_scratch = scratch_of_nans
     torch.mm = torch._scaled_mm = product_on_the_cpu  # type: ignore[assignment]
     failed = False
