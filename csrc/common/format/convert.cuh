@@ -62,9 +62,9 @@ __device__ inline void convert_codes(uint32_t word, __half2 (&pairs)[4]) {
 // The two scales in the low 16 bits, on any GPU. Moved into a half's fields, a scale is worth
 // 2^-8 of its value, subnormals too. Only 0x7F carries into bit 7, which turns it into a NaN.
 __device__ inline __half2 scale_pair_by_shifts(uint32_t scales) {
-  const uint32_t stream_k = prmt(scales, 0, 0x4140);
-  const uint32_t nan_bits = (stream_k + 0x00010001u) & 0x00800080u;
-  return __hmul2(bit_cast<__half2>((stream_k | nan_bits) << 7), __float2half2_rn(256.0f));
+  const uint32_t spread = prmt(scales, 0, 0x4140);
+  const uint32_t nan_bits = (spread + 0x00010001u) & 0x00800080u;
+  return __hmul2(bit_cast<__half2>((spread | nan_bits) << 7), __float2half2_rn(256.0f));
 }
 
 __device__ inline __half2 scale_pair(uint32_t scales) {

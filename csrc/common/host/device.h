@@ -21,6 +21,10 @@ struct DeviceInfo {
 
   // With so many CTAs on an SM. The system keeps 1 KB for each.
   int shared_bytes_of_one_in(int ctas) const { return (shared_bytes_per_cta + 1024) / ctas - 1024; }
+
+  // CTAs that start early crowd onto the first SMs to come free. Claiming so much, even unused,
+  // keeps them to `ctas` an SM.
+  int shared_bytes_to_keep_to(int ctas) const { return shared_bytes_per_cta / (ctas + 1) + 1024; }
 };
 
 inline const DeviceInfo& device_info(int index) {

@@ -205,8 +205,7 @@ struct Launch {
     require(wanted > 0, "expected some CTAs");
     const int64_t ctas = stream_k ? wanted : std::min<int64_t>(wanted, most_tiles);
     if (stream_k) workspace = call.workspace(ctas * Handoff<Shape>::kBytesPerCta);
-    // Unless each claims its share, CTAs that start early crowd onto the first SMs to come free.
-    const int share = current_device().shared_bytes_per_cta / (Shape::kCtasPerSm + 1) + 1024;
+    const int share = current_device().shared_bytes_to_keep_to(Shape::kCtasPerSm);
     shape = {unsigned(ctas), Shape::kThreads,
              std::max(Shape::kSharedBytes + other_bytes, launches_overlap() ? share : 0)};
   }

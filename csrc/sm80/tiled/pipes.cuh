@@ -19,7 +19,7 @@ template <class Shape, class Tiles>
 class SharedPipe {
  public:
   __device__ SharedPipe(const Walk<Tiles>& walk, uint8_t* stages)
-      : loader_(walk), stages_(stages) {}
+      : loader_(walk), stages_(kept(int(shared_address(stages)))) {}
 
   __device__ bool start() {
     loader_.wait_with_prefetch();
@@ -33,19 +33,19 @@ class SharedPipe {
     __syncthreads();
     fill(slot_);
     slot_ = slot_after<Shape>(slot_);
-    return stages_ + slot_ * Shape::kStageBytes;
+    return static_cast<uint8_t*>(__cvta_shared_to_generic(stages_ + slot_ * Shape::kStageBytes));
   }
 
   __device__ void release() {}
 
  private:
   __device__ void fill(int slot) {
-    if (loader_.has_more()) loader_.fill(shared_address(stages_) + slot * Shape::kStageBytes);
+    if (loader_.has_more()) loader_.fill(stages_ + slot * Shape::kStageBytes);
     commit_copies();
   }
 
   StageLoader<Shape, Tiles> loader_;
-  uint8_t* const stages_;
+  const uint32_t stages_;
   int slot_ = Shape::kStages - 1;  // the last one taken
 };
 

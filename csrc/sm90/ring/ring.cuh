@@ -113,7 +113,7 @@ inline Launch plan_launch(const Fp4Matrix& matrix, int64_t rows, int64_t k, int6
 
   const int ctas_per_sm = ceil_div(config.workers * config.splits, device.sm_count);
   const int bytes = std::max(source.stages_offset + source.stages * source.stage_bytes(),
-                             device.shared_bytes_per_cta / (ctas_per_sm + 1) + 1024);
+                             device.shared_bytes_to_keep_to(ctas_per_sm));
   const int panels = source.partition.panels;
   const dim3 grid(config.splits > 1 ? panels : std::min(config.workers, panels), config.splits);
   return {source, {grid, 32 * (config.warps + kProducers), bytes, {1, grid.y}}};

@@ -190,9 +190,8 @@ void launch_pieces(const LinearParams& p, const PieceList& list, const ExpertPla
                       int(sizeof(WeightStage::scales)) + problem.code_bytes(),
                       kIsLight ? 2 + has_fast_memory() : 4,
                       device.shared_bytes_of_one_in(Form::kCtasPerSm)};
-  // CTAs that start early would pair up on the first SMs to come free, and leave others idle.
   const int claimed =
-      int(ctas) <= device.sm_count ? device.shared_bytes_of_one_in(1) : job.shared_bytes;
+      std::max(job.shared_bytes, device.shared_bytes_to_keep_to(ceil_div(ctas, device.sm_count)));
   launch_dependent<experts_wgmma_kernel<Form>>({ctas, kThreads, claimed}, stream, job);
 }
 
