@@ -33,8 +33,7 @@ Tensor fit(Tensor x, double top) {
   require(x.is_contiguous(), "expected a compact tensor");
   const Tensor scale = torch::stable::new_empty(x, {}, ScalarType::Float);
   MaybeTensor workspace;
-  if (fit_needs_workspace(x.numel()))
-    workspace = torch::stable::new_empty(x, {kFitWorkspaceFloats}, ScalarType::Float);
+  if (fit_needs_workspace(x.numel())) workspace = new_scratch(x, kFitWorkspaceFloats * 4);
   const LaunchScope scope(x);
   fit_global_scale(x.const_data_ptr(), float_type(x), x.numel(), float(top),
                    static_cast<float*>(scale.mutable_data_ptr()),

@@ -72,6 +72,7 @@ struct Plan {
     constexpr size_t kMostArguments = 64;
     StableIValue stack[kMostArguments];
     Tensors results, items;
+    tensors.reserve(tensors.size() + layouts.size());
     int64_t offset = 0, layout = 0;
     size_t count = 0;
     const auto add = [&](StableIValue argument) {
@@ -128,7 +129,7 @@ std::string key_of(int64_t call, const Inputs& inputs) {
       TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(x->get(), &facts[4]));
     }
     add(facts, 5);
-    if (x) add(x->sizes().data(), facts[0]), add(x->strides().data(), facts[0]);
+    if (facts[0] > 0) add(x->sizes().data(), facts[0]), add(x->strides().data(), facts[0]);
   }
   return key;
 }
@@ -160,6 +161,11 @@ Tensors repeat(int64_t call, Inputs inputs) {
   return plan ? plan->run(std::move(inputs)) : Tensors();
 }
 
+// TORCH_BOX would copy the inputs.
+void boxed_repeat(StableIValue* stack, uint64_t, uint64_t) {
+  stack[0] = from(repeat(to<int64_t>(stack[0]), to<Inputs>(stack[1])));
+}
+
 // A call is recorded when it comes a second time. Many never do, and recording is slow.
 bool is_time_to_record(int64_t call, Inputs inputs) {
   const std::lock_guard lock(mutex);
@@ -186,7 +192,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CompositeExplicitAutograd, m) {
-  m.impl("repeat", TORCH_BOX(&repeat));
+  m.impl("repeat", boxed_repeat);
   m.impl("is_time_to_record", TORCH_BOX(&is_time_to_record));
   m.impl("keep_plan", TORCH_BOX(&keep_plan));
 }

@@ -15,9 +15,13 @@ from .target import Target
 
 
 def tokens_first(product: Product) -> Product:
-    """With the operand to dequantise as `a`, as in `Gemm.as_linear`."""
+    """With the operand to dequantise as `a`, as in `Gemm.as_linear`.
+
+    A layer's operands keep their order. It is known by scales that have a dimension for the tokens.
+    """
     a, b, epilogue = product = product.with_2d_out()
-    if a.info.rows <= b.info.rows or epilogue.token_scales is not None:
+    is_layer = epilogue.token_scales is not None and epilogue.token_scales.dim() > 0
+    if a.info.rows <= b.info.rows or is_layer:
         return product
     return Product(b, a, epilogue._replace(out=epilogue.out.transpose(0, 1)))
 

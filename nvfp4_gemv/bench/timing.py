@@ -81,7 +81,8 @@ def graph_time(
 def brief_time(calls: Sequence[Call]) -> float:
     """`graph_time` on a graph of about 1.5 ms, which is over before the GPU can slow."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    calls[0]()
+    for _ in range(2):  # the second is recorded, which is slow (core/repeat.py)
+        calls[0]()
     start.record()
     calls[-1]()
     end.record()

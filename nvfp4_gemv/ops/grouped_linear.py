@@ -101,7 +101,10 @@ def grouped_linear(
 
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    for x in tensors:  # `any` would take twice as long
+        if x is not None and x.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def bias_signature(bias: torch.Tensor | None) -> Signature | None:

@@ -123,6 +123,8 @@ def _parts(tensor: NVFP4Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tenso
 
 def checked_tokens(x: torch.Tensor) -> torch.Tensor:
     """In the dtype that autocast asks for."""
+    if not torch._C._is_any_autocast_enabled():  # in under half the time of the next line
+        return x
     if torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu") and x.dtype in FLOAT_DTYPES:
         return x.to(torch.get_autocast_dtype(x.device.type))
     return x

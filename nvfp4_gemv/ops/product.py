@@ -176,10 +176,14 @@ def _multiply_tensors(
     out_dtype: torch.dtype | None,
     kernel: str,
 ) -> torch.Tensor:
-    run: Run = _traced if torch.compiler.is_compiling() else _run
-
     def raw_product(*lists: list[torch.Tensor]) -> None:
-        run(op, *(only for (only,) in lists), beta, out_dtype, kernel, UNSTATED)
+        *operands, first, second = (only for (only,) in lists)
+        options = beta, out_dtype, kernel, UNSTATED
+        run: Run = _traced if torch.compiler.is_compiling() else _run
+        if op == "gemm" and run is _run:  # its epilogue takes both, which saves a launch
+            run(op, *operands, first, *options, second)
+        else:
+            run(op, *operands, first * second, *options)
 
     alphas = [split_alpha(alpha, a.device)]
     return multiply_tensors(op, [a], [b], [out], alphas, beta, out_dtype, kernel, raw_product)[0]
@@ -291,6 +295,7 @@ def _run(
     out_dtype: torch.dtype | None,
     kernel: str,
     layouts: LayoutPair,
+    second_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
     signatures = _signatures(a, b, sfa, sfb, out)
     shapes, plan, new_result = plan_product(op, kernel, signatures, out_dtype, layouts)
@@ -300,14 +305,15 @@ def _run(
     else:
         for label, tensor, span in zip(INPUTS, (a, b, sfa, sfb), shapes.spans, strict=False):
             require_apart(out, shapes.spans[-1], label, tensor, span)
-        if scale is not None:
-            require_apart(out, shapes.spans[-1], "alpha", scale, 4)
+        for factor in (scale, second_scale):
+            if factor is not None:
+                require_apart(out, shapes.spans[-1], "alpha", factor, 4)
         torch.autograd.graph.increment_version(out)
 
     if shapes.empty:
         out.detach()[...] = beta * out.detach().float() if beta != 0 else 0.0
     else:
-        epilogue = Epilogue(out, number, scale, None, None, beta)
+        epilogue = Epilogue(out, number, scale, second_scale, None, beta)
         left, right = shapes.left.matrix(a, sfa), shapes.right.matrix(b, sfb)
         plan.launch(make_tuple(Product, (left, right, epilogue)))
     return out
