@@ -1,1 +1,1 @@
-VERSION = "0.8.1"
+VERSION = "0.8.2"

@@ -19,7 +19,6 @@ from nvfp4_gemv.backends import native
 from nvfp4_gemv.backends.cutlass import fused
 from nvfp4_gemv.backends.portable import slices
 from nvfp4_gemv.backends.target import target_of
-from nvfp4_gemv.backends.wgmma import transposed
 from nvfp4_gemv.backends.wgmma.experts import MoeConfig
 from nvfp4_gemv.testing.cases import CASES, PRODUCTS, Scope, kernels_to_check
 from nvfp4_gemv.testing.configs import as_whole_layer, dirty_memory, in_each_config
@@ -84,8 +83,7 @@ def errors_of(op: str, kernel: str) -> Iterator[float]:
 
 
 def main(ops: list[str]) -> int:
-    bound = with_dirty_workspace(native.bound)
-    native.bound = fused.bound = transposed.bound = bound  # type: ignore[attr-defined]
+    native.bound = fused.bound = with_dirty_workspace(native.bound)  # type: ignore[attr-defined]
     slices.new_scratch = scratch_of_nans
     torch.mm = torch._scaled_mm = product_on_the_cpu  # type: ignore[assignment]
     failed = False

@@ -15,6 +15,7 @@ from nvfp4_gemv._native import INSTRUCTION_SETS
 from nvfp4_gemv.backends import fp8_weights
 from nvfp4_gemv.backends.portable import slices
 from nvfp4_gemv.bench.cpu import threads
+from nvfp4_gemv.core import repeat
 from nvfp4_gemv.core.formats import HALF_DTYPES
 from nvfp4_gemv.ops.fp8_linear import FP8_SCALE_DTYPES, dequantize_fp8, fp8_linear
 from nvfp4_gemv.testing.configs import dirty_memory
@@ -57,6 +58,14 @@ def layer(tokens, n, k, block, device, dtype=torch.bfloat16, scale_dtype=torch.f
 
 
 @pytest.fixture
+def no_wgmma(monkeypatch):
+    """Hopper then takes the other GPUs' way."""
+    monkeypatch.setattr("nvfp4_gemv.ops.fp8_linear._plan", lambda *_: None)
+    with repeat.paused("testing"):
+        yield
+
+
+@pytest.fixture
 def small_scratch(monkeypatch):
     monkeypatch.setattr(slices, "SCRATCH_BYTES", 1)
     monkeypatch.setattr(fp8_weights, "CHUNK_VALUES", 50_000)
@@ -86,7 +95,7 @@ def test_takes_any_size(device, n, k, block):
 
 
 @each_block
-@pytest.mark.usefixtures("small_scratch")
+@pytest.mark.usefixtures("small_scratch", "no_wgmma")
 @each_path
 def test_slices_join_up(device, block):
     x, weight = layer(300, 555, 288, block, device, torch.float16)
@@ -279,6 +288,7 @@ def test_torchs_settings_cost_no_accuracy(monkeypatch, setting, value, k):
 
 @pytest.mark.gpu
 @each_dtype
+@pytest.mark.usefixtures("no_wgmma")
 def test_a_tensors_scale_goes_through_cublas(dtype):
     """So long a K invites split-K. torch must find its handle as it left it."""
     x, (codes, scale, block) = layer(MANY, 64, 32768, (WHOLE, WHOLE), "cuda", dtype)
@@ -327,6 +337,7 @@ def test_waits_for_the_kernel_ahead(tokens, late):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("no_wgmma")
 def test_scratch_is_bounded():
     x, weight = layer(4096, 32768, 4096, (1, 4096), "cuda")
     fp8_linear(x[:MANY], *weight)  # cuBLAS keeps a workspace

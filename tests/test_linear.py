@@ -237,7 +237,7 @@ def test_beyond_the_grid_limit(linear_backend):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_gradients_reach_x_and_the_bias(device, dtype, monkeypatch):
-    monkeypatch.setattr("nvfp4_gemv.ops.linear_gradient._SLICE_VALUES", 48 * 32)
+    monkeypatch.setattr("nvfp4_gemv.backends.portable.transposed.SLICE_VALUES", 48 * 32)
     weight = random_weight((48, 80), device, per_row=True)
     x, bias = (random_values(s, dtype, device).requires_grad_() for s in ((2, 3, 80), (48,)))
     grad = random_values((2, 3, 48), dtype, device, seed=1)

@@ -3,6 +3,7 @@
 #include "api/launches.h"
 #include "common/host/registry.h"
 #include "common/math.h"
+#include "sm90a/fp8_weight/fp8_weight.h"
 #include "sm90a/gradient/transposed.h"
 #include "sm90a/wide/variants.h"
 
@@ -17,6 +18,7 @@ int64_t bind_kernel(std::string problem, std::string name, std::vector<int64_t> 
       {"gemv", Registered<ProductParams>::bind},
       {"linear", Registered<LinearParams>::bind},
       {"transposed", Registered<TransposedParams>::bind},
+      {"fp8_weight", Registered<Fp8WeightParams>::bind},
       {"experts", Registered<ExpertParams>::bind},
       {"groups", Registered<Groups>::bind},
       {"routed", Registered<RoutedParams>::bind},
@@ -34,7 +36,7 @@ void launch(int64_t kernel, const Params& params, const Tensor& beside,
             MaybeTensor workspace = {}) {
   const auto& bound = Registered<Params>::bound(kernel);
   const auto provide = [&](int64_t bytes) {
-    if (!workspace) workspace = torch::stable::new_empty(beside, {bytes}, ScalarType::Byte);
+    if (!workspace) workspace = new_scratch(beside, bytes);
     require_same_device(beside, *workspace);
     if (compact_bytes(*workspace) < bytes || !aligned_to(128, workspace->const_data_ptr()))
       throw std::invalid_argument("expected an aligned workspace of " + std::to_string(bytes) +
@@ -63,6 +65,30 @@ void launch_transposed(int64_t kernel, Tensor x, Tensor codes, Tensor scales,
                        MaybeTensor global_scale, Tensor out) {
   TransposedParams p{transposed_params(x, codes, scales, global_scale, out)};
   require(p.k % 8 == 0, "a transposed weight needs a multiple of 8 rows");
+  launch(kernel, p, x);
+}
+
+void launch_fp8_weight(int64_t kernel, Tensor x, Tensor codes, Tensor scales, MaybeTensor bias,
+                       Tensor out) {
+  require_same_device(x, codes);
+  require_same_device(x, out);
+  const MatrixView tokens = matrix_view(x), weight = matrix_view(codes);
+  require(
+      x.dim() == 2 && codes.dim() == 2 && tokens.columns == weight.columns && out.numel() > 0 &&
+          compact_bytes(codes) == codes.numel() &&
+          aligned_to(16, codes.const_data_ptr(), weight.columns) &&
+          out.scalar_type() == x.scalar_type() &&
+          compact_bytes(out) == 2 * tokens.rows * weight.rows,
+      "expected a compact weight of bytes with rows aligned to 16, and an x and out that match");
+  Fp8WeightParams p{{{{out.mutable_data_ptr(), float_type(out), weight.rows, 1}},
+                     dense_matrix(x, tokens),
+                     {static_cast<const uint8_t*>(codes.const_data_ptr()), weight.columns},
+                     tokens.rows,
+                     weight.rows,
+                     weight.columns,
+                     1}};
+  p.row_scales = row_scales(scales, p.n, 1, x);
+  p.bias = row_values(bias, p.n, 1, x);
   launch(kernel, p, x);
 }
 
@@ -158,6 +184,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def(
       "launch_transposed(int kernel, Tensor x, Tensor codes, Tensor scales, Tensor? global_scale, "
       "Tensor(a!) out) -> ()");
+  m.def(
+      "launch_fp8_weight(int kernel, Tensor x, Tensor codes, Tensor scales, Tensor? bias, "
+      "Tensor(a!) out) -> ()");
 #define NVFP4_GROUPS                                                                               \
   "Tensor[] codes, Tensor[] scales, Tensor(a!)[] out, Tensor[] alpha_tensors, int[] alpha_slots, " \
   "float[] alphas) -> ()"
@@ -186,6 +215,7 @@ STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
   m.impl("launch_gemv", TORCH_BOX(&launch_gemv));
   m.impl("launch_linear", boxed<launch_linear>);
   m.impl("launch_transposed", TORCH_BOX(&launch_transposed));
+  m.impl("launch_fp8_weight", TORCH_BOX(&launch_fp8_weight));
   m.impl("launch_packed", boxed<launch_packed>);
   m.impl("launch_routed", boxed<launch_routed>);
   m.impl("launch_moe", boxed<launch_moe>);

@@ -24,8 +24,8 @@ from .native import launch_layer
 from .portable import slices
 from .portable.slices import _cuts, _padded
 
-# The kernel reads the weight for every 16 tokens, and slices move five times its bytes.
-KERNEL_TOKENS = 64
+PASS_TOKENS = 16  # the streaming kernel reads the weight again for every so many
+KERNEL_TOKENS = 64  # it serves up to here, since slices move five times the weight's bytes
 _LEAST_COLUMNS = 32  # as in csrc/sm80/fp8/weight.h and csrc/cpu/instruction_set.h
 _INSTRUCTION_SET = 0  # the CPU's fastest
 
@@ -55,6 +55,16 @@ class Fp8Weight(NamedTuple):
 
     def suits_cpu_library(self) -> bool:
         return self.codes.is_cpu and bool(INSTRUCTION_SETS) and self._is_regular()
+
+    def scales_whole_rows(self) -> bool:
+        return self.block_columns == self.codes.shape[1]
+
+    def row_scales(self) -> torch.Tensor:
+        """If it `scales_whole_rows`: in float32, one for all or one for each."""
+        n, k = self.codes.shape
+        if self.block_rows in (1, n):
+            return self.scales.float()
+        return self.scales_at(slice(0, n), slice(0, k))
 
     def scales_at(self, rows: slice, columns: slice) -> torch.Tensor:
         """In float32, one for each of those rows; and of those columns, unless they share one."""
@@ -143,11 +153,9 @@ def _multiply_in_floats(x: torch.Tensor, weight: Fp8Weight, epilogue: Epilogue) 
 def _multiply_slices(x: torch.Tensor, weight: Fp8Weight, epilogue: Epilogue) -> None:
     """A scale that spans its rows multiplies float32 sums. Others have to go into the values."""
     n, k = weight.codes.shape
-    scaled = weight.block_columns < k
+    scaled = not weight.scales_whole_rows()
     if not scaled:
-        one_each = weight.block_rows in (1, n)
-        scales = weight.scales.float() if one_each else weight.scales_at(slice(0, n), slice(0, k))
-        epilogue = epilogue._replace(row_scales=scales)
+        epilogue = epilogue._replace(row_scales=(scales := weight.row_scales()))
     step = _slice_size(n, k)
     room = slices.new_scratch(x, _padded(step), k, dtype=x.dtype)
     for rows in _cuts(n, step):

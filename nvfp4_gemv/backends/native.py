@@ -9,7 +9,7 @@ import torch
 
 from .._native import ARCHITECTURES, ops
 from ..core.epilogue import Epilogue
-from ..core.operands import Layer, MoeOperands, Product, Routed
+from ..core.operands import Fp8WeightLayer, Layer, MoeOperands, Product, Routed
 from ..core.problems import MAX_ROUTED_PAIRS, Experts, Gemv, Linear, Moe, RoutedExperts
 from .kernel import Config, Kernel
 from .target import Target
@@ -19,6 +19,7 @@ _OPERATORS = {
     "gemv": "launch_gemv",
     "linear": "launch_linear",
     "transposed": "launch_transposed",
+    "fp8_weight": "launch_fp8_weight",
     "experts": "launch_linear",
     "routed": "launch_routed",
     "moe": "launch_moe",
@@ -58,6 +59,16 @@ def launch_layer(
     bound("linear" if offsets is None else "experts", name, config)(
         x, codes, scales, static_weight, offsets, workspace, *epilogue
     )
+
+
+def launch_transposed(name: str, layer: Layer, config: tuple[int, ...]) -> None:
+    x, (_, codes, scales), epilogue, _, _ = layer
+    bound("transposed", name, config)(x, codes, scales, *epilogue.only("row_scales"), epilogue.out)
+
+
+def launch_fp8_weight(name: str, layer: Fp8WeightLayer, config: tuple[int, ...]) -> None:
+    x, codes, epilogue = layer
+    bound("fp8_weight", name, config)(x, codes, *epilogue.only("row_scales", "bias"), epilogue.out)
 
 
 class LinearKernel(Kernel[Linear, Layer, Config]):

@@ -84,6 +84,14 @@ class Layer(NamedTuple):
     offsets: torch.Tensor | None = None
 
 
+class Fp8WeightLayer(NamedTuple):
+    """`codes` is a compact [N, K] of e4m3, and the epilogue's row scales are its scales."""
+
+    x: torch.Tensor
+    codes: torch.Tensor
+    epilogue: Epilogue
+
+
 class Routed(NamedTuple):
     """For `moe`'s first product. It writes `places` and the layer's offsets (core/routing.py)."""
 

@@ -102,6 +102,12 @@ class TransposedLinear(Linear):
     op = "linear_transposed"
 
 
+class Fp8WeightLinear(Linear):
+    """The weight is stored in FP8, with a scale for the tensor or for each row."""
+
+    op = "linear_fp8_weight"
+
+
 class RoutedExperts(Experts):
     """The first product of `moe`, on tokens that are not sorted."""
 

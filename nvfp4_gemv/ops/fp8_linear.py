@@ -10,10 +10,14 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from ..backends.fp8_weights import Fp8Weight, multiply, multiply_transposed
+from .. import dispatch
+from ..backends.fp8_weights import PASS_TOKENS, Fp8Weight, multiply, multiply_transposed
 from ..core.arguments import require_device, require_dtype, require_tensor
 from ..core.eager_gradient import with_gradient
+from ..core.epilogue import Epilogue
 from ..core.formats import FLOAT_DTYPES, ceil_div
+from ..core.operands import Fp8WeightLayer
+from ..core.problems import Fp8WeightLinear
 from ..core.repeat import is_traced, repeated
 from ..core.tangents import refuse_tangents
 from .checks import Metadata, Signature, aligned_rows, check_activations, check_bias, signature
@@ -112,6 +116,11 @@ def _check(
     return block, math.prod(x[0][:-1]), (*x[0][:-1], n)
 
 
+@functools.lru_cache(maxsize=4096)
+def _plan(tokens: int, n: int, k: int, device: torch.device) -> dispatch.Plan | None:
+    return dispatch.short_cut(Fp8WeightLinear(tokens, n, k), device, "auto")
+
+
 def _product(
     x: torch.Tensor,
     codes: torch.Tensor,
@@ -146,8 +155,11 @@ def _run(
         return out.zero_() if bias is None else out.copy_(bias.detach())
     rows = out if len(shape) == 2 else out.view(tokens, -1)
     x, weight = aligned_rows(x, tokens), Fp8Weight(codes, scales, *block)
+    may_tile = tokens > PASS_TOKENS and weight.scales_whole_rows() and weight.suits_kernels()
     if transposed:
         multiply_transposed(x, weight, rows)
+    elif may_tile and (plan := _plan(tokens, *codes.shape, x.device)):
+        plan.launch(Fp8WeightLayer(x, codes, Epilogue(rows, 1.0, weight.row_scales(), bias=bias)))
     else:
         multiply(x, weight, bias, rows)
     return out

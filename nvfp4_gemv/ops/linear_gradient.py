@@ -9,18 +9,12 @@ from typing import Any
 import torch
 
 from .. import dispatch
+from ..backends.portable.transposed import dequantized_columns
 from ..core.epilogue import Epilogue
-from ..core.formats import ceil_div
 from ..core.operands import Layer, Operand
 from ..core.problems import TransposedLinear
 from ..core.repeat import is_traced, repeated
-from ..core.tensor import NVFP4Tensor, ScaleLayout
 from .checks import Metadata, Signature, aligned_rows, check_weight, signature
-
-# How many weights are dequantised at a time.
-_SLICE_VALUES = 1 << 26
-# Writing the weight out for cuBLAS pays once the tokens outnumber both its rows and this.
-_FEW_TOKENS = 512
 
 
 def input_gradient(
@@ -30,40 +24,42 @@ def input_gradient(
     if torch.is_grad_enabled() or not torch._C._has_storage(grad):
         return _by_dequantizing(grad, codes, scales, global_scale)
     tensors = grad, codes, scales, global_scale
-    result: torch.Tensor = _operator(*tensors) if is_traced(grad) else repeated(_run, tensors)
+    result: torch.Tensor = (
+        _operator(*tensors) if is_traced(grad) else repeated(transposed_product, tensors)
+    )
     return result
 
 
 def _by_dequantizing(
     grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None
 ) -> torch.Tensor:
-    layout: ScaleLayout = "linear" if scales.dim() == 2 else "blocked"
-    weight = NVFP4Tensor.unchecked(codes, scales, global_scale, scale_layout=layout)
-    n, k = weight.shape
-    if n * k <= _SLICE_VALUES:
-        return grad @ weight.dequantize(grad.dtype)
-    # Equal slices, which start where the kernel can read them in place.
-    step = ceil_div(k, 32 * ceil_div(n * k, _SLICE_VALUES)) * 32
-    weight = weight.to_layout("linear")
-    parts = [grad @ weight.columns(i, i + step).dequantize(grad.dtype) for i in range(0, k, step)]
-    return torch.cat(parts, dim=-1)
+    parts = [grad @ x for x in dequantized_columns(codes, scales, global_scale, grad.dtype)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(tokens: int, codes: Signature, scales: Signature) -> tuple[Operand, dispatch.Plan | None]:
+def _plan(
+    tokens: int, codes: Signature, scales: Signature, kernel: str
+) -> tuple[Operand, dispatch.Plan | None]:
     meta = Metadata(*codes)
     weight = check_weight(meta, Metadata(*scales))
-    if tokens * weight.rows * weight.k == 0 or tokens > max(weight.rows, _FEW_TOKENS):
+    if tokens * weight.rows * weight.k == 0:
         return weight, None
     problem = TransposedLinear(tokens, weight.k, weight.rows, blocked=weight.blocked)
-    return weight, dispatch.short_cut(problem, meta.device, "auto")
+    return weight, dispatch.short_cut(problem, meta.device, kernel)
 
 
-def _run(
-    grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None
+def transposed_product(
+    grad: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    global_scale: torch.Tensor | None,
+    kernel: str = "auto",
 ) -> torch.Tensor:
     tokens = math.prod(grad.shape[:-1])
-    weight, plan = _plan(tokens, signature("weight", codes), signature("weight.scales", scales))
+    weight, plan = _plan(
+        tokens, signature("weight", codes), signature("weight.scales", scales), kernel
+    )
     if plan is None:
         return _by_dequantizing(grad, codes, scales, global_scale)
     out = _new_gradient(grad, codes)
@@ -76,5 +72,7 @@ def _new_gradient(grad: torch.Tensor, codes: torch.Tensor, *others: Any) -> torc
     return grad.new_empty((*grad.shape[:-1], 2 * codes.shape[1]))
 
 
-_operator = torch.library.custom_op("nvfp4_gemv::linear_backward", _run, mutates_args=())
+_operator = torch.library.custom_op(
+    "nvfp4_gemv::linear_backward", transposed_product, mutates_args=()
+)
 _operator.register_fake(_new_gradient)

@@ -17,6 +17,7 @@ from ..core.problems import (
     Experts,
     Fp8Experts,
     Fp8Linear,
+    Fp8WeightLinear,
     Gemm,
     Gemv,
     GroupedGemm,
@@ -33,7 +34,7 @@ from ..ops.fp8_linear import dequantize_fp8, fp8_linear
 from ..ops.grouped_gemm import grouped_gemm
 from ..ops.grouped_linear import grouped_linear
 from ..ops.linear import linear, raw_scales
-from ..ops.linear_gradient import input_gradient
+from ..ops.linear_gradient import transposed_product
 from ..ops.moe import moe
 from ..ops.norm import rms_norm
 from ..ops.product import gemm, gemv
@@ -250,8 +251,9 @@ def _transposed_cases(scope: Scope) -> Iterator[Case]:
         given = weight if is_half else weight.to_layout("blocked")
         grad = random_values((tokens, n), dtype, scope.device)
         parts = grad, given.data, raw_scales(given), given.global_scale
-        run = functools.partial(torch.no_grad()(input_gradient), *parts)
-        yield Case(f"tokens={tokens} N={n} K={k} {dtype}", run, exact_transposed(grad, weight))
+        run = functools.partial(transposed_product, *parts, scope.kernel)
+        expected = exact_transposed(grad, weight, by_torch=scope.kernel == "portable")
+        yield Case(f"tokens={tokens} N={n} K={k} {dtype}", run, expected)
 
 
 def _gradient_cases(scope: Scope) -> Iterator[Case]:
@@ -342,6 +344,18 @@ def _fp8_weight_cases(scope: Scope) -> Iterator[Case]:
         yield Case(label, run, Expected(values, torch.zeros_like(values)))
 
 
+def _wide_fp8_weight_cases(scope: Scope) -> Iterator[Case]:
+    sizes = ((17, 5, 32), (70, 133, 800), (190, 264, 384), (200, 64, 1056), (300, 130, 544))
+    for (tokens, n, k), dtype in itertools.product(sizes, HALF_DTYPES):
+        is_half = dtype == torch.float16
+        weight = random_fp8_weight(n, k, (1 if is_half else n, k), scope.device)
+        x = random_values((tokens, k), dtype, scope.device)
+        bias = random_values((n,), dtype, scope.device) if is_half else None
+        run = functools.partial(fp8_linear, x, *weight, bias)
+        expected = exact_dense(x, exact_fp8_values(*weight), bias)
+        yield Case(f"tokens={tokens} N={n} K={k} {dtype}", run, expected)
+
+
 CASES: dict[str, Callable[[Scope], Iterator[Case]]] = {
     Gemv.op: _gemv_cases,
     Gemm.op: _gemm_cases,
@@ -353,6 +367,7 @@ CASES: dict[str, Callable[[Scope], Iterator[Case]]] = {
     Fp8Linear.op: functools.partial(_linear_cases, kind=Fp8Linear),
     Fp8Experts.op: functools.partial(_expert_cases, kind=Fp8Experts),
     TransposedLinear.op: _transposed_cases,
+    Fp8WeightLinear.op: _wide_fp8_weight_cases,
     "moe": _moe_cases,
     "gradients": _gradient_cases,
     "conversions": _conversion_cases,
@@ -362,7 +377,7 @@ CASES: dict[str, Callable[[Scope], Iterator[Case]]] = {
 
 
 # Each call of these is one product, which `in_each_config` can vary.
-_ON_SOME_GPUS = (Fp8Linear.op, Fp8Experts.op, TransposedLinear.op)
+_ON_SOME_GPUS = (Fp8Linear.op, Fp8Experts.op, TransposedLinear.op, Fp8WeightLinear.op)
 PRODUCTS = (*OPERATIONS, *_ON_SOME_GPUS)
 
 

@@ -15,17 +15,22 @@ def exact_weights(weight: NVFP4Tensor) -> torch.Tensor:
     return exact_values(weight.data, weight.scales) * weight.scale_or_one().double()
 
 
-def _transposed(grad: torch.Tensor, values: torch.Tensor, row_scales: torch.Tensor) -> Expected:
-    """Where the rows differ in global scale, the weights may round twice."""
+def _transposed(
+    grad: torch.Tensor, values: torch.Tensor, row_scales: torch.Tensor, by_torch: bool = False
+) -> Expected:
+    """Where the rows differ in global scale, the weights may round twice.
+
+    torch's product is given rounded weights, and may round its partial sums.
+    """
     info, sizes = torch.finfo(grad.dtype), values.abs()
-    if len(row_scales.unique()) > 1:
+    if by_torch or len(row_scales.unique()) > 1:
         sizes += 2.0**18 * info.eps * sizes.clamp(min=128 * info.tiny * row_scales.abs().max())
     return Expected(grad.double() @ values, grad.double().abs() @ sizes)
 
 
-def exact_transposed(grad: torch.Tensor, weight: NVFP4Tensor) -> Expected:
+def exact_transposed(grad: torch.Tensor, weight: NVFP4Tensor, by_torch: bool = False) -> Expected:
     """[T, K], for a dense layer."""
-    return _transposed(grad, exact_weights(weight), weight.scale_or_one())
+    return _transposed(grad, exact_weights(weight), weight.scale_or_one(), by_torch)
 
 
 def exact_input_gradient(

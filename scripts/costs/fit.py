@@ -16,7 +16,7 @@ from nvfp4_gemv.dispatch.choice import Choice, candidates
 from .timings import Timed, Timings
 
 # Being the layers that most people run, these count as so many random ones.
-PUBLISHED_WEIGHT = 48
+PUBLISHED_WEIGHT = 128
 OUTLIER = 0.03  # an error in a log time, past which it counts only linearly
 # Estimates this close are a toss-up, which makes the cost of a wrong choice smooth.
 TOSS_UP = 0.01
@@ -25,6 +25,9 @@ REGRET_WEIGHT = 1.0
 BAD_REGRET = 0.07
 # Draws a term's coefficients in one family together, for the sake of tiles that seldom have it.
 KINSHIP_WEIGHT = 2e-5
+# More so for the memory term of `portable`. It hardly shows in a tile that the SMs limit, but it
+# decides on the GPUs with slower memory that borrow it.
+MEMORY_KINSHIP_WEIGHT = 2e-3
 ITERATIONS = 600
 
 
@@ -71,6 +74,8 @@ class Table:
         self.kin = torch.tensor(
             [kinds.setdefault((re.sub(r"\.\d.*", "", x), y), len(kinds)) for x, y in self.names]
         )
+        is_borrowed = [x.startswith("portable") and y == "memory" for x, y in self.names]
+        self.kinship = torch.where(torch.tensor(is_borrowed), MEMORY_KINSHIP_WEIGHT, KINSHIP_WEIGHT)
         own = self._of_choices(self.log_times)
         self.regrets = own - self._least(own)
 
@@ -114,7 +119,7 @@ class Table:
         matters = weights * (0.02 + (-4 * self.regrets).exp())
         error = (matters * self._of_choices(errors)).sum() / matters.sum()
         family_means = _sums(logs, self.kin) / self.kin.bincount()
-        error += KINSHIP_WEIGHT * (logs - family_means[self.kin]).square().sum()
+        error += (self.kinship * (logs - family_means[self.kin]).square()).sum()
         own = self._of_choices(estimated)
         odds = ((self._least(own.detach()) - own) / TOSS_UP).exp()
         odds = odds / _sums(odds, self.choice_problems)[self.choice_problems]

@@ -19,7 +19,7 @@ from .operands import Operands
 from .timings import Timed
 
 HELD_OUT = 300
-HELD_OUT_SEED = 5  # change it once their timings have helped to shape a term or a kernel
+HELD_OUT_SEED = 7  # change it once their timings have helped to shape a term or a kernel
 GRAPH_MICROSECONDS = 250
 MOST_LAUNCHES = 20
 # After each replay, only candidates within so many times the best, plus so many microseconds, go

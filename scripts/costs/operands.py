@@ -10,9 +10,18 @@ import torch
 from nvfp4_gemv.core.epilogue import Epilogue
 from nvfp4_gemv.core.formats import BLOCK
 from nvfp4_gemv.core.layouts import blocked_strides
-from nvfp4_gemv.core.operands import Layer, Matrix, MoeOperands, Operand, Product, Routed
+from nvfp4_gemv.core.operands import (
+    Fp8WeightLayer,
+    Layer,
+    Matrix,
+    MoeOperands,
+    Operand,
+    Product,
+    Routed,
+)
 from nvfp4_gemv.core.problems import (
     Experts,
+    Fp8WeightLinear,
     Gemm,
     Gemv,
     GroupedGemm,
@@ -20,6 +29,7 @@ from nvfp4_gemv.core.problems import (
     Moe,
     Problem,
     RoutedExperts,
+    TransposedLinear,
 )
 
 from .sampling import MOST_VALUES
@@ -42,6 +52,7 @@ class Operands:
     def __init__(self) -> None:
         size, as_bytes = int(MOST_VALUES), {"dtype": torch.uint8, "device": "cuda"}
         self.codes = Pool(torch.randint(256, (size,), **as_bytes))  # type: ignore[call-overload]
+        self.fp8_codes = Pool(self.codes.buffer & 0xFE)  # with no NaN
         self.scales = Pool(torch.randint(0x28, 0x48, (size // 4,), **as_bytes))  # type: ignore[call-overload]
         self.tokens = torch.randn(size // 8, dtype=torch.bfloat16, device="cuda")
         self.outputs = torch.empty(size // 2, dtype=torch.bfloat16, device="cuda")
@@ -64,7 +75,7 @@ class Operands:
             scales = weight.scales if x.blocked else weight.scales[..., 0]
             weight = Matrix(weight.info, weight.codes[..., 0], scales)
         return Layer(
-            self.tokens[: tokens * x.k].view(-1, x.k), weight, self.epilogue(x.tokens, x.n)
+            self.tokens[: tokens * x.k].view(tokens, x.k), weight, self.epilogue(x.tokens, x.n)
         )
 
     def of(self, problem: Problem, ids: torch.Tensor, offsets: torch.Tensor) -> Any:
@@ -79,6 +90,12 @@ class Operands:
                 return Product(a, b, self.epilogue(m, n))
             case GroupedGemm(groups):
                 return [self.of(group, ids, offsets) for group in groups]
+            case Fp8WeightLinear(tokens, n, k):
+                x, _, epilogue, *_ = self.layer(problem, tokens)
+                return Fp8WeightLayer(x, self.fp8_codes.take(n, k), epilogue)
+            case TransposedLinear(tokens, n, k, _, blocked):
+                weight = self.layer(Linear(0, k, n, 1, blocked), 0).weight
+                return self.layer(problem, tokens)._replace(weight=weight)
             case Linear():
                 return self.layer(problem, problem.tokens)
             case RoutedExperts():

@@ -6,13 +6,14 @@ import math
 import random
 from collections.abc import Callable, Iterator
 
-from nvfp4_gemv.bench import gemm, gemv, linear, moe, odd_shapes, routing
+from nvfp4_gemv.bench import backward, fp8_weights, gemm, gemv, linear, moe, odd_shapes, routing
 from nvfp4_gemv.core.problems import (
     MAX_ROUTED_PAIRS,
     Experts,
     Fp8Experts,
     Fp8Linear,
     Fp8Moe,
+    Fp8WeightLinear,
     Gemm,
     Gemv,
     GroupedGemm,
@@ -20,6 +21,7 @@ from nvfp4_gemv.core.problems import (
     Moe,
     Problem,
     RoutedExperts,
+    TransposedLinear,
 )
 
 WIDTHS = (576, 896, 1024, 1152, 1536, 2048, 2304, 2560, 2880, 3072, 3584, 4096, 5120, 7168, 8192)
@@ -109,6 +111,16 @@ def _fp8_moe(rng: random.Random) -> list[Problem]:
     return [x, x.as_kind(Fp8Moe)]
 
 
+def _fp8_weight(rng: random.Random) -> list[Problem]:
+    x = _layer(rng, 24)
+    return [Fp8WeightLinear(x.tokens, x.n, x.k - x.k % 32)]
+
+
+def _gradient(rng: random.Random) -> list[Problem]:
+    x = _layer(rng)
+    return [TransposedLinear(_tokens(rng, 32, 16384), x.k, x.n, blocked=x.blocked)]
+
+
 _SHARES: dict[Callable[[random.Random], list[Problem]], int] = {
     lambda rng: [_layer(rng)]: 50,
     lambda rng: _parts(_moe(rng)): 11,
@@ -119,6 +131,8 @@ _SHARES: dict[Callable[[random.Random], list[Problem]], int] = {
     _fp8_layer: 5,
     _fp8_experts: 3,
     _fp8_moe: 3,
+    _fp8_weight: 7,
+    _gradient: 7,
 }
 
 
@@ -156,6 +170,10 @@ def published_problems() -> Iterator[Problem]:
         yield from (Linear(tokens, n, k) for n, k in shapes)
     yield from (Linear(2048, n, k) for n, k in odd_shapes.NARROW_SHAPES)
     yield from (Fp8Linear(tokens, n, k) for n, k in linear.SHAPES for tokens in (256, 1024))
+    for tokens in (64, 256, fp8_weights.MANY_TOKENS):
+        yield from (Fp8WeightLinear(tokens, n, k) for n, k in fp8_weights.SHAPES)
+    for tokens in backward.TOKENS:
+        yield from (TransposedLinear(tokens, k, n) for n, k in backward.LLAMA_8B_SHAPES)
     for blocked in (False, True):
         yield from (Gemv(*x, blocked) for x in (*gemv.GPU_MODE_SHAPES, *gemv.OTHER_SHAPES))
         yield from (Gemm(*x, blocked=blocked) for x in gemm.GEMM_SHAPES)

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cmath>
-#include <set>
 
 #include "sm90a/schedule/tile_walk.cuh"
 
@@ -27,39 +26,36 @@ struct StreamKSchedule : DenseSchedule {
 
   StreamKSchedule(const Problem& whole, uint8_t* workspace)
       : DenseSchedule{whole, TileOrder(whole)} {
-    const std::vector<TileRun> runs{
-        {order.work_tiles(), int(ceil_div(whole.params.k, kStageK)), whole.tile_tokens}};
-    stream_k = make_stream_k(runs, ctas_for(whole, order, runs, most_stream_k_ctas()), workspace);
+    const TileRun run{order.work_tiles(), int(ceil_div(whole.params.k, kStageK)),
+                      whole.tile_tokens};
+    const Pattern pattern = pattern_for(whole, run, most_stream_k_ctas());
+    stream_k = make_stream_k(remembered(std::tuple(run, pattern.tiles, pattern.ctas),
+                                        [&] { return repeated_starts(run, pattern); }),
+                             run.tile_tokens, workspace);
   }
 
-  // CTAs that move in step share their tokens through L2, which is worth a few idle SMs.
-  static int ctas_for(const Problem& whole, const TileOrder& order,
-                      const std::vector<TileRun>& runs, int sms) {
-    if (const int alike = sms - sms % order.work_tiles(); alike >= sms - sms / 32) return alike;
+  // CTAs that move in step share their tokens through L2, which is worth a few idle SMs. Tokens
+  // that L2 cannot keep come from memory once for each CTA of the pattern, in each tile of tokens.
+  static Pattern pattern_for(const Problem& whole, const TileRun& run, int sms) {
+    const int tiles = run.work_tiles, alike = sms - sms % tiles;
     const LinearParams& p = whole.params;
-    if (2 * p.batches * p.tokens * p.k < kCachedTokenBytes) return sms;
-    return remembered(std::tuple(p.batches, p.tokens, p.n, p.k, whole.tile_tokens, sms), [&] {
-      int best = sms;
-      float least = INFINITY;
-      for (int ctas = sms; ctas >= sms - sms / 8 && runs[0].stage_time() / ctas < least; --ctas) {
-        const float time = stage_time(whole, order, runs, ctas) / ctas;
-        if (time < least) least = time, best = ctas;
-      }
-      return best;
-    });
-  }
-
-  // Tokens that L2 cannot keep come from memory once for each place at which some CTA starts.
-  static float stage_time(const Problem& whole, const TileOrder& order,
-                          const std::vector<TileRun>& runs, int ctas) {
-    std::set<std::tuple<int, int, int>> places;
-    for (const Place& start : plan_starts(runs, ctas)) {
-      const WorkTile work_tile = order(whole, start.work_tile);
-      places.emplace(work_tile.batch, work_tile.token, start.stage);
+    if (2 * p.batches * p.tokens * p.k < kCachedTokenBytes)
+      return {tiles, alike >= sms - sms / 32 ? alike : sms};
+    const int64_t token_tiles = p.batches * ceil_div(p.tokens, whole.loaded_tokens);
+    const auto square = [](float x) { return x * x; };
+    Pattern best{};
+    float least = INFINITY;
+    for (int ctas = 1; ctas <= sms; ++ctas) {
+      const Pattern pattern{int(ceil_div(int64_t(tiles) * ctas, sms)), ctas};
+      const float bytes =
+          std::min<int64_t>(ctas * token_tiles, sms) * kStageSteps * step_bytes(whole.tile_tokens) +
+          sms * sizeof(WeightStage);
+      // The fourth power of a smooth maximum, as in nvfp4_gemv/backends/cost.py.
+      const float time = square(square(float(pattern.tiles) / ctas)) *
+                         (square(square(run.stage_time())) + square(square(bytes / kMemoryRate)));
+      if (time < least) least = time, best = pattern;
     }
-    const float bytes =
-        places.size() * kStageSteps * step_bytes(whole.loaded_tokens) + ctas * sizeof(WeightStage);
-    return std::max(runs[0].stage_time(), bytes / kMemoryRate);
+    return best;
   }
 
   static constexpr int64_t kCachedTokenBytes = 20'000'000;  // each half of L2 keeps its own copy

@@ -26,13 +26,11 @@ inline int64_t stream_k_bytes(int largest_tile) {
   return kStreamKFlagBytes + int64_t(most_stream_k_ctas()) * sum_bytes(largest_tile);
 }
 
-// The first run has the largest tile.
-inline StreamK make_stream_k(const std::vector<TileRun>& runs, int ctas, uint8_t* workspace) {
-  const std::vector<Place>& starts =
-      remembered(std::pair(ctas, runs), [&] { return plan_starts(runs, ctas); });
+inline StreamK make_stream_k(const std::vector<Place>& starts, int largest_tile,
+                             uint8_t* workspace) {
   StreamK stream_k{int(starts.size()) - 1};
   std::copy(starts.begin(), starts.end(), stream_k.starts);
-  stream_k.slot_size = sum_bytes(runs[0].tile_tokens) / sizeof(float4);
+  stream_k.slot_size = sum_bytes(largest_tile) / sizeof(float4);
   stream_k.flags = workspace;
   stream_k.sums = reinterpret_cast<float4*>(workspace + kStreamKFlagBytes);
   return stream_k;

@@ -11,6 +11,7 @@
 #include <tuple>
 #include <vector>
 
+#include "common/math.h"
 #include "sm90a/mainloop/config.h"
 #include "sm90a/schedule/step_times.h"
 
@@ -31,7 +32,7 @@ struct StreamK {
   int slot_size;  // of one CTA's sums
 };
 
-// work tiles of one size.
+// Work tiles of one size.
 struct TileRun {
   int work_tiles;
   int stages;
@@ -114,6 +115,28 @@ inline std::vector<Place> plan_starts(const std::vector<TileRun>& runs, int ctas
   std::reverse(best.begin(), best.end());
   best.push_back({work_tiles, 0});
   return best;
+}
+
+// So many CTAs share so many work tiles, and the next ones do just the same.
+struct Pattern {
+  int tiles;
+  int ctas;
+};
+
+// As `plan_starts`. The last tiles may be fewer than a pattern's, and get CTAs in proportion.
+inline std::vector<Place> repeated_starts(const TileRun& run, Pattern pattern) {
+  std::vector<Place> starts, own;
+  for (int first = 0; first < run.work_tiles; first += pattern.tiles) {
+    const int tiles = std::min(pattern.tiles, run.work_tiles - first);
+    if (first == 0 || tiles < pattern.tiles) {
+      own = plan_starts({{tiles, run.stages, run.tile_tokens}},
+                        ceil_div(int64_t(tiles) * pattern.ctas, pattern.tiles));
+      own.pop_back();
+    }
+    for (const Place& start : own) starts.push_back({first + start.work_tile, start.stage});
+  }
+  starts.push_back({run.work_tiles, 0});
+  return starts;
 }
 
 // Planning takes about as long as a launch, and a model repeats a few sizes.

@@ -66,8 +66,9 @@ void launch(const std::vector<LinearParams>& groups, const Call& call) {
     token_bytes = std::max(token_bytes, slot_bytes(problem->tile_tokens));
   }
   if (config.stream_k) {
-    schedule.stream_k = make_stream_k(runs, most_stream_k_ctas(),
-                                      call.workspace(stream_k_bytes(runs[0].tile_tokens)));
+    const int ctas = most_stream_k_ctas(), largest = runs[0].tile_tokens;
+    const auto& starts = remembered(std::pair(ctas, runs), [&] { return plan_starts(runs, ctas); });
+    schedule.stream_k = make_stream_k(starts, largest, call.workspace(stream_k_bytes(largest)));
   }
   const int work_tiles = schedule.list.size();
   if (config.order == TokenOrder::kNatural) {

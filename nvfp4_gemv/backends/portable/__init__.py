@@ -5,6 +5,7 @@ from .gemv import PortableGemv
 from .moe import PortableMoe
 from .slices import SlicedFp8Linear
 from .tiled import PortableExperts, PortableGroups, PortableLinear
+from .transposed import SlicedTransposed
 
 KERNELS = (
     PortableGemv(),
@@ -14,4 +15,5 @@ KERNELS = (
     PortableExperts(),
     PortableMoe(),
     SlicedFp8Linear(),
+    SlicedTransposed(),
 )

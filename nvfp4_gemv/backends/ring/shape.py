@@ -98,11 +98,14 @@ def ring_step(
         **start_terms(ctas / (1 + is_halved), target),
         "first_slab": width,
         "first_slab_with_narrow_scales": width * has_narrow_scales,
+        "blocked_scales": layer.blocked,
+        "fewer_warps_than_schedulers": ring.warps < 4,
         "token_of_first_slab": width * layer.tokens,
         "first_stages": min(stages, ring.stages) * width * min(1, ctas / target.sm_count),
         "panel_end": rounds * (not is_halved),
         "panel_end_of_halved_ring": rounds * is_halved,
         "split_k": ring.splits > 1,
+        "sender": ring.splits - 1,
         "large_cluster": ring.splits > 2,
     }
     return Step(model, size, streaming, serial)

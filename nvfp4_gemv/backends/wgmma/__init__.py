@@ -5,12 +5,13 @@ from .dense import Fp8WideLinear, NarrowLinear, WideGemm, WideLinear
 from .experts import Fp8WideExperts, Fp8WideMoe, WideExperts, WideMoe
 from .groups import WideGroups
 from .narrow_experts import NarrowExperts, NarrowRouted
-from .transposed import WideTransposed
+from .own_stages import WideFp8Weight, WideTransposed
 
 KERNELS = (
     WideLinear(),
     WideGemm(WideLinear()),
     WideTransposed(),
+    WideFp8Weight(),
     WideGroups(),
     WideExperts(),
     WideMoe(),

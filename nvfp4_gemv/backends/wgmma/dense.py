@@ -18,6 +18,7 @@ from .tiles import (
     SHUFFLED_BY_COPY,
     SHUFFLED_RUN,
     STAGE_K,
+    TILE_ROWS,
     WIDE_TILES,
     Narrow,
     WgmmaConfig,
@@ -29,6 +30,7 @@ from .tiles import (
 
 LARGEST_SHUFFLED_TILE = 128  # kLargestTile in csrc/sm90a/wide/shuffled.cu
 MAX_SPLITS = 8
+WEIGHT_STAGE_BYTES = 19_456
 # Past this, little is left to even out, and CTAs that move in step share more through L2.
 MAX_STREAM_K_ROUNDS = 8
 # Shared memory for the slots of x and for the sums that other CTAs of a split send.
@@ -69,10 +71,31 @@ def wide_configs(
     return [config for tile in useful for config in _schedules(problem, tile, target)]
 
 
+def _pattern(problem: Linear, tile: int, target: Target) -> tuple[float, float]:
+    """Stream-K's tiles for each CTA, and the share of CTAs that read their tokens from memory.
+
+    As `pattern_for` in csrc/sm90a/schedule/dense.cuh, for tokens that L2 cannot keep.
+    """
+    count, sms = tile_count(problem, tile), target.sm_count
+    token_tiles = count // ceil_div(problem.n, TILE_ROWS)
+    stage = max(0.78 + 0.0058 * tile, 0.45 + 0.0081 * tile)  # csrc/sm90a/schedule/step_times.h
+
+    def time(pattern: tuple[float, float]) -> float:
+        memory = sms * (pattern[1] * 2 * STAGE_K * tile + WEIGHT_STAGE_BYTES) / 3e6
+        return pattern[0] ** 4 * (stage**4 + memory**4)
+
+    sizes = (*range(1, ceil_div(sms, token_tiles)), sms)  # the others share nothing either
+    return min(
+        ((ceil_div(count * x, sms) / x, min(1, x * token_tiles / sms)) for x in sizes), key=time
+    )
+
+
 def layer_step(family: str, problem: Linear, config: WgmmaConfig, target: Target) -> Step:
     tile, splits, stream_k, order, ctas_per_sm = config
     count, depth = tile_count(problem, tile), ceil_div(problem.k, STAGE_K)
-    share = count / target.sm_count
+    tokens, mean = problem.batches * problem.tokens, count / target.sm_count
+    is_uncached = 2 * tokens * problem.k > CACHED_BYTES
+    share, unshared = _pattern(problem, tile, target) if stream_k and is_uncached else (mean, 0.0)
     tiles: float = ceil_div(count, target.clusters_of(splits))
     stages, senders = tiles * ceil_div(depth, splits), splits - 1.0
     # Stream-K's plan keeps the tiles whole unless cutting them saves more than a hand-off costs.
@@ -82,7 +105,7 @@ def layer_step(family: str, problem: Linear, config: WgmmaConfig, target: Target
         tiles, senders, stages = share + 1, min(1 / share, depth), math.ceil(share * depth)
     ctas = count * (depth if hands_off else splits)
     filled = problem.tokens / (tile * ceil_div(problem.tokens, tile))
-    streaming = stage_terms(problem, stages, share * depth, filled)
+    streaming = stage_terms(problem, stages, mean * depth, filled)
     streaming["stage_in_natural_order"] = 0 if order else stages
     streaming["stage_alone_on_its_sm"] = stages * (ctas_per_sm == 1)
     # Two CTAs share an SM, but each waits for its own loads.
@@ -93,8 +116,12 @@ def layer_step(family: str, problem: Linear, config: WgmmaConfig, target: Target
     equal_cuts = hands_off * (target.sm_count // count)
     streaming["stage_saved_by_spanning"] = equal_cuts and max(0, 1 / equal_cuts - share) * depth
     streaming["stage_shuffled_already"] = stages * (order == SHUFFLED_ALREADY)
-    tokens = problem.batches * problem.tokens
-    streaming["stage_with_uncached_tokens"] = stages * (2 * tokens * problem.k > CACHED_BYTES)
+    streaming["stage_with_uncached_tokens"] = stages * is_uncached
+    if stream_k:
+        streaming["stage_with_unshared_tokens"] = stages * unshared**2
+        # Each tile of tokens meets the weight at another time.
+        uncached = min(1, problem.n * problem.k / (4 * CACHED_BYTES)) * (problem.tokens > tile)
+        streaming["stage_with_unshared_weight"] = stages * hands_off * uncached
     size = layer_bytes(tokens, problem.n, problem.k, problem.batches)
     serial = {
         **start_terms(ctas, target),

@@ -92,6 +92,9 @@ def _step(
         * (2 * problem.tokens * problem.k > CACHED_BYTES)
         / LIMITS[-1],
         "stage_of_cta": turns * row_tiles / runs * depth,
+        "light_stage_alone_on_its_sm": tiles
+        * depth
+        * (light and pieces.mean * runs <= target.sm_count),
         "stage_of_first_tile": depth,
         "tile": tiles,
         "token_of_tile": tiles * tokens,

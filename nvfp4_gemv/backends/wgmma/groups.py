@@ -39,7 +39,7 @@ class WideGroups(Wide):
         sizes = [
             (tile_for(x.tokens, config.tile_tokens), ceil_div(x.k, STAGE_K), x) for x in layers
         ]
-        tiles = stages = token_stages = mean_token_stages = 0.0
+        tiles = stages = token_stages = wide_token_stages = mean_token_stages = 0.0
         dealt = 0
         # From the largest tile down, so the first CTA has the longest of every round.
         for tile, depth, layer in sorted(sizes, key=lambda size: size[:2], reverse=True):
@@ -51,6 +51,7 @@ class WideGroups(Wide):
             )
             tiles, stages, dealt = tiles + own, stages + own * depth, dealt + count
             token_stages += own * depth * tile
+            wide_token_stages += own * depth * max(0, tile - 128)
             mean_token_stages += count * depth * tile / sms
         token_bytes = sum(2 * x.batches * x.tokens * x.k for x in layers)
         senders = config.stream_k * min(sms / dealt, max(depth for _, depth, _ in sizes))
@@ -58,13 +59,17 @@ class WideGroups(Wide):
             "stage": stages,
             "stage_in_natural_order": stages * (config.token_order == NATURAL),
             "stage_with_uncached_tokens": stages * (token_bytes > CACHED_BYTES),
+            "stage_with_odd_scales": stages * any(x.k % 64 for x in layers),
             "token_of_stage": token_stages,
+            "uncached_token_of_stage": token_stages * max(0, 1 - CACHED_BYTES / token_bytes),
+            "token_of_stage_past_128": wide_token_stages,
             "token_of_stage_of_mean_sm": mean_token_stages,
         }
         serial = {
             "launch": 1,
             "tile_end": tiles,
             "token_of_largest_tile": config.tile_tokens,
+            "sender": senders,
             "token_of_sender": senders * config.tile_tokens,
         }
         size = sum(layer_bytes(x.batches * x.tokens, x.n, x.k, x.batches) for x in layers)

@@ -76,6 +76,12 @@ def test_wide_stream_k_lowers_the_flags_of_a_dirty_workspace(tile, dtype):
         assert left[:FLAG_BYTES].view(torch.int64).unique().tolist() == [-1, 0]
 
 
+@pytest.mark.parametrize("n", [100, 640, 2900, 7000])
+def test_stream_k_repeats_a_pattern_for_tokens_that_outgrow_the_cache(n):
+    configs = [WgmmaConfig(tile, stream_k=True) for tile in WIDE_TILES]
+    assert_each_writes_only_its_output("wgmma", configs, 1300, n, 8272, torch.bfloat16)
+
+
 @each_dtype
 @pytest.mark.parametrize("tile", NARROW_TILES)
 @pytest.mark.parametrize(

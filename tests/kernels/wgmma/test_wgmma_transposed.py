@@ -14,8 +14,8 @@ from support import (
 import nvfp4_gemv as nv
 from nvfp4_gemv.backends.native import bound
 from nvfp4_gemv.backends.wgmma.dense import has_room
+from nvfp4_gemv.backends.wgmma.own_stages import TILES
 from nvfp4_gemv.backends.wgmma.tiles import WgmmaConfig
-from nvfp4_gemv.backends.wgmma.transposed import TILES
 from nvfp4_gemv.ops.linear import raw_scales
 from nvfp4_gemv.testing.gradient_reference import exact_transposed
 from nvfp4_gemv.testing.reference import random_values, random_weight
@@ -85,8 +85,8 @@ def test_the_backward_pass_is_one_launch():
 
 
 def test_with_very_many_tokens_it_is_left_to_cublas():
-    weight = random_weight((256, 512), "cuda")
-    x = random_values((1024, 512), torch.bfloat16, "cuda").requires_grad_()
-    grad = random_values((1024, 256), torch.bfloat16, "cuda")
+    weight = random_weight((256, 4096), "cuda")
+    x = random_values((16384, 4096), torch.bfloat16, "cuda").requires_grad_()
+    grad = random_values((16384, 256), torch.bfloat16, "cuda")
     (result,) = torch.autograd.grad(nv.linear(x, weight), x, grad)
     assert torch.equal(result, grad @ weight.dequantize(torch.bfloat16))
