@@ -55,6 +55,18 @@ def test_gemm(gemm_backend, batches):
         assert_accurate(result, exact(a, b))
 
 
+@pytest.mark.parametrize("scales", [(2.0**-112, 2.0**112), (2.0**112, 2.0**-112), (0.003, 0.007)])
+def test_gemm_is_as_with_the_product_of_the_global_scales(gemm_backend, scales):
+    a, b = (random_weight((rows, 256), gemm_backend.device, rows) for rows in (9, 128))
+    a, b = (
+        dataclasses.replace(x, global_scale=scale) for x, scale in zip((a, b), scales, strict=True)
+    )
+    options = {"scale_layout": "linear", "alpha": a.global_scale * b.global_scale}
+    expected = gemm_backend(a.data, b.data, a.scales, b.scales, **options, out_dtype=torch.bfloat16)
+    assert expected.isfinite().all()
+    assert torch.equal(gemm_backend(a, b, out_dtype=torch.bfloat16), expected)
+
+
 @pytest.mark.parametrize(("m", "n"), [(5, 130), (130, 5), (1, 70), (140, 136)])
 def test_a_global_scale_for_each_batch_or_row(gemm_backend, m, n):
     device = gemm_backend.device

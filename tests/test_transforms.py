@@ -9,6 +9,7 @@ from torch.func import grad, jvp, vmap
 
 import nvfp4_gemv as nv
 from nvfp4_gemv.ops.fp8_linear import fp8_linear
+from nvfp4_gemv.testing.reference import random_values, random_weight
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 X, BIAS, ONE = torch.linspace(-1, 1, 64).view(2, 32).bfloat16(), torch.ones(32), torch.ones(())
@@ -71,6 +72,18 @@ def test_a_tangent_is_refused(name, value, call):
 def test_a_tangent_from_outside_another_transform_is_refused(function):
     with pytest.raises(ValueError, match="x has a tangent"):
         jvp(function, (X,), (X,))
+
+
+def test_a_tangent_passes_through_a_dense_layers_backward_pass(device):
+    weight = random_weight((16, 64), device)
+    x = random_values((3, 64), torch.bfloat16, device).requires_grad_()
+    y, (grad, tangent) = nv.linear(x, weight), random_values((2, 3, 16), torch.bfloat16, device)
+    with forward_ad.dual_level():
+        for _ in range(3):  # a call is recorded the second time
+            dual = forward_ad.make_dual(grad.clone(), tangent)
+            (result,) = torch.autograd.grad(y, x, dual, retain_graph=True)
+            expected = tangent @ weight.dequantize(torch.bfloat16)
+            torch.testing.assert_close(forward_ad.unpack_dual(result).tangent, expected)
 
 
 def test_a_tangent_may_join_after_a_product():

@@ -25,19 +25,33 @@ void quantize_rows(Tensor x, Tensor global_scales, Tensor codes, Tensor scales, 
            scope.stream(), search);
 }
 
-void dequantize_rows(Tensor codes, Tensor scales, std::optional<Tensor> global_scales, Tensor out) {
-  const LaunchScope scope(codes);
-  dequantize(dequantize_params(codes, scales, global_scales, out), scope.stream());
+JointScale joint_scale(const MaybeTensor& first, const MaybeTensor& second,
+                       const MaybeTensor& product, const Tensor& beside) {
+  if (!product) return {};
+  const auto one_float = [&](const MaybeTensor& scale) {
+    require(scale && scale->numel() == 1, "expected two scales, and room for their product");
+    return static_cast<const float*>(row_scales(scale, 1, 1, beside).data);
+  };
+  return {one_float(first), one_float(second), const_cast<float*>(one_float(product))};
 }
 
-void dequantize_many(Tensors codes, Tensors scales, Tensors out, bool shuffled) {
+void dequantize_rows(Tensor codes, Tensor scales, MaybeTensor global_scales, Tensor out,
+                     MaybeTensor first, MaybeTensor second, MaybeTensor product) {
+  const LaunchScope scope(codes);
+  dequantize(dequantize_params(codes, scales, global_scales, out),
+             joint_scale(first, second, product, codes), scope.stream());
+}
+
+void dequantize_many(Tensors codes, Tensors scales, Tensors out, bool shuffled, MaybeTensor first,
+                     MaybeTensor second, MaybeTensor product) {
   std::vector<DequantizeParams> groups;
   for (size_t i = 0; i < codes.size(); ++i) {
     require_same_device(codes[i], codes[0]);
     groups.push_back(dequantize_params(codes[i], scales.at(i), {}, out.at(i)));
   }
   const LaunchScope scope(codes.at(0));
-  dequantize_groups(groups, scope.stream(), shuffled);
+  dequantize_groups(groups, joint_scale(first, second, product, codes[0]), scope.stream(),
+                    shuffled);
 }
 
 LinearScales linear_scales(const Tensor& linear, const Tensor& blocked) {
@@ -67,10 +81,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def(
       "quantize_rows(Tensor x, Tensor global_scales, Tensor(a!) codes, Tensor(b!) scales, "
       "bool search=False) -> ()");
+#define NVFP4_JOINT "Tensor? first=None, Tensor? second=None, Tensor(b!)? product=None) -> ()"
   m.def(
-      "dequantize_rows(Tensor codes, Tensor scales, Tensor? global_scales, Tensor(a!) out) -> ()");
+      "dequantize_rows(Tensor codes, Tensor scales, Tensor? global_scales, Tensor(a!) "
+      "out, " NVFP4_JOINT);
   m.def(
-      "dequantize_groups(Tensor[] codes, Tensor[] scales, Tensor(a!)[] out, bool shuffled) -> ()");
+      "dequantize_groups(Tensor[] codes, Tensor[] scales, Tensor(a!)[] out, bool "
+      "shuffled, " NVFP4_JOINT);
   m.def("block_scales(Tensor linear, Tensor(a!) blocked) -> ()");
   m.def("unblock_scales(Tensor blocked, Tensor(a!) linear) -> ()");
 }

@@ -1,6 +1,5 @@
 // The operators for layers whose weight is stored in FP8.
 #include "api/launches.h"
-#include "sm80/fp8/weight.h"
 
 namespace nvfp4::api {
 namespace {
@@ -32,18 +31,10 @@ Fp8Weight fp8_weight(const Tensor& codes, const Tensor& scales, int64_t rows, in
 
 void multiply(Tensor x, Tensor codes, Tensor scales, int64_t block_rows, int64_t block_columns,
               MaybeTensor bias, Tensor out) {
-  require_same_device(x, codes);
-  require_same_device(x, out);
-  const Fp8Weight weight = fp8_weight(codes, scales, block_rows, block_columns);
-  const MatrixView tokens = matrix_view(x);
-  require(tokens.rows > 0 && tokens.rows <= kMaxSize && tokens.columns == weight.k &&
-              tokens.batches == 1 && out.scalar_type() == x.scalar_type() &&
-              compact_bytes(out) == 2 * tokens.rows * weight.n,
-          "the shapes of x, the weight and out do not match");
+  const Fp8LinearParams p =
+      fp8_linear_params(x, codes, scales, block_rows, block_columns, bias, out);
   const LaunchScope scope(x);
-  fp8_linear({weight, dense_matrix(x, tokens), row_values(bias, weight.n, 1, x),
-              out.mutable_data_ptr(), int(tokens.rows)},
-             scope.stream());
+  fp8_linear(p, scope.stream());
 }
 
 void dequantize_slice(Tensor codes, Tensor scales, int64_t block_rows, int64_t block_columns,
@@ -61,6 +52,21 @@ void dequantize_slice(Tensor codes, Tensor scales, int64_t block_rows, int64_t b
 }
 
 }  // namespace
+
+Fp8LinearParams fp8_linear_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
+                                  int64_t block_rows, int64_t block_columns,
+                                  const MaybeTensor& bias, const Tensor& out) {
+  require_same_device(x, codes);
+  require_same_device(x, out);
+  const Fp8Weight weight = fp8_weight(codes, scales, block_rows, block_columns);
+  const MatrixView tokens = matrix_view(x);
+  require(tokens.rows > 0 && tokens.rows <= kMaxSize && tokens.columns == weight.k &&
+              tokens.batches == 1 && out.scalar_type() == x.scalar_type() &&
+              compact_bytes(out) == 2 * tokens.rows * weight.n,
+          "the shapes of x, the weight and out do not match");
+  return {weight, dense_matrix(x, tokens), row_values(bias, weight.n, 1, x), out.mutable_data_ptr(),
+          int(tokens.rows)};
+}
 
 STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def(

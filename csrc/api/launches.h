@@ -7,6 +7,7 @@
 #include "api/tensors.h"
 #include "common/error.h"
 #include "sm80/convert/convert.h"
+#include "sm80/fp8/weight.h"
 
 namespace nvfp4::api {
 
@@ -24,6 +25,10 @@ class LaunchScope {
 // For the gradient of a layer's input: `k` counts the weight's rows, and `n` its columns.
 LinearParams transposed_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
                                const MaybeTensor& global_scales, const Tensor& out);
+
+Fp8LinearParams fp8_linear_params(const Tensor& x, const Tensor& codes, const Tensor& scales,
+                                  int64_t block_rows, int64_t block_columns,
+                                  const MaybeTensor& bias, const Tensor& out);
 
 DequantizeParams dequantize_params(const Tensor& codes, const Tensor& scales,
                                    const MaybeTensor& global_scales, const Tensor& out);

@@ -3,7 +3,6 @@
 #include "api/launches.h"
 #include "common/host/registry.h"
 #include "common/math.h"
-#include "sm90a/fp8_weight/fp8_weight.h"
 #include "sm90a/gradient/transposed.h"
 #include "sm90a/wide/variants.h"
 
@@ -18,7 +17,7 @@ int64_t bind_kernel(std::string problem, std::string name, std::vector<int64_t> 
       {"gemv", Registered<ProductParams>::bind},
       {"linear", Registered<LinearParams>::bind},
       {"transposed", Registered<TransposedParams>::bind},
-      {"fp8_weight", Registered<Fp8WeightParams>::bind},
+      {"fp8_weight", Registered<Fp8LinearParams>::bind},
       {"experts", Registered<ExpertParams>::bind},
       {"groups", Registered<Groups>::bind},
       {"routed", Registered<RoutedParams>::bind},
@@ -68,28 +67,9 @@ void launch_transposed(int64_t kernel, Tensor x, Tensor codes, Tensor scales,
   launch(kernel, p, x);
 }
 
-void launch_fp8_weight(int64_t kernel, Tensor x, Tensor codes, Tensor scales, MaybeTensor bias,
-                       Tensor out) {
-  require_same_device(x, codes);
-  require_same_device(x, out);
-  const MatrixView tokens = matrix_view(x), weight = matrix_view(codes);
-  require(
-      x.dim() == 2 && codes.dim() == 2 && tokens.columns == weight.columns && out.numel() > 0 &&
-          compact_bytes(codes) == codes.numel() &&
-          aligned_to(16, codes.const_data_ptr(), weight.columns) &&
-          out.scalar_type() == x.scalar_type() &&
-          compact_bytes(out) == 2 * tokens.rows * weight.rows,
-      "expected a compact weight of bytes with rows aligned to 16, and an x and out that match");
-  Fp8WeightParams p{{{{out.mutable_data_ptr(), float_type(out), weight.rows, 1}},
-                     dense_matrix(x, tokens),
-                     {static_cast<const uint8_t*>(codes.const_data_ptr()), weight.columns},
-                     tokens.rows,
-                     weight.rows,
-                     weight.columns,
-                     1}};
-  p.row_scales = row_scales(scales, p.n, 1, x);
-  p.bias = row_values(bias, p.n, 1, x);
-  launch(kernel, p, x);
+void launch_fp8_weight(int64_t kernel, Tensor x, Tensor codes, Tensor scales, int64_t block_rows,
+                       int64_t block_columns, MaybeTensor bias, Tensor out) {
+  launch(kernel, fp8_linear_params(x, codes, scales, block_rows, block_columns, bias, out), x);
 }
 
 void launch_packed(int64_t kernel, Tensor x_codes, Tensor x_scales, Tensor codes, Tensor scales,
@@ -185,8 +165,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
       "launch_transposed(int kernel, Tensor x, Tensor codes, Tensor scales, Tensor? global_scale, "
       "Tensor(a!) out) -> ()");
   m.def(
-      "launch_fp8_weight(int kernel, Tensor x, Tensor codes, Tensor scales, Tensor? bias, "
-      "Tensor(a!) out) -> ()");
+      "launch_fp8_weight(int kernel, Tensor x, Tensor codes, Tensor scales, int block_rows, "
+      "int block_columns, Tensor? bias, Tensor(a!) out) -> ()");
 #define NVFP4_GROUPS                                                                               \
   "Tensor[] codes, Tensor[] scales, Tensor(a!)[] out, Tensor[] alpha_tensors, int[] alpha_slots, " \
   "float[] alphas) -> ()"

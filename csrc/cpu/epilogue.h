@@ -41,7 +41,7 @@ void store_task(const LinearParams& p, int64_t batch, int64_t token, int tokens,
     Output* out = static_cast<Output*>(p.out.data) + batch * p.out.batch_stride +
                   token * p.out.row_stride + (row >> p.gated) * step;
     const float token_scale = value_of(p.token_scales, batch, token, 1);
-    for (int r = 0; r < rows; ++r) sums[r] = sums[r] * token_scale * scales[r] + biases[r];
+    for (int r = 0; r < rows; ++r) sums[r] = sums[r] * (token_scale * scales[r]) + biases[r];
     for (int r = 0; r < rows && p.beta != 0; ++r) sums[r] += p.beta * float(out[r * step]);
     if (p.activation == Activation::kSquaredRelu) {
       for (int r = 0; r < rows; ++r) sums[r] = std::max(sums[r], 0.0f) * std::max(sums[r], 0.0f);

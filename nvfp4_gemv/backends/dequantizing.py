@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from .._native import ops
+from ..core.epilogue import Epilogue
 from ..core.operands import Layer, Matrix, Product
 from ..core.problems import Gemm, Linear
 from .cost import WEIGHT_BYTES, Step, pass_over
@@ -26,6 +27,15 @@ def tokens_first(product: Product) -> Product:
     return Product(b, a, epilogue._replace(out=epilogue.out.transpose(0, 1)))
 
 
+def _with_joint_scale(epilogue: Epilogue) -> tuple[Epilogue, tuple[torch.Tensor, ...]]:
+    """With one scale in place of two single ones, and what the launch that joins them takes."""
+    first, second = epilogue.row_scales, epilogue.token_scales
+    if first is None or second is None or first.dim() + second.dim() > 0:
+        return epilogue, ()
+    product = torch.empty_like(first)
+    return epilogue._replace(row_scales=product, token_scales=None), (first, second, product)
+
+
 def scratch_for(matrices: Sequence[Matrix]) -> list[torch.Tensor]:
     """Room for each matrix's values, as [L, rows, K], in one allocation."""
     shapes = [(matrix.info.batches, matrix.info.rows, matrix.info.k) for matrix in matrices]
@@ -38,8 +48,10 @@ def dequantize_groups(products: Sequence[Product], shuffled: bool = False) -> li
     """In one launch. csrc/common/format/shuffled_tokens.cuh has that order."""
     tokens, weights, epilogues = zip(*map(tokens_first, products), strict=True)
     values = scratch_for(tokens)
+    first, joining = _with_joint_scale(epilogues[0])  # only a lone product has two
+    epilogues = first, *epilogues[1:]
     ops.dequantize_groups.default(
-        [x.codes for x in tokens], [x.scales for x in tokens], values, shuffled
+        [x.codes for x in tokens], [x.scales for x in tokens], values, shuffled, *joining
     )
     return list(map(Layer, (part.permute(1, 2, 0) for part in values), weights, epilogues))
 
@@ -61,11 +73,14 @@ class DequantizingGemm(Delegate[Gemm, Product, Config]):
     def steps(self, problem: Gemm, config: Config, target: Target) -> list[Step]:
         return [dequantizing_step([problem.as_linear()]), *super().steps(problem, config, target)]
 
-    def dequantize(self, matrix: Matrix, values: torch.Tensor) -> None:
-        ops.dequantize_rows.default(matrix.codes, matrix.scales, None, values)
+    def dequantize(self, matrix: Matrix, values: torch.Tensor, epilogue: Epilogue) -> Epilogue:
+        """Returns the epilogue for the product."""
+        epilogue, joining = _with_joint_scale(epilogue)
+        ops.dequantize_rows.default(matrix.codes, matrix.scales, None, values, *joining)
+        return epilogue
 
     def launch(self, operands: Product, config: Config) -> None:
         tokens, weight, epilogue = tokens_first(operands)
         (values,) = scratch_for([tokens])
-        self.dequantize(tokens, values)
+        epilogue = self.dequantize(tokens, values, epilogue)
         self.inner.launch(Layer(values.permute(1, 2, 0), weight, epilogue), config)

@@ -56,16 +56,6 @@ class Fp8Weight(NamedTuple):
     def suits_cpu_library(self) -> bool:
         return self.codes.is_cpu and bool(INSTRUCTION_SETS) and self._is_regular()
 
-    def scales_whole_rows(self) -> bool:
-        return self.block_columns == self.codes.shape[1]
-
-    def row_scales(self) -> torch.Tensor:
-        """If it `scales_whole_rows`: in float32, one for all or one for each."""
-        n, k = self.codes.shape
-        if self.block_rows in (1, n):
-            return self.scales.float()
-        return self.scales_at(slice(0, n), slice(0, k))
-
     def scales_at(self, rows: slice, columns: slice) -> torch.Tensor:
         """In float32, one for each of those rows; and of those columns, unless they share one."""
 
@@ -153,9 +143,11 @@ def _multiply_in_floats(x: torch.Tensor, weight: Fp8Weight, epilogue: Epilogue) 
 def _multiply_slices(x: torch.Tensor, weight: Fp8Weight, epilogue: Epilogue) -> None:
     """A scale that spans its rows multiplies float32 sums. Others have to go into the values."""
     n, k = weight.codes.shape
-    scaled = not weight.scales_whole_rows()
+    scaled = weight.block_columns < k
     if not scaled:
-        epilogue = epilogue._replace(row_scales=(scales := weight.row_scales()))
+        one_each = weight.block_rows in (1, n)
+        scales = weight.scales.float() if one_each else weight.scales_at(slice(0, n), slice(0, k))
+        epilogue = epilogue._replace(row_scales=scales)
     step = _slice_size(n, k)
     room = slices.new_scratch(x, _padded(step), k, dtype=x.dtype)
     for rows in _cuts(n, step):

@@ -67,8 +67,7 @@ def launch_transposed(name: str, layer: Layer, config: tuple[int, ...]) -> None:
 
 
 def launch_fp8_weight(name: str, layer: Fp8WeightLayer, config: tuple[int, ...]) -> None:
-    x, codes, epilogue = layer
-    bound("fp8_weight", name, config)(x, codes, *epilogue.only("row_scales", "bias"), epilogue.out)
+    bound("fp8_weight", name, config)(layer.x, *layer.weight, layer.bias, layer.out)
 
 
 class LinearKernel(Kernel[Linear, Layer, Config]):

@@ -127,10 +127,12 @@ class Epilogue(NamedTuple):
     def store(self, sums: torch.Tensor, batches: slice) -> None:
         """In plain torch, for some batches' sums [batches, tokens, rows], which it overwrites."""
         out = batch_first(self.out)[batches]
+        factors = sums.new_ones(())  # a huge and a tiny one must meet before the sums do
         if self.token_scales is not None:
-            sums *= _by_batch(self.token_scales, batches)[:, :, None]
+            factors = factors * _by_batch(self.token_scales, batches)[:, :, None]
         if self.row_scales is not None:
-            sums *= _by_batch(self.row_scales, batches)[:, None]
+            factors = factors * _by_batch(self.row_scales, batches)[:, None]
+        sums *= factors
         sums *= self.alpha
         if self.bias is not None:
             sums += _by_batch(self.bias, batches)[:, None]

@@ -85,11 +85,12 @@ class Layer(NamedTuple):
 
 
 class Fp8WeightLayer(NamedTuple):
-    """`codes` is a compact [N, K] of e4m3, and the epilogue's row scales are its scales."""
+    """`weight` has the fields of backends/fp8_weights.py's `Fp8Weight`."""
 
     x: torch.Tensor
-    codes: torch.Tensor
-    epilogue: Epilogue
+    weight: tuple[torch.Tensor, torch.Tensor, int, int]
+    bias: torch.Tensor | None
+    out: torch.Tensor
 
 
 class Routed(NamedTuple):

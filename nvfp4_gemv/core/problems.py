@@ -103,7 +103,7 @@ class TransposedLinear(Linear):
 
 
 class Fp8WeightLinear(Linear):
-    """The weight is stored in FP8, with a scale for the tensor or for each row."""
+    """The weight is stored in FP8, with at most one scale in each row."""
 
     op = "linear_fp8_weight"
 

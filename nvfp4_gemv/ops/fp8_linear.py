@@ -14,7 +14,6 @@ from .. import dispatch
 from ..backends.fp8_weights import PASS_TOKENS, Fp8Weight, multiply, multiply_transposed
 from ..core.arguments import require_device, require_dtype, require_tensor
 from ..core.eager_gradient import with_gradient
-from ..core.epilogue import Epilogue
 from ..core.formats import FLOAT_DTYPES, ceil_div
 from ..core.operands import Fp8WeightLayer
 from ..core.problems import Fp8WeightLinear
@@ -155,11 +154,11 @@ def _run(
         return out.zero_() if bias is None else out.copy_(bias.detach())
     rows = out if len(shape) == 2 else out.view(tokens, -1)
     x, weight = aligned_rows(x, tokens), Fp8Weight(codes, scales, *block)
-    may_tile = tokens > PASS_TOKENS and weight.scales_whole_rows() and weight.suits_kernels()
+    may_tile = tokens > PASS_TOKENS and scales.shape[1] == 1 and weight.suits_kernels()
     if transposed:
         multiply_transposed(x, weight, rows)
     elif may_tile and (plan := _plan(tokens, *codes.shape, x.device)):
-        plan.launch(Fp8WeightLayer(x, codes, Epilogue(rows, 1.0, weight.row_scales(), bias=bias)))
+        plan.launch(Fp8WeightLayer(x, weight, bias, rows))
     else:
         multiply(x, weight, bias, rows)
     return out

@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from .. import dispatch
 from ..backends.portable.transposed import dequantized_columns
@@ -21,7 +22,8 @@ def input_gradient(
     grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None
 ) -> torch.Tensor:
     # Only torch's own product has a second derivative, and takes a batch of gradients.
-    if torch.is_grad_enabled() or not torch._C._has_storage(grad):
+    is_differentiated = torch.is_grad_enabled() or forward_ad._current_level >= 0
+    if is_differentiated or not torch._C._has_storage(grad):
         return _by_dequantizing(grad, codes, scales, global_scale)
     tensors = grad, codes, scales, global_scale
     result: torch.Tensor = (
@@ -33,7 +35,8 @@ def input_gradient(
 def _by_dequantizing(
     grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None
 ) -> torch.Tensor:
-    parts = [grad @ x for x in dequantized_columns(codes, scales, global_scale, grad.dtype)]
+    # A loop's variable would hold one slice while the next is made.
+    parts = list(map(grad.matmul, dequantized_columns(codes, scales, global_scale, grad.dtype)))
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
 
@@ -64,7 +67,9 @@ def transposed_product(
         return _by_dequantizing(grad, codes, scales, global_scale)
     out = _new_gradient(grad, codes)
     epilogue = Epilogue(out.view(tokens, -1), row_scales=global_scale)
-    plan.launch(Layer(aligned_rows(grad, tokens), weight.matrix(codes, scales), epilogue))
+    by_torch = plan.choice.kernel.is_reference  # which reads any strides
+    rows = grad.detach().reshape(tokens, -1) if by_torch else aligned_rows(grad, tokens)
+    plan.launch(Layer(rows, weight.matrix(codes, scales), epilogue))
     return out
 
 

@@ -180,7 +180,7 @@ def _multiply_tensors(
         *operands, first, second = (only for (only,) in lists)
         options = beta, out_dtype, kernel, UNSTATED
         run: Run = _traced if torch.compiler.is_compiling() else _run
-        if op == "gemm" and run is _run:  # its epilogue takes both, which saves a launch
+        if op == "gemm" and run is _run:  # its kernels multiply the two in passing
             run(op, *operands, first, *options, second)
         else:
             run(op, *operands, first * second, *options)
@@ -305,9 +305,10 @@ def _run(
     else:
         for label, tensor, span in zip(INPUTS, (a, b, sfa, sfb), shapes.spans, strict=False):
             require_apart(out, shapes.spans[-1], label, tensor, span)
+        label = "alpha" if second_scale is None else "a global scale"
         for factor in (scale, second_scale):
             if factor is not None:
-                require_apart(out, shapes.spans[-1], "alpha", factor, 4)
+                require_apart(out, shapes.spans[-1], label, factor, 4)
         torch.autograd.graph.increment_version(out)
 
     if shapes.empty:

@@ -51,7 +51,7 @@ def _run(
     if token_scales.numel() > 1:
         token_scales = token_scales.expand(*leading, 1).reshape(tokens, 1)
     else:
-        token_scales = token_scales.view(1)
+        token_scales = token_scales.view(1)  # by which `tokens_first` knows a layer
     epilogue = Epilogue(result.view(tokens, right.rows), 1.0, row_scales, token_scales, bias)
     plan.launch(Product(left.matrix(x_codes, x_scales), right.matrix(codes, scales), epilogue))
     return result

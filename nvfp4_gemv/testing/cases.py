@@ -348,7 +348,7 @@ def _wide_fp8_weight_cases(scope: Scope) -> Iterator[Case]:
     sizes = ((17, 5, 32), (70, 133, 800), (190, 264, 384), (200, 64, 1056), (300, 130, 544))
     for (tokens, n, k), dtype in itertools.product(sizes, HALF_DTYPES):
         is_half = dtype == torch.float16
-        weight = random_fp8_weight(n, k, (1 if is_half else n, k), scope.device)
+        weight = random_fp8_weight(n, k, (1 if is_half else 48, k), scope.device, dtype)
         x = random_values((tokens, k), dtype, scope.device)
         bias = random_values((n,), dtype, scope.device) if is_half else None
         run = functools.partial(fp8_linear, x, *weight, bias)

@@ -92,7 +92,9 @@ class Operands:
                 return [self.of(group, ids, offsets) for group in groups]
             case Fp8WeightLinear(tokens, n, k):
                 x, _, epilogue, *_ = self.layer(problem, tokens)
-                return Fp8WeightLayer(x, self.fp8_codes.take(n, k), epilogue)
+                return Fp8WeightLayer(
+                    x, (self.fp8_codes.take(n, k), self.scale, n, k), None, epilogue.out
+                )
             case TransposedLinear(tokens, n, k, _, blocked):
                 weight = self.layer(Linear(0, k, n, 1, blocked), 0).weight
                 return self.layer(problem, tokens)._replace(weight=weight)

@@ -25,12 +25,19 @@ struct DequantizeParams {
   int64_t batches;
 };
 
-void dequantize(const DequantizeParams& params, cudaStream_t stream);
+// An optional side job, which saves `gemm` a launch: *product = *first * *second.
+struct JointScale {
+  const float* first;
+  const float* second;
+  float* product;
+};
+
+void dequantize(const DequantizeParams& params, const JointScale& joint, cudaStream_t stream);
 
 // Up to kMaxGroups matrices to bfloat16, in one launch.
 // If `shuffled`, k is in the order of common/format/shuffled_tokens.cuh.
-void dequantize_groups(const std::vector<DequantizeParams>& groups, cudaStream_t stream,
-                       bool shuffled);
+void dequantize_groups(const std::vector<DequantizeParams>& groups, const JointScale& joint,
+                       cudaStream_t stream, bool shuffled);
 
 // Linear scales with any strides, in bytes.
 struct LinearScales {

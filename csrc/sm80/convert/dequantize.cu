@@ -11,22 +11,31 @@ namespace {
 
 using namespace sm80;
 
+__device__ void write_product(const JointScale& joint) {
+  if (!joint.product || blockIdx.x > 0 || threadIdx.x > 0) return;
+  wait_for_earlier_kernels();
+  *joint.product = *joint.first * *joint.second;
+}
+
 template <FloatType kType, bool kGuess>
 __global__ void __launch_bounds__(kDequantizeThreads, kGuess ? 4 : 5)
-    dequantize_kernel(const __grid_constant__ DequantizeParams p) {
+    dequantize_kernel(const __grid_constant__ DequantizeParams p, const JointScale joint) {
   let_next_kernel_start();
   Dequantizer<kType>::template run<kGuess>(p,
                                            int64_t(blockIdx.x) * kDequantizeThreads + threadIdx.x);
+  write_product(joint);
 }
 
 template <bool kGuess, bool kShuffled>
 __global__ void __launch_bounds__(kDequantizeThreads, kGuess ? 4 : 5)
-    dequantize_groups_kernel(const __grid_constant__ GroupList<DequantizeParams> list) {
+    dequantize_groups_kernel(const __grid_constant__ GroupList<DequantizeParams> list,
+                             const JointScale joint) {
   let_next_kernel_start();
   int cta = blockIdx.x;
   const DequantizeParams& p = list.find(cta);
   Dequantizer<FloatType::kBFloat16, kShuffled>::template run<kGuess>(
       p, int64_t(cta) * kDequantizeThreads + threadIdx.x);
+  write_product(joint);
 }
 
 void check(const DequantizeParams& p) {
@@ -36,21 +45,22 @@ void check(const DequantizeParams& p) {
 }
 
 template <FloatType kType>
-void launch(const DequantizeParams& p, cudaStream_t stream) {
+void launch(const DequantizeParams& p, const JointScale& joint, cudaStream_t stream) {
   const int64_t ctas = ceil_div(Dequantizer<kType>::threads(p), kDequantizeThreads);
   require(ctas <= INT_MAX, "too many values to dequantize at once");
   if (ctas == 0) return;
   if (kType == FloatType::kBFloat16 && !p.global_scales.data && starts_early(ctas)) {
     launch_dependent<dequantize_kernel<FloatType::kBFloat16, true>>(
-        thin_shape(ctas, kDequantizeThreads), stream, p);
+        thin_shape(ctas, kDequantizeThreads), stream, p, joint);
   } else {
     launch_dependent<dequantize_kernel<kType, false>>(thin_shape(ctas, kDequantizeThreads), stream,
-                                                      p);
+                                                      p, joint);
   }
 }
 
 template <bool kShuffled>
-void launch_groups(const std::vector<DequantizeParams>& groups, cudaStream_t stream) {
+void launch_groups(const std::vector<DequantizeParams>& groups, const JointScale& joint,
+                   cudaStream_t stream) {
   GroupList<DequantizeParams> list;
   for (const DequantizeParams& p : groups) {
     check(p);
@@ -62,24 +72,25 @@ void launch_groups(const std::vector<DequantizeParams>& groups, cudaStream_t str
   if (list.size() == 0) return;
   const auto launcher =
       starts_early(list.size())
-          ? launch_dependent<dequantize_groups_kernel<true, kShuffled>, decltype(list)>
-          : launch_dependent<dequantize_groups_kernel<false, kShuffled>, decltype(list)>;
-  launcher(thin_shape(list.size(), kDequantizeThreads), stream, list);
+          ? launch_dependent<dequantize_groups_kernel<true, kShuffled>, decltype(list), JointScale>
+          : launch_dependent<dequantize_groups_kernel<false, kShuffled>, decltype(list),
+                             JointScale>;
+  launcher(thin_shape(list.size(), kDequantizeThreads), stream, list, joint);
 }
 
 }  // namespace
 
-void dequantize(const DequantizeParams& p, cudaStream_t stream) {
+void dequantize(const DequantizeParams& p, const JointScale& joint, cudaStream_t stream) {
   check(p);
-  if (p.type == FloatType::kFloat32) return launch<FloatType::kFloat32>(p, stream);
-  if (p.type == FloatType::kFloat16) return launch<FloatType::kFloat16>(p, stream);
-  launch<FloatType::kBFloat16>(p, stream);
+  if (p.type == FloatType::kFloat32) return launch<FloatType::kFloat32>(p, joint, stream);
+  if (p.type == FloatType::kFloat16) return launch<FloatType::kFloat16>(p, joint, stream);
+  launch<FloatType::kBFloat16>(p, joint, stream);
 }
 
-void dequantize_groups(const std::vector<DequantizeParams>& groups, cudaStream_t stream,
-                       bool shuffled) {
+void dequantize_groups(const std::vector<DequantizeParams>& groups, const JointScale& joint,
+                       cudaStream_t stream, bool shuffled) {
   const auto launcher = shuffled ? launch_groups<true> : launch_groups<false>;
-  launcher(groups, stream);
+  launcher(groups, joint, stream);
 }
 
 }  // namespace nvfp4

@@ -1,12 +1,10 @@
-// 16-bit tokens times a weight that is stored in FP8, with a scale for the tensor or for each row.
+// 16-bit tokens times a weight that is stored in FP8, with at most one scale in each row.
 //
 // The work is divided as in wide/kernel.cuh, with the same schedules. One warp loads the tokens and
 // one the codes. Consumers widen the codes exactly, and the scales multiply their sums.
-#include "sm90a/fp8_weight/fp8_weight.h"
-
 #include "sm80/fp8/weight.cuh"
 #include "sm90a/mainloop/roles.cuh"
-#include "sm90a/schedule/own_stages.cuh"
+#include "sm90a/schedule/other_weights.cuh"
 
 namespace nvfp4::sm90a {
 namespace {
@@ -37,7 +35,7 @@ class Fp8WeightReader : public RowReader {
     }
   };
 
-  __device__ Fp8WeightReader() {
+  __device__ explicit Fp8WeightReader(const Fp8Weight& weight) : weight_(weight) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int piece = i / 2 ^ lane_row() % 8, pair = 4 * (i % 2 ^ swaps()) + threadIdx.x % 4;
@@ -45,7 +43,14 @@ class Fp8WeightReader : public RowReader {
     }
   }
 
-  __device__ void start(const Tile&) {}
+  __device__ void start(const Tile& tile) {
+    const auto scale_of_row = [&](int r) {
+      return first_scale_of(weight_, min(tile.row + lane_row() + r, weight_.n - 1));
+    };
+    load_scales(weight_, {scale_of_row(0), scale_of_row(1)}, 0, scale_bits_);
+  }
+
+  __device__ float row_factor(int r) const { return scale_of(weight_, scale_bits_[r]); }
 
   __device__ Piece read(const Stage& stage, int step) const {
     Piece piece;
@@ -72,6 +77,8 @@ class Fp8WeightReader : public RowReader {
   // Rows eight apart share their banks, so half the warp loads its second pair first.
   __device__ static int swaps() { return lane_row() / 8 % 2; }
 
+  const Fp8Weight& weight_;
+  uint32_t scale_bits_[2];
   int offsets_[8][2];  // of the lane's pairs in each piece of its first row
   const uint32_t in_order_ = kept(swaps() ? 0x1054 : 0x5410);
 };
@@ -94,8 +101,10 @@ __device__ void copy_fp8_codes(const Tile& tile, Pipe& pipe, WaitOnce& wait) {
 }
 
 template <class Base>
-struct WithPlainTerms : Base {
-  static constexpr Terms kTerms = Terms::kOfGroups;
+struct WithFp8Weight : Base {
+  static constexpr Terms kTerms = Terms::kOfGroups;  // the fewest
+
+  Fp8Weight weight;
 };
 
 template <class Form, class Schedule>
@@ -108,7 +117,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int producer = warp_index() - kConsumerWarps;
   if (producer < 0) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    return consume<Form::kTokens>(schedule, queues, Fp8WeightReader<Form::kType>(), 0);
+    return consume<Form::kTokens>(schedule, queues, Fp8WeightReader<Form::kType>(schedule.weight),
+                                  0);
   }
   asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
   WaitOnce wait;
@@ -123,15 +133,24 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-void launch(const Fp8WeightParams& p, const Call& call) {
-  check_terms(p, Terms::kOfGroups);
-  const CUtensorMap codes = make_tensor_map({p.weight.codes, p.k, p.n, 1, p.weight.row_stride, 0},
-                                            kBoxK, kTileRows, CU_TENSOR_MAP_SWIZZLE_128B);
+void launch(const Fp8LinearParams& layer, const Call& call) {
+  const Fp8Weight& weight = layer.weight;
+  require(weight.scale_row_stride == 1, "the wgmma kernel takes one FP8 scale in a row");
+  LinearParams p{{{layer.out, layer.x.type, weight.n, 1}},
+                 layer.x,
+                 {weight.codes, weight.k},
+                 layer.tokens,
+                 weight.n,
+                 weight.k,
+                 1};
+  p.bias = layer.bias;
+  const CUtensorMap codes = make_tensor_map({weight.codes, p.k, p.n, 1, p.k, 0}, kBoxK, kTileRows,
+                                            CU_TENSOR_MAP_SWIZZLE_128B);
   with_dense_schedule(p, codes, call, [&](auto dense) {
     const bool is_read_once = p.tokens <= dense.problem.tile_tokens;
     dense.problem.eviction = is_read_once ? eviction_of_stream(p.weight) : Eviction::kNormal;
-    using Schedule = WithPlainTerms<decltype(dense)>;
-    const Schedule schedule{dense};
+    using Schedule = WithFp8Weight<decltype(dense)>;
+    const Schedule schedule{dense, weight};
     launch_with_stages<Fp8Stage>(
         schedule, kMostStages, call, [&](auto form, auto shape, auto slots) {
           launch_dependent<fp8_weight_wgmma_kernel<decltype(form), Schedule>>(shape, call.stream,
@@ -140,7 +159,7 @@ void launch(const Fp8WeightParams& p, const Call& call) {
   });
 }
 
-const Registered<Fp8WeightParams> kRegistered("wgmma", launch);
+const Registered<Fp8LinearParams> kRegistered("wgmma", launch);
 
 }  // namespace
 }  // namespace nvfp4::sm90a

@@ -7,7 +7,7 @@
 
 #include "sm90a/gradient/transposed_reader.cuh"
 #include "sm90a/mainloop/roles.cuh"
-#include "sm90a/schedule/own_stages.cuh"
+#include "sm90a/schedule/other_weights.cuh"
 
 namespace nvfp4::sm90a {
 namespace {

@@ -108,6 +108,8 @@ class TransposedReader {
     return threadIdx.x / 64 * 32 + threadIdx.x % 32 / 4 * 4 + threadIdx.x / 32 % 2 * 2;
   }
 
+  __device__ static float row_factor(int) { return 1; }
+
   __device__ void start(const Tile&) {}
 
   __device__ Piece read(const Stage& stage, int step) const {

@@ -24,6 +24,7 @@ struct RowReader {
   using Stage = WeightStage;
 
   __device__ static int first_row() { return lane_row(); }
+  __device__ static float row_factor(int) { return 1; }  // which the lane's sums of a row lack
 };
 
 // Experts choose other rows, to suit the order of their output.

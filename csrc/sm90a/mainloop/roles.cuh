@@ -75,7 +75,8 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const Queues& 
       } else if (split_count() > 1) {
         exchange_sums(tile, share, sums, queues.barriers.inbox, queues.received);
       }
-      output.store(share, sums, Reader::kRescale * factor);
+      const float rescale = Reader::kRescale * factor;
+      output.store(share, sums, {rescale * reader.row_factor(0), rescale * reader.row_factor(1)});
       // Or the assembler doubts that the warp is whole, and the mainloop grows by a tenth.
       if (Schedule::kTerms == Terms::kOfExperts) __syncwarp();
       return true;

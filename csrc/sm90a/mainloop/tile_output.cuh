@@ -73,7 +73,8 @@ class TileOutput {
         scales_(kLoadsScales ? tile.problem->params.token_scales : RowValues{}, tile.batch, token(),
                 tile.token_end - token()) {}
 
-  __device__ void store(const Share& share, float (&sums)[kCount], float rescale) const {
+  // `factors` are further ones, for the lane's two rows.
+  __device__ void store(const Share& share, float (&sums)[kCount], float2 factors) const {
     const LinearParams& p = tile_.problem->params;
     const Corner corner{tile_.batch,
                         token(),
@@ -82,7 +83,8 @@ class TileOutput {
                         min(8 * share.end, tile_.token_end - token()),
                         8 * share.begin};
     Sums(p, corner, sums, kLoadsScales ? &scales_ : nullptr)
-        .store(terms_.finish(p, 0, rescale), terms_.finish(p, 1, rescale), tile_.problem->pairs);
+        .store(terms_.finish(p, 0, factors.x), terms_.finish(p, 1, factors.y),
+               tile_.problem->pairs);
   }
 
  private:

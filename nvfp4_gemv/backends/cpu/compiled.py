@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..._native import INSTRUCTION_SETS, ops
+from ...core.epilogue import Epilogue
 from ...core.operands import Layer, Matrix, Product
 from ...core.problems import Experts, Gemv, Linear
 from ..dequantizing import DequantizingGemm
@@ -32,8 +33,9 @@ class CompiledExperts(CompiledLinear):
 
 
 class CompiledGemm(DequantizingGemm[NoConfig]):
-    def dequantize(self, matrix: Matrix, values: torch.Tensor) -> None:
+    def dequantize(self, matrix: Matrix, values: torch.Tensor, epilogue: Epilogue) -> Epilogue:
         ops.cpu_dequantize_rows.default(matrix.codes, matrix.scales, None, values)
+        return epilogue
 
 
 class CompiledGemv(Compiled):

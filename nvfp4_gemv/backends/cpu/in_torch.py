@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...core.epilogue import Epilogue
 from ...core.formats import BLOCK, CHUNK_VALUES, as_bytes, ceil_div, dequantize_blocks
 from ...core.layouts import BAND_ROWS, batch_first, blocked_tiles, tiles_to_rows
 from ...core.operands import Layer, Matrix, Operand, Product
@@ -84,9 +85,10 @@ class CpuLinear(Cpu):
 
 
 class CpuGemm(DequantizingGemm[NoConfig]):
-    def dequantize(self, matrix: Matrix, values: torch.Tensor) -> None:
+    def dequantize(self, matrix: Matrix, values: torch.Tensor, epilogue: Epilogue) -> Epilogue:
         for batches, rows in _parts(matrix.info, matrix.info.k):
             values[batches, rows] = _dequantized_part(matrix, batches, rows)
+        return epilogue
 
 
 class CpuGroups(Cpu):

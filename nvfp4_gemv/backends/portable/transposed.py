@@ -38,6 +38,7 @@ def dequantized_columns(
 
 class SlicedTransposed(Portable):
     op = TransposedLinear.op
+    k_multiple = 1
 
     def configs(self, problem: Linear, target: Target) -> list[NoConfig]:
         return [NoConfig()]

@@ -5,7 +5,7 @@ from .dense import Fp8WideLinear, NarrowLinear, WideGemm, WideLinear
 from .experts import Fp8WideExperts, Fp8WideMoe, WideExperts, WideMoe
 from .groups import WideGroups
 from .narrow_experts import NarrowExperts, NarrowRouted
-from .own_stages import WideFp8Weight, WideTransposed
+from .other_weights import WideFp8Weight, WideTransposed
 
 KERNELS = (
     WideLinear(),

@@ -14,7 +14,7 @@ from support import (
 import nvfp4_gemv as nv
 from nvfp4_gemv.backends.native import bound
 from nvfp4_gemv.backends.wgmma.dense import has_room
-from nvfp4_gemv.backends.wgmma.own_stages import TILES
+from nvfp4_gemv.backends.wgmma.other_weights import TILES
 from nvfp4_gemv.backends.wgmma.tiles import WgmmaConfig
 from nvfp4_gemv.ops.linear import raw_scales
 from nvfp4_gemv.testing.gradient_reference import exact_transposed

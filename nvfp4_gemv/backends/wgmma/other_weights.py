@@ -1,4 +1,4 @@
-"""Wide kernels that read another kind of weight (csrc/sm90a/schedule/own_stages.cuh)."""
+"""Wide kernels that read another kind of weight (csrc/sm90a/schedule/other_weights.cuh)."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from .tiles import WgmmaConfig, Wide
 TILES = (64, 128, 192, 256)
 
 
-class OwnStages(Wide):
+class WideOfOtherWeight(Wide):
     def configs(self, problem: Linear, target: Target) -> list[WgmmaConfig]:
         return wide_configs(problem, target, TILES)
 
 
-class WideTransposed(OwnStages):
+class WideTransposed(WideOfOtherWeight):
     op = TransposedLinear.op
     k_multiple = 8
 
@@ -34,7 +34,7 @@ class WideTransposed(OwnStages):
         launch_transposed(self.name, operands, config)
 
 
-class WideFp8Weight(OwnStages):
+class WideFp8Weight(WideOfOtherWeight):
     op = Fp8WeightLinear.op
 
     def steps(self, problem: Linear, config: WgmmaConfig, target: Target) -> list[Step]:
