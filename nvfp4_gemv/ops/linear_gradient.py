@@ -26,9 +26,10 @@ def input_gradient(
     if is_differentiated or not torch._C._has_storage(grad):
         return _by_dequantizing(grad, codes, scales, global_scale)
     tensors = grad, codes, scales, global_scale
-    result: torch.Tensor = (
-        _operator(*tensors) if is_traced(grad) else repeated(transposed_product, tensors)
-    )
+    if is_traced(grad):
+        traced: torch.Tensor = _operator(*tensors, "auto")
+        return traced
+    result: torch.Tensor = repeated(transposed_product, tensors, "auto")
     return result
 
 
@@ -57,7 +58,7 @@ def transposed_product(
     codes: torch.Tensor,
     scales: torch.Tensor,
     global_scale: torch.Tensor | None,
-    kernel: str = "auto",
+    kernel: str,
 ) -> torch.Tensor:
     tokens = math.prod(grad.shape[:-1])
     weight, plan = _plan(
