@@ -84,6 +84,13 @@ class Layer(NamedTuple):
     offsets: torch.Tensor | None = None
 
 
+class LayerInMoe(Layer):
+    """Nothing uses its rows past the last offset, so a kernel need not zero them.
+
+    With expert parallelism those are most of the rows.
+    """
+
+
 class Fp8WeightLayer(NamedTuple):
     """`weight` has the fields of backends/fp8_weights.py's `Fp8Weight`."""
 

@@ -13,10 +13,13 @@ from ..backends.target import Target, target_of
 from ..core import routing
 from ..core.activations import Activations
 from ..core.epilogue import Epilogue
-from ..core.operands import Layer, MoeOperands, Routed
-from ..core.problems import Fp8Moe, Moe, RoutedExperts
+from ..core.operands import Layer, LayerInMoe, MoeOperands, Routed
+from ..core.problems import MAX_ROUTED_PAIRS, Fp8Moe, Moe, RoutedExperts
 from ..core.token_rounding import rounded_tokens
 from .plans import FP8_WORTHWHILE, Plan, plan, plan_layer, short_cut
+
+# Of the whole layer's time. A long sort does not shrink with ids of -1, which the host cannot see.
+SORTING_WORTHWHILE = 0.94
 
 
 class MoePlan(NamedTuple):
@@ -31,7 +34,7 @@ class MoePlan(NamedTuple):
         x, up, down, up_epilogue, down_epilogue, ids, weights = operands
         offsets = ids.new_empty(up.info.batches, dtype=torch.int32)
         places, hidden = offsets.new_empty(ids.shape), x.new_empty((ids.numel(), down.info.k))
-        first = Layer(x, up, Epilogue(hidden, *up_epilogue[1:]), False, offsets)
+        first: Layer = LayerInMoe(x, up, Epilogue(hidden, *up_epilogue[1:]), False, offsets)
         if self.after_rounding and first.epilogue.token_scales is None:
             rounded, epilogue = rounded_tokens(first)  # each token once, and not for each id
             first = first._replace(x=rounded, epilogue=epilogue)
@@ -41,7 +44,9 @@ class MoePlan(NamedTuple):
         else:
             self.first.launch(Routed(first, ids, places))
         rows = x.new_empty((ids.numel(), down.info.rows))
-        self.second.launch(Layer(hidden, down, Epilogue(rows, *down_epilogue[1:]), False, offsets))
+        self.second.launch(
+            LayerInMoe(hidden, down, Epilogue(rows, *down_epilogue[1:]), False, offsets)
+        )
         routing.weighted_sums(rows, places, weights, down_epilogue.out)
 
 
@@ -61,8 +66,8 @@ def _whole(problem: Moe, device: torch.device, kernel: str) -> list[_Way]:
     return [_Way(whole.microseconds, MoePlan(whole, None))] if whole else []
 
 
-def _fastest(ways: list[_Way]) -> _Way:
-    return min(ways, key=lambda way: way.microseconds)
+def _fastest(ways: list[_Way], sorting_share: float = 1) -> _Way:
+    return min(ways, key=lambda way: way.microseconds / (sorting_share if way.plan.sorts else 1))
 
 
 def plan_moe(problem: Moe, device: torch.device, kernel: str, activations: Activations) -> MoePlan:
@@ -78,7 +83,7 @@ def plan_moe(problem: Moe, device: torch.device, kernel: str, activations: Activ
     ways = [_in_parts(problem, first, second, True, target), *_whole(problem, device, kernel)]
     if routed := short_cut(problem.first.as_kind(RoutedExperts), device, kernel):
         ways.append(_in_parts(problem, routed, second, False, target))
-    exact = _fastest(ways)
+    exact = _fastest(ways, SORTING_WORTHWHILE if problem.first.tokens > MAX_ROUTED_PAIRS else 1)
     if activations is None:
         return exact.plan
     ways = _whole(problem.as_kind(Fp8Moe), device, kernel)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..core.operands import Layer, LayerInMoe
 from ..core.problems import Problem
 from .choice import Choice
 
@@ -23,6 +24,8 @@ Timer = Callable[[Callable[[], object]], float]
 
 def run_aside(choice: Choice, operands: Any) -> tuple[Any, list[torch.Tensor]]:
     """Launches into copies of the outputs. Returns the operands with those, and the copies."""
+    if isinstance(operands, LayerInMoe):  # all its rows are compared
+        operands = Layer(*operands)
     parts = [
         part._replace(epilogue=part.epilogue._replace(out=part.epilogue.out.detach().clone()))
         for part in (operands if isinstance(operands, list) else [operands])

@@ -148,10 +148,10 @@ def test_every_part_of_the_rings_split_k_has_work():
                 assert (splits - 1) * share < k
 
 
-def moe_plan_on(monkeypatch, name, tokens, kernel="auto", activations=None):
+def moe_plan_on(monkeypatch, name, tokens, kernel="auto", activations=None, inner=768):
     for module in ("moe", "plans"):
         monkeypatch.setattr(f"nvfp4_gemv.dispatch.{module}.target_of", lambda _: GPUS[name])
-    parts = (Experts(8 * tokens, n, k, 128, True, 8) for n, k in ((1536, 2048), (2048, 768)))
+    parts = (Experts(8 * tokens, n, k, 128, True, 8) for n, k in ((2 * inner, 2048), (2048, inner)))
     return plan_moe(Moe(*parts), torch.device("cuda", 0), kernel, activations)
 
 
@@ -171,8 +171,9 @@ def test_a_servers_batch_is_one_kernel_on_hopper_and_fp8_only_where_it_pays(monk
     assert whole(8192, "auto", "fp8") == ("moe_fp8", False)
 
 
-def test_hundreds_of_tokens_an_expert_are_sorted_first(monkeypatch):
-    plan = moe_plan_on(monkeypatch, "H100", 8192)
+def test_hundreds_of_tokens_an_expert_are_sorted_first_where_that_clearly_pays(monkeypatch):
+    assert not moe_plan_on(monkeypatch, "H100", 8192).sorts
+    plan = moe_plan_on(monkeypatch, "H100", 8192, inner=2048)
     assert plan.sorts and plan.first.choice.kernel.name == "wgmma"
 
 

@@ -12,14 +12,14 @@ namespace {
 using namespace sm80;
 
 __device__ void write_product(const JointScale& joint) {
-  if (!joint.product || blockIdx.x > 0 || threadIdx.x > 0) return;
+  if (blockIdx.x > 0 || threadIdx.x > 0 || !joint.product) return;
   wait_for_earlier_kernels();
   *joint.product = *joint.first * *joint.second;
 }
 
 template <FloatType kType, bool kGuess>
 __global__ void __launch_bounds__(kDequantizeThreads, kGuess ? 4 : 5)
-    dequantize_kernel(const __grid_constant__ DequantizeParams p, const JointScale joint) {
+    dequantize_kernel(const JointScale joint, const __grid_constant__ DequantizeParams p) {
   let_next_kernel_start();
   Dequantizer<kType>::template run<kGuess>(p,
                                            int64_t(blockIdx.x) * kDequantizeThreads + threadIdx.x);
@@ -28,8 +28,8 @@ __global__ void __launch_bounds__(kDequantizeThreads, kGuess ? 4 : 5)
 
 template <bool kGuess, bool kShuffled>
 __global__ void __launch_bounds__(kDequantizeThreads, kGuess ? 4 : 5)
-    dequantize_groups_kernel(const __grid_constant__ GroupList<DequantizeParams> list,
-                             const JointScale joint) {
+    dequantize_groups_kernel(const JointScale joint,
+                             const __grid_constant__ GroupList<DequantizeParams> list) {
   let_next_kernel_start();
   int cta = blockIdx.x;
   const DequantizeParams& p = list.find(cta);
@@ -51,10 +51,10 @@ void launch(const DequantizeParams& p, const JointScale& joint, cudaStream_t str
   if (ctas == 0) return;
   if (kType == FloatType::kBFloat16 && !p.global_scales.data && starts_early(ctas)) {
     launch_dependent<dequantize_kernel<FloatType::kBFloat16, true>>(
-        thin_shape(ctas, kDequantizeThreads), stream, p, joint);
+        thin_shape(ctas, kDequantizeThreads), stream, joint, p);
   } else {
     launch_dependent<dequantize_kernel<kType, false>>(thin_shape(ctas, kDequantizeThreads), stream,
-                                                      p, joint);
+                                                      joint, p);
   }
 }
 
@@ -72,10 +72,10 @@ void launch_groups(const std::vector<DequantizeParams>& groups, const JointScale
   if (list.size() == 0) return;
   const auto launcher =
       starts_early(list.size())
-          ? launch_dependent<dequantize_groups_kernel<true, kShuffled>, decltype(list), JointScale>
-          : launch_dependent<dequantize_groups_kernel<false, kShuffled>, decltype(list),
-                             JointScale>;
-  launcher(thin_shape(list.size(), kDequantizeThreads), stream, list, joint);
+          ? launch_dependent<dequantize_groups_kernel<true, kShuffled>, JointScale, decltype(list)>
+          : launch_dependent<dequantize_groups_kernel<false, kShuffled>, JointScale,
+                             decltype(list)>;
+  launcher(thin_shape(list.size(), kDequantizeThreads), stream, joint, list);
 }
 
 }  // namespace

@@ -113,7 +113,7 @@ __device__ void write_pieces(int first, int tokens, const Grid& grid, Tallies& t
 
 __global__ void __launch_bounds__(kPlanThreads)
     cut_into_pieces_kernel(const __grid_constant__ ExpertParams params, const Grid grid,
-                           const PieceList list) {
+                           const PieceList list, bool zeroes_rest) {
   __shared__ Tallies tallies;
   __shared__ int ends[kMaxExperts];
   const LinearParams& p = params.linear;
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kPlanThreads)
   __syncthreads();
   const int first = threadIdx.x > 0 ? ends[threadIdx.x - 1] : 0;
   if (blockIdx.x == 0) write_pieces(first, end - first, grid, tallies, list);
-  zero_rows_from(ends[kMaxExperts - 1], p);
+  if (zeroes_rest) zero_rows_from(ends[kMaxExperts - 1], p);
 }
 
 struct RoutingJob {
@@ -198,12 +198,15 @@ __global__ void __launch_bounds__(kPlanThreads)
 
 }  // namespace
 
-void cut_into_pieces(const ExpertParams& params, const PieceList& list, cudaStream_t stream) {
+void cut_into_pieces(const ExpertParams& params, const PieceList& list, cudaStream_t stream,
+                     bool zeroes_rest) {
   const LinearParams& p = params.linear;
   constexpr int kZerosOfACta = 1 << 17;
   const Grid grid(p);
-  const unsigned ctas = std::min<int64_t>(ceil_div(p.tokens * p.n, kZerosOfACta), grid.ctas);
-  launch_dependent<cut_into_pieces_kernel>({ctas, kPlanThreads}, stream, params, grid, list);
+  const unsigned ctas =
+      zeroes_rest ? std::min<int64_t>(ceil_div(p.tokens * p.n, kZerosOfACta), grid.ctas) : 1;
+  launch_dependent<cut_into_pieces_kernel>({ctas, kPlanThreads}, stream, params, grid, list,
+                                           zeroes_rest);
 }
 
 void route_into_pieces(const LinearParams& p, const Routing& routing, const PieceList& list,

@@ -45,8 +45,9 @@ struct PieceList {
         is_light(is_light) {}
 };
 
-// For tokens that are sorted already. It also zeroes the output's rows past the last offset.
-void cut_into_pieces(const ExpertParams& params, const PieceList& list, cudaStream_t stream);
+// For tokens that are sorted already. It may also zero the output's rows past the last offset.
+void cut_into_pieces(const ExpertParams& params, const PieceList& list, cudaStream_t stream,
+                     bool zeroes_rest = true);
 
 struct RoutedRows {
   int32_t* tokens;  // for each row

@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from ...core.formats import ceil_div
-from ...core.operands import Layer, MoeOperands
+from ...core.operands import Layer, LayerInMoe, MoeOperands
 from ...core.problems import Experts, Fp8Experts, Fp8Moe, Moe
 from .. import expert_load
 from ..cost import CACHED_BYTES, Step, idle_share, start_terms
@@ -125,6 +125,11 @@ class WideExperts(Wide, ExpertsKernel[ExpertsConfig]):
         pieces = _pieces(problem, False, target)
         run = _run_for_pieces(problem, config.run, pieces, target)
         return [_step(self.model, problem, run, pieces, False, target)]
+
+    def launch(self, operands: Layer, config: ExpertsConfig) -> None:
+        launch_layer(
+            "wgmma_in_moe" if isinstance(operands, LayerInMoe) else self.name, operands, config
+        )
 
 
 class Fp8WideExperts(WideExperts):

@@ -17,7 +17,8 @@ import nvfp4_gemv as nv
 from nvfp4_gemv.backends.native import launch_moe
 from nvfp4_gemv.backends.wgmma.experts import ExpertsConfig, MoeConfig
 from nvfp4_gemv.dispatch import MoePlan
-from nvfp4_gemv.testing.configs import as_whole_layer
+from nvfp4_gemv.dispatch import moe as ways
+from nvfp4_gemv.testing.configs import as_whole_layer, dirty_memory
 from nvfp4_gemv.testing.reference import exact_experts, exact_moe, random_values, random_weight
 
 pytestmark = pytest.mark.gpu
@@ -46,6 +47,16 @@ def layer_with(counts, h, i, dtype=torch.bfloat16, gated=True):
     down = random_weight((experts, h, i), "cuda", 1, per_row=not gated)
     weights = random_values(ids.shape, torch.float32, "cuda")
     return random_values((len(ids), h), dtype, "cuda"), up, down, ids, weights
+
+
+def test_a_sorted_layer_uses_no_row_that_it_leaves_unwritten(monkeypatch):
+    monkeypatch.setattr(ways, "SORTING_WORTHWHILE", 1e9)
+    layer = layer_with(torch.tensor([500, 0, 77, 820]), 448, 192)
+    layer[3][::2] = -1
+    with dirty_memory():
+        assert_accurate(nv.moe(*layer, kernel="wgmma"), exact_moe(*layer))
+    names = launched_kernels(lambda: nv.moe(*layer, kernel="wgmma"))
+    assert any("sort_tokens" in name for name in names)
 
 
 @pytest.mark.parametrize(
