@@ -11,6 +11,7 @@ namespace {
 
 using namespace sm80;
 
+// It goes ahead of the main work, which has no register to spare for it.
 __device__ void write_product(const JointScale& joint) {
   if (blockIdx.x > 0 || threadIdx.x > 0 || !joint.product) return;
   wait_for_earlier_kernels();
@@ -21,9 +22,9 @@ template <FloatType kType, bool kGuess>
 __global__ void __launch_bounds__(kDequantizeThreads, kGuess ? 4 : 5)
     dequantize_kernel(const JointScale joint, const __grid_constant__ DequantizeParams p) {
   let_next_kernel_start();
+  write_product(joint);
   Dequantizer<kType>::template run<kGuess>(p,
                                            int64_t(blockIdx.x) * kDequantizeThreads + threadIdx.x);
-  write_product(joint);
 }
 
 template <bool kGuess, bool kShuffled>
@@ -31,11 +32,11 @@ __global__ void __launch_bounds__(kDequantizeThreads, kGuess ? 4 : 5)
     dequantize_groups_kernel(const JointScale joint,
                              const __grid_constant__ GroupList<DequantizeParams> list) {
   let_next_kernel_start();
+  write_product(joint);
   int cta = blockIdx.x;
   const DequantizeParams& p = list.find(cta);
   Dequantizer<FloatType::kBFloat16, kShuffled>::template run<kGuess>(
       p, int64_t(cta) * kDequantizeThreads + threadIdx.x);
-  write_product(joint);
 }
 
 void check(const DequantizeParams& p) {
