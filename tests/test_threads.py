@@ -25,7 +25,11 @@ def test_every_operation_from_every_thread(device):
 
     def work(index):
         with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
-            cases = [case for make, scope in scopes for case in make(scope)]
+            try:
+                cases = [case for make, scope in scopes for case in make(scope)]
+            except BaseException:
+                start.abort()  # or the others would wait out the timeout
+                raise
             cases = cases[index:] * 5 if on_gpu else cases[index::THREADS]
             start.wait()
             results = [case.run() for case in cases]
