@@ -26,10 +26,7 @@ def input_gradient(
     if is_differentiated or not torch._C._has_storage(grad):
         return _by_dequantizing(grad, codes, scales, global_scale)
     tensors = grad, codes, scales, global_scale
-    if is_traced(grad):
-        traced: torch.Tensor = _operator(*tensors, "auto")
-        return traced
-    result: torch.Tensor = repeated(transposed_product, tensors, "auto")
+    result: torch.Tensor = _operator(*tensors) if is_traced(grad) else repeated(_run, tensors)
     return result
 
 
@@ -74,11 +71,16 @@ def transposed_product(
     return out
 
 
+def _run(
+    grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None
+) -> torch.Tensor:
+    """torch.compile's cache on disk keeps calls with these arguments across our versions."""
+    return transposed_product(grad, codes, scales, global_scale, "auto")
+
+
 def _new_gradient(grad: torch.Tensor, codes: torch.Tensor, *others: Any) -> torch.Tensor:
     return grad.new_empty((*grad.shape[:-1], 2 * codes.shape[1]))
 
 
-_operator = torch.library.custom_op(
-    "nvfp4_gemv::linear_backward", transposed_product, mutates_args=()
-)
+_operator = torch.library.custom_op("nvfp4_gemv::linear_backward", _run, mutates_args=())
 _operator.register_fake(_new_gradient)
