@@ -67,6 +67,16 @@ def test_gemm_is_as_with_the_product_of_the_global_scales(gemm_backend, scales):
     assert torch.equal(gemm_backend(a, b, out_dtype=torch.bfloat16), expected)
 
 
+def test_alpha_comes_after_the_product_of_the_global_scales(device):
+    a, b = (
+        dataclasses.replace(random_weight((9, 64), device), global_scale=scale)
+        for scale in (2.0**112, 2.0**-112)
+    )
+    options = {"alpha": 2.0**20, "out_dtype": torch.bfloat16}
+    for result in (nv.gemm(a, b, **options), *nv.grouped_gemm([a], [b], **options)):
+        assert_accurate(result, exact(a, b, 2.0**20))
+
+
 @pytest.mark.parametrize(("m", "n"), [(5, 130), (130, 5), (1, 70), (140, 136)])
 def test_a_global_scale_for_each_batch_or_row(gemm_backend, m, n):
     device = gemm_backend.device

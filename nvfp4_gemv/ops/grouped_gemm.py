@@ -71,8 +71,7 @@ def grouped_gemm(
         return _of_raw(lists, out, factors, out_dtype, kernel, layout_pair(scale_layout))
 
     def raw_products(*lists: Tensors) -> None:
-        products = torch._foreach_mul(list(lists[5]), list(lists[6]))  # in one launch
-        joint: list[Factor] = [(factor, 1.0) for factor in products]
+        joint: list[Factor] = [(factor, 1.0) for factor in lists[5]]
         _of_raw(lists[:4], lists[4], joint, out_dtype, kernel, UNSTATED)
 
     require_no_layout(scale_layout)

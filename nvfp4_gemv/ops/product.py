@@ -176,14 +176,11 @@ def _multiply_tensors(
     out_dtype: torch.dtype | None,
     kernel: str,
 ) -> torch.Tensor:
+    run: Run = _traced if torch.compiler.is_compiling() else _run
+
     def raw_product(*lists: list[torch.Tensor]) -> None:
-        *operands, first, second = (only for (only,) in lists)
-        options = beta, out_dtype, kernel, UNSTATED
-        run: Run = _traced if torch.compiler.is_compiling() else _run
-        if op == "gemm" and run is _run:  # its kernels multiply the two in passing
-            run(op, *operands, first, *options, second)
-        else:
-            run(op, *operands, first * second, *options)
+        tensors = [only for (only,) in lists]
+        run(op, *tensors[:6], beta, out_dtype, kernel, UNSTATED, *tensors[6:])
 
     alphas = [split_alpha(alpha, a.device)]
     return multiply_tensors(op, [a], [b], [out], alphas, beta, out_dtype, kernel, raw_product)[0]

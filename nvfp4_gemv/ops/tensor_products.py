@@ -14,7 +14,8 @@ from ..core.tensor import NVFP4Tensor, require_nvfp4
 from .checks import Factor, check_output, traceable
 from .row_scaled_gemm import row_scaled_gemm_op
 
-# Multiplies raw operands. It takes lists of a, b, sfa, sfb and out, and of two factors.
+# Multiplies raw operands. It takes lists of a, b, sfa, sfb, out and alpha. An eager `gemm` may get
+# one more, of a second scale.
 RawProducts = Callable[..., object]
 
 
@@ -131,7 +132,13 @@ def multiply_tensors(
     left, right = ([x.scale_or_one().detach() for x in side] for side in sides)
     if all(scale.numel() == 1 for scale in left + right):
         left, right = ([_scalar(x) for x in side] for side in (left, right))
-        raw_products(*raw, _times_alphas(left, alphas), right)
+        is_eager_gemm = op == "gemm" and not torch.compiler.is_compiling()
+        if is_eager_gemm and alphas[0][0] is None and alphas[0][1] == 1:
+            raw_products(*raw, left, right)  # its kernels multiply the two in passing
+        else:
+            # One launch for all the groups. A lone group's plain product can be recorded.
+            joint = [left[0] * right[0]] if len(left) == 1 else torch._foreach_mul(left, right)
+            raw_products(*raw, _times_alphas(list(joint), alphas))
     else:
         by_row = ([_batch_last(x) for x in side] for side in (_times_alphas(left, alphas), right))
         row_scaled_gemm_op(*raw, *by_row, beta, out_dtype, kernel)
