@@ -45,6 +45,14 @@ def coefficients(arch: str | None) -> dict[str, Terms]:
     return merged
 
 
+def _time_of(terms: Terms, each: Terms) -> float:
+    time = 0.0
+    for name, count in terms.items():  # a first call waits for this, and `sum` is slower
+        if count:
+            time += each[name] * count
+    return time
+
+
 def microseconds(steps: Iterable[Step], target: Target) -> float:
     """Infinite where there are no coefficients: on the CPU, or for a kernel not yet timed."""
     table, total = coefficients(target.arch), 0.0
@@ -52,9 +60,8 @@ def microseconds(steps: Iterable[Step], target: Target) -> float:
         if (each := table.get(model)) is None:
             return math.inf
         memory = each["memory"] * memory_bytes / target.memory_rate
-        busy = sum([each[name] * count for name, count in streaming.items() if count])
-        total += (memory**OVERLAP + busy**OVERLAP) ** (1 / OVERLAP)
-        total += sum([each[name] * count for name, count in serial.items() if count])
+        busy = _time_of(streaming, each)
+        total += (memory**OVERLAP + busy**OVERLAP) ** (1 / OVERLAP) + _time_of(serial, each)
     return total
 
 

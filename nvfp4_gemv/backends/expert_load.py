@@ -35,20 +35,23 @@ def blend(times: Iterable[float], cases: dict[Problem, float]) -> float:
     return float(math.prod(map(pow, times, cases.values())))
 
 
-def _draws(problem: Experts) -> tuple[int, float]:
+def _draws(tokens: int, experts: int, top_k: int) -> tuple[int, float]:
     """How many times an expert may be picked at random, and the odds of each."""
-    top_k = max(1, problem.top_k)
-    return problem.tokens // top_k, min(1, top_k / problem.experts)
+    picks = top_k or 1
+    return tokens // picks, min(1, picks / experts)
+
+
+def _busy(experts: int, draws: int, odds: float) -> float:
+    return experts * (1 - (1 - odds) ** draws)
 
 
 def busy_experts(problem: Experts) -> float:
-    draws, odds = _draws(problem)
-    return problem.experts * (1 - (1 - odds) ** draws)
+    return _busy(problem.experts, *_draws(problem.tokens, problem.experts, problem.top_k))
 
 
 def usual_tokens(problem: Experts) -> float:
     """A count that most experts stay under."""
-    draws, odds = _draws(problem)
+    draws, odds = _draws(problem.tokens, problem.experts, problem.top_k)
     return min(draws, max(1, draws * odds) + 1.5 * math.sqrt(draws * odds * (1 - odds)))
 
 
@@ -74,15 +77,20 @@ def _odds_above(count: int, mean: float, deviation: float) -> float:
     return math.erfc((count + 1 / 2 - mean) / (math.sqrt(2) * deviation + 1e-6)) / 2
 
 
-@functools.lru_cache(maxsize=64)
 def pieces(problem: Experts, tile_tokens: int) -> Pieces:
-    (draws, odds), experts, busy = _draws(problem), problem.experts, busy_experts(problem)
+    return _pieces(problem.tokens, problem.experts, problem.top_k, tile_tokens)
+
+
+@functools.lru_cache(maxsize=64)  # by the routing alone, which a layer's products share
+def _pieces(tokens: int, experts: int, top_k: int, tile_tokens: int) -> Pieces:
+    draws, odds = _draws(tokens, experts, top_k)
+    busy = _busy(experts, draws, odds)
     mean, deviation = draws * odds, math.sqrt(draws * odds * (1 - odds))
     surely = max(0, int((mean - 4 * deviation - 1 / 2) / tile_tokens))
     ends = range((surely + 1) * tile_tokens, min(draws, int(mean + 4 * deviation) + 1), tile_tokens)
     further = [_odds_above(end, mean, deviation) for end in ends]
     # With few tokens, the busy experts vary only by those that tokens share.
-    variance = max(0, min(problem.tokens - busy, busy * (1 - busy / experts)))
+    variance = max(0, min(tokens - busy, busy * (1 - busy / experts)))
     variance += experts * sum(x * (1 - x) for x in further)
     return Pieces(busy + experts * (surely + sum(further)), math.sqrt(variance))
 

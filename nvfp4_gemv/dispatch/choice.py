@@ -76,12 +76,13 @@ def candidates(problem: Problem, target: Target, name: str = "auto") -> list[Cho
 def estimates(problem: Problem, target: Target, name: str = "auto") -> dict[Choice, float]:
     """In microseconds."""
     cases = routings(_with_no_empty_size(problem))
-
-    def estimate(kernel: AnyKernel, config: Any) -> float:
-        times = [microseconds(kernel.steps(case, config, target), target) for case in cases]
-        return blend(times, cases)
-
-    return {choice: estimate(*choice) for choice in candidates(problem, target, name)}
+    choices = candidates(problem, target, name)
+    times = [
+        [microseconds(kernel.steps(case, config, target), target) for kernel, config in choices]
+        for case in cases
+    ]
+    blended = times[0] if len(cases) == 1 else [blend(x, cases) for x in zip(*times, strict=True)]
+    return dict(zip(choices, blended, strict=True))
 
 
 def require_taken(problem: Problem, target: Target, name: str) -> None:
