@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from .._native import (
-    INSTRUCTION_SETS,
-    has_kernels,
-    is_real,
-    launches_directly,
-    ops,
-    relaxed_capture,
-)
+from .._native import INSTRUCTION_SETS, has_kernels, is_real, launches_directly, ops
 from ..core.epilogue import Epilogue
 from ..core.formats import CHUNK_VALUES, HALF_DTYPES, ceil_div
 from ..core.operands import Layer, Matrix, Operand
@@ -110,14 +102,7 @@ def multiply_transposed(x: torch.Tensor, weight: Fp8Weight, out: torch.Tensor) -
     for columns in _cuts(k, step):
         values = room[: n * (columns.stop - columns.start)].view(n, -1)
         weight.dequantize(values, first_column=columns.start)
-        _product(x, values, out[:, columns])
-
-
-def _product(x: torch.Tensor, values: torch.Tensor, out: torch.Tensor) -> None:
-    widening: Any = {} if out.dtype == x.dtype else {"out_dtype": out.dtype}
-    # A thread's first product makes cuBLAS's handle, which a graph's capture would forbid.
-    with relaxed_capture() if has_kernels(x) else contextlib.nullcontext():
-        torch.mm(x, values, out=out, **widening)
+        slices.multiply(x, values, out[:, columns])
 
 
 def _slice_size(size: int, depth: int) -> int:
@@ -136,7 +121,7 @@ def _multiply_in_floats(x: torch.Tensor, weight: Fp8Weight, epilogue: Epilogue) 
         weight.dequantize(values, rows.start)
         for tokens in _cuts(len(x), max(1, CHUNK_VALUES // max(values.shape))):
             sums = values.new_empty(tokens.stop - tokens.start, len(values))
-            _product(x.detach()[tokens].to(dtype), values.T, sums)
+            slices.multiply(x.detach()[tokens].to(dtype), values.T, sums)
             epilogue.part(tokens, rows).store(sums[None], slice(1))
 
 
@@ -155,7 +140,7 @@ def _multiply_slices(x: torch.Tensor, weight: Fp8Weight, epilogue: Epilogue) -> 
         ops.dequantize_fp8_slice.default(*weight, rows.start, 0, scaled, values)
         part = epilogue.part(slice(len(x)), rows)
         if scaled and epilogue.bias is None:
-            _product(x, values.T, part.out)
+            slices.multiply(x, values.T, part.out)
         elif weight.scales.numel() == 1 and epilogue.bias is None and cublas.is_loaded():
             cublas.scaled_product(x, values, scales, part.out)
         else:
@@ -171,6 +156,6 @@ def _finish_products(x: torch.Tensor, padded_values: torch.Tensor, epilogue: Epi
     weight = Matrix(Operand(n, 0, 1, False, False, False), nothing, nothing)
     for some in _cuts(tokens, step):
         sums = room[: some.stop - some.start]
-        _product(x[some], padded_values.T, sums)
+        slices.multiply(x[some], padded_values.T, sums)
         layer = Layer(x[some, :0], weight, epilogue.part(some, slice(0, n)))
         launch_layer("finish_sums", layer, (), sums)

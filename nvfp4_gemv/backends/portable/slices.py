@@ -7,13 +7,14 @@ both operands are rounded to e4m3 instead.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from ..._native import ops, relaxed_capture
+from ..._native import has_kernels, ops, relaxed_capture
 from ...core.epilogue import Epilogue
 from ...core.formats import BLOCK, ceil_div
 from ...core.layouts import BAND_ROWS, batch_first, blocked_tiles
@@ -88,12 +89,25 @@ def _padded(rows: int) -> int:
     return ceil_div(rows, 16) * 16
 
 
+def multiply(
+    x: torch.Tensor,
+    values: torch.Tensor,
+    out: torch.Tensor,
+    product: Callable[..., object] | None = None,
+) -> None:
+    """`x @ values`, by `torch.mm` or another `product`. `out` may have a wider dtype."""
+    widening: Any = {} if out.dtype == x.dtype else {"out_dtype": out.dtype}
+    # A thread's first product makes cuBLAS's handle, which a graph's capture would forbid.
+    with relaxed_capture() if has_kernels(x) else contextlib.nullcontext():
+        (product or torch.mm)(x, values, out=out, **widening)
+
+
 def _in_slices(
     layer: Layer,
     x: torch.Tensor,
     config: SlicesConfig,
     dequantize: Callable[[Layer], tuple[torch.Tensor, Epilogue]],
-    multiply: Callable[..., object],
+    product: Callable[..., object],
 ) -> None:
     """`dequantize` gives a slice's padded values, and the epilogue for their sums with `x`."""
     tokens, n = len(x), layer.weight.info.rows
@@ -106,9 +120,7 @@ def _in_slices(
         )
         for some in _cuts(tokens, token_step):
             sums = scratch[: len(x[some]) * len(values)].view(-1, len(values))
-            # A thread's first product makes cuBLAS's handle, which a graph's capture would forbid.
-            with relaxed_capture():
-                multiply(x[some], values.T, out_dtype=torch.float32, out=sums)
+            multiply(x[some], values.T, sums, product)
             part = Layer(layer.x[some], weight, epilogue.part(some, slice(0, weight.info.rows)))
             launch_layer("finish_sums", part, (), sums)
 
@@ -149,8 +161,8 @@ def launch_fp8(layer: Layer, config: SlicesConfig) -> None:
         return values, part.epilogue._replace(**scales)  # type: ignore[arg-type]
 
     one = token_scales.new_ones(())
-    multiply = functools.partial(torch._scaled_mm, scale_a=one, scale_b=one)
-    _in_slices(layer._replace(x=x), rounded, config, dequantize, multiply)
+    product = functools.partial(torch._scaled_mm, scale_a=one, scale_b=one)
+    _in_slices(layer._replace(x=x), rounded, config, dequantize, product)
 
 
 class SlicedFp8Linear(Kernel[Linear, Layer, SlicesConfig]):

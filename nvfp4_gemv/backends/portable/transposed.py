@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import torch
 
-from ..._native import relaxed_capture
 from ...core.formats import ceil_div
 from ...core.operands import Layer
 from ...core.problems import Linear, TransposedLinear
@@ -15,6 +14,7 @@ from ..cost import WEIGHT_BYTES, Step, pass_over
 from ..kernel import NoConfig
 from ..target import Target
 from .base import Portable
+from .slices import multiply
 
 SLICE_VALUES = 1 << 26
 
@@ -64,8 +64,6 @@ class SlicedTransposed(Portable):
         x, (_, codes, scales), epilogue, _, _ = operands
         (global_scale,), first = epilogue.only("row_scales"), 0
         for values in dequantized_columns(codes, scales, global_scale, x.dtype):
-            # A thread's first product makes cuBLAS's handle, which a graph's capture would forbid.
-            with relaxed_capture():
-                torch.mm(x, values, out=epilogue.out[:, first : first + values.shape[1]])
+            multiply(x, values, epilogue.out[:, first : first + values.shape[1]])
             first += values.shape[1]
             del values  # ahead of the next
