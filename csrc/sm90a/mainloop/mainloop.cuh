@@ -58,7 +58,7 @@ class Mainloop {
   __device__ Mainloop(const Pipe& weights, const Pipe& tokens)
       : weights_(weights),
         tokens_(tokens),
-        first_slot_(descriptor_start(tokens.slot())),
+        first_slot_(__shfl_sync(kWholeWarp, descriptor_start(tokens.slot()), 0)),
         slot_size_(tokens.slot_bytes() / 16) {}
 
   // While the tensor cores work on one step, the next is dequantised into other registers, and the
@@ -119,7 +119,7 @@ class Mainloop {
     if (kDrains) prepare(0);
     bool releases = kDrains && arrives;
 #pragma unroll 1
-    while (true) {
+    while (kDrains || stages > 0) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         if (step > 0 || !kDrains) prepare(step);
@@ -136,8 +136,9 @@ class Mainloop {
         if (step % kSlotSteps == 0) tokens_.empty_barrier(older_slot).arrive_if(releases);
         releases = arrives;
       }
-      if (--stages == 0) break;
+      --stages;
       if (!kDrains) continue;
+      if (stages == 0) break;
       prepare(0);
       wgmma_wait<0>();
       tokens_.empty_barrier(older_slot).arrive_if(arrives);
@@ -161,7 +162,7 @@ class Mainloop {
 
   Pipe weights_;
   Pipe tokens_;
-  const uint32_t first_slot_;
+  const uint32_t first_slot_;  // shuffled, or it would be made again in every turn of the loop
   const uint32_t slot_size_;
   const uint32_t zero_ = kept(threadIdx.y);
   const bool is_first_lane_ = kept(threadIdx.x % 32) == 0;

@@ -26,7 +26,7 @@ template <class Schedule>
 __device__ Queues open_queues(const Slots& slots, int scale_copiers, int token_writers) {
   uint8_t* memory = kept_shared(tile_memory);
   auto& barriers = *reinterpret_cast<Barriers*>(memory);
-  uint8_t* weights = memory + kHeaderBytes<Schedule>;
+  uint8_t* weights = kept_shared(tile_memory + kHeaderBytes<Schedule>);
   uint8_t* tokens = weights + slots.weights * slots.weight_bytes;
   barriers.weights.init(slots.weights, scale_copiers + 1, kConsumers);
   barriers.tokens.init(slots.tokens, token_writers, kConsumerWarps);
