@@ -148,6 +148,7 @@ struct Consumer {
     using Sums = Fragment<AdderLayout, 4>;
     const Sums::Scales scales(p.token_scales, corner.batch, corner.token, corner.token_end);
     Sums fragment(p, corner, sums, &scales);
+    const bool is_plain = kept(!p.has_more_terms());
     header.sums_written.wait(parity);
     const float4* own = warp_sums + threadIdx.x;
     auto* received = reinterpret_cast<float4*>(shared + layout.received_offset()) + threadIdx.x;
@@ -159,7 +160,11 @@ struct Consumer {
     }
     if (kCluster) total = header.inbox.sum_in_rank_0(received, kAdders, total, active);
     memcpy(sums, &total, sizeof(sums));
-    fragment.store(header.terms[adder_row()], header.terms[adder_row() + 8]);
+    const RowTerms first = header.terms[adder_row()], second = header.terms[adder_row() + 8];
+    // The usual case goes first, since a jump over a pass misses the instruction cache.
+    if (__builtin_expect(is_plain, true))
+      return Fragment<AdderLayout, 4, Terms::kOfGroups>(p, corner, sums).store(first, second);
+    fragment.store(first, second);
   }
 
   template <class Jobs>
