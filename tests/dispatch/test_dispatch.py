@@ -140,6 +140,14 @@ def test_ring_slabs_fit_k():
         assert -k % (128 * warps) <= k // 8
 
 
+def test_a_halved_ring_cuts_k_into_equal_slabs():
+    for k in range(1024, 4096, 64):
+        for problem in (Gemv(16384, k), Linear(1, 16384, k), Experts(2, 16384, k, 8)):
+            configs = [x.config for x in candidates(problem, gpu(9), "ring")]
+            (halved,) = (x for x in configs if x.workers > gpu(9).sm_count)
+            assert -k % (128 * halved.warps) <= k // 2, problem
+
+
 def test_every_part_of_the_rings_split_k_has_work():
     for m, k in itertools.product((1, 100, 300, 1000), range(64, 20000, 192)):
         for problem in (Gemv(m, k), Linear(1, m, k), Linear(16, m, k)):

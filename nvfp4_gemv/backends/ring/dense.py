@@ -12,6 +12,7 @@ from ..native import GemvKernel, LinearKernel
 from ..target import Target
 from .shape import (
     MAX_TOKENS,
+    MAX_WARPS,
     PANEL_OCTETS,
     WARP_K,
     Ring,
@@ -60,7 +61,9 @@ class RingGemv(Ring, GemvKernel[RingConfig]):
     k_multiple = 64
 
     def configs(self, problem: Gemv, target: Target) -> list[RingConfig]:
-        halved = [halved_ring(problem.k, target, stages=4)] if is_roomy(target) else []
+        # This kernel has the registers for one more warp, where that saves a second slab.
+        widest = MAX_WARPS // 2 + (problem.k <= (MAX_WARPS // 2 + 1) * WARP_K)
+        halved = [halved_ring(problem.k, target, 4, widest)] if is_roomy(target) else []
         return [*_rings(_as_layer(problem), target, 8, 1), *halved]
 
     def steps(self, problem: Gemv, config: RingConfig, target: Target) -> list[Step]:
@@ -104,9 +107,7 @@ class RingLinear(Ring, LinearKernel[TokenRingConfig]):
             configs[0] = configs[0]._replace(share_tokens=True)
         if problem.tokens == 1 and is_roomy(target):
             halved = halved_ring(problem.k, target, stages=3)
-            configs.append(
-                TokenRingConfig(*halved._replace(warps=min(max(halved.warps, adders), 8)))
-            )
+            configs.append(TokenRingConfig(*halved._replace(warps=max(halved.warps, adders))))
         return configs
 
     def steps(self, problem: Linear, config: TokenRingConfig, target: Target) -> list[Step]:

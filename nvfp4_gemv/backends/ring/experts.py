@@ -43,8 +43,7 @@ def _small_tiles(problem: Experts, target: Target, halved_stages: int) -> list[E
     """Of up to eight tokens, whose kernels have the registers for two CTAs an SM."""
     rings, tile = [whole_ring(problem.k, target)], min(problem.tokens // max(1, problem.top_k), 8)
     if is_roomy(target):
-        halved = halved_ring(problem.k, target, halved_stages)
-        rings.append(halved._replace(warps=min(halved.warps, 8)))
+        rings.append(halved_ring(problem.k, target, halved_stages))
     return [ExpertRingConfig(max(x.warps, 4), x.stages, x.workers, tile) for x in rings]
 
 

@@ -51,9 +51,8 @@ def whole_ring(k: int, target: Target, splits: int = 1) -> RingConfig:
     return _ring(k, target.clusters_of(splits), splits, widest)
 
 
-def halved_ring(k: int, target: Target, stages: int) -> RingConfig:
+def halved_ring(k: int, target: Target, stages: int, widest: int = MAX_WARPS // 2) -> RingConfig:
     """Two small CTAs on each SM, of which one streams while the other starts or ends."""
-    widest = MAX_WARPS // 2 + (k <= (MAX_WARPS // 2 + 1) * WARP_K and k % 64 == 0)
     return _ring(k, 2 * target.sm_count, 1, widest)._replace(stages=stages)
 
 
