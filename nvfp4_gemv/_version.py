@@ -1,1 +1,1 @@
-VERSION = "0.8.2"
+VERSION = "0.8.3"
