@@ -1,6 +1,8 @@
 import doctest
 import inspect
 import re
+import subprocess
+import sys
 from operator import attrgetter
 from pathlib import Path
 
@@ -32,6 +34,13 @@ PUBLIC = [
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def require_real_model():
+    try:
+        locate(REAL_MODEL)
+    except FileNotFoundError:
+        pytest.skip(f"{REAL_MODEL} cannot be downloaded")
+
+
 def docstring_example(name):
     docstring = attrgetter(name)(nv).__doc__ or ""
     return doctest.DocTestParser().get_doctest(docstring, {}, name, None, None)
@@ -53,10 +62,7 @@ def test_a_docstrings_example_runs_as_typed(name, monkeypatch, tmp_path):
     if "peft" in example.docstring:
         pytest.importorskip("peft")
     if REAL_MODEL in example.docstring:
-        try:
-            locate(REAL_MODEL)
-        except FileNotFoundError:
-            pytest.skip(f"{REAL_MODEL} cannot be downloaded")
+        require_real_model()
     monkeypatch.setattr(tuning, "_winners", {})
     monkeypatch.setattr(tuning, "in_use", False)
     monkeypatch.chdir(tmp_path)
@@ -85,6 +91,18 @@ def test_the_readmes_two_products_agree():
     exec(EXAMPLES[0].values[0], names)
     y, z = names["y"][0].float(), names["z"].float()
     assert (y - z).norm() < 0.12 * y.norm()
+
+
+def test_the_readmes_model_runs_without_the_packages_of_the_tests(tmp_path):
+    require_real_model()
+    (code,) = re.findall(r"```python\n(from transformers .*?)```", PAGES[0].read_text(), re.S)
+    (extra,) = re.findall(r"^test = (.*)", (ROOT / "pyproject.toml").read_text(), re.M)
+    hidden = [name.replace("-", "_") for name in re.findall(r'"(\w[\w-]*)', extra)]
+    hiding = f"import sys; sys.modules.update(dict.fromkeys({hidden}))\n"
+    command = [sys.executable, "-c", hiding + code]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "Paris" in result.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
