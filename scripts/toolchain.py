@@ -178,7 +178,7 @@ def cpu_sources(machine: str) -> dict[Path, list[str]]:
     """The CPU library's, each with its own flags."""
     own = CPU_SOURCES.get(machine, {})
     others = {name for names in CPU_SOURCES.values() for name in names} - own.keys()
-    sources = [ROOT / "csrc/api/tensors.cpp", *sources_in("cpu")]
+    sources = [ROOT / "csrc/api/tensors.cpp", ROOT / "csrc/api/repeat.cpp", *sources_in("cpu")]
     return {path: own.get(path.stem, []) for path in sources if path.stem not in others}
 
 

@@ -132,6 +132,17 @@ def test_a_tensor_that_was_passed_twice_is_two_inputs(device, repeats):
     assert torch.equal(nv.gemm(a, b), expected) and len(repeats) == 2
 
 
+def test_tensors_whose_memory_does_not_hold_their_values(device, repeats):
+    x, weight = values(device, 2, K), packed(device, N, K)
+    for _ in range(3):
+        expected = nv.linear(-x, weight)
+    assert len(repeats) == 1
+    assert torch.equal(nv.linear(torch._neg_view(x), weight), expected)
+    without_memory = torch._efficientzerotensor(2, K, dtype=x.dtype, device=device)
+    with pytest.raises((ValueError, RuntimeError), match="K contiguous"):
+        nv.linear(without_memory, weight)
+
+
 OUTSIDER = torch.ones(())
 
 
@@ -150,10 +161,11 @@ def unseen_work(x):
         lambda x: x * x if x[0] > 0 else x,
         lambda x: x * x * x * x * x * x * x * x * x * x,
         unseen_work,
+        lambda x: torch.ops.nvfp4_gemv.quantize(x[None], x[0])[0],  # an operator in Python
     ],
 )
 def test_what_cannot_be_recorded_stays_in_python(repeats, function):
-    for x in torch.rand(4, 4):
+    for x in torch.rand(4, 16):
         assert torch.equal(repeat.repeated(function, [x]), function(x))
     assert not repeats
 

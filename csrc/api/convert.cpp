@@ -93,11 +93,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
-  m.impl("quantize_rows", TORCH_BOX(&quantize_rows));
-  m.impl("dequantize_rows", TORCH_BOX(&dequantize_rows));
-  m.impl("dequantize_groups", TORCH_BOX(&dequantize_many));
-  m.impl("block_scales", TORCH_BOX(&block_scales));
-  m.impl("unblock_scales", TORCH_BOX(&unblock_scales));
+  implement<quantize_rows>(m, "quantize_rows");
+  implement<dequantize_rows>(m, "dequantize_rows");
+  implement<dequantize_many>(m, "dequantize_groups");
+  implement<block_scales>(m, "block_scales");
+  implement<unblock_scales>(m, "unblock_scales");
 }
 
 }  // namespace nvfp4::api

@@ -69,12 +69,12 @@ void grouped_gemm(Tensors a, Tensors b, Tensors sfa, Tensors sfb, Tensors out,
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
-  m.impl("cutlass_gemm", TORCH_BOX(&gemm));
-  m.impl("cutlass_grouped_gemm", TORCH_BOX(&grouped_gemm));
+  implement<gemm>(m, "cutlass_gemm");
+  implement<grouped_gemm>(m, "cutlass_grouped_gemm");
 }
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CPU, m) {
-  m.impl("cutlass_gemm", TORCH_BOX(&gemm));
-  m.impl("cutlass_grouped_gemm", TORCH_BOX(&grouped_gemm));
+  implement<gemm>(m, "cutlass_gemm");
+  implement<grouped_gemm>(m, "cutlass_grouped_gemm");
 }
 #endif
 

@@ -1,23 +1,11 @@
 // Python's Epilogue (nvfp4_gemv/core/epilogue.py) as one argument of an operator.
 //
-// A schema has no structs, so it lists the fields, and `boxed` gathers them again.
+// A schema has no structs, so it lists the fields, and `Stack` gathers them again.
 #pragma once
 
-#include <tuple>
-
-#include "api/tensors.h"
+#include "api/operators.h"
 
 namespace nvfp4::api {
-
-// An operator's arguments, in order.
-struct Stack {
-  StableIValue* next;
-
-  template <class T>
-  T take() {
-    return torch::stable::detail::to<T>(*next++);
-  }
-};
 
 struct EpilogueArguments {
   static constexpr char kSchema[] =
@@ -62,17 +50,6 @@ struct EpilogueArguments {
 template <>
 inline EpilogueArguments Stack::take() {
   return {*this};
-}
-
-template <class... Arguments>
-void call_with(void (*function)(Arguments...), Stack stack) {
-  std::apply(function, std::tuple<Arguments...>{stack.take<Arguments>()...});
-}
-
-// TORCH_BOX, for a function that takes EpilogueArguments.
-template <auto kFunction>
-void boxed(StableIValue* stack, uint64_t, uint64_t) {
-  call_with(kFunction, {stack});
 }
 
 }  // namespace nvfp4::api

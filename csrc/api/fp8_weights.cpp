@@ -78,8 +78,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
-  m.impl("launch_fp8_linear", TORCH_BOX(&multiply));
-  m.impl("dequantize_fp8_slice", TORCH_BOX(&dequantize_slice));
+  implement<multiply>(m, "launch_fp8_linear");
+  implement<dequantize_slice>(m, "dequantize_fp8_slice");
 }
 
 }  // namespace nvfp4::api

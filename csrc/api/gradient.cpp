@@ -36,8 +36,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
       "Tensor offsets, Tensor(a!) out) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
-  m.impl("transposed_experts", TORCH_BOX(&transposed));
-}
+STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) { implement<transposed>(m, "transposed_experts"); }
 
 }  // namespace nvfp4::api

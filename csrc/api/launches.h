@@ -4,7 +4,7 @@
 #include <cuda_runtime_api.h>
 #include <torch/csrc/stable/accelerator.h>
 
-#include "api/tensors.h"
+#include "api/operators.h"
 #include "common/error.h"
 #include "sm80/convert/convert.h"
 #include "sm80/fp8/weight.h"

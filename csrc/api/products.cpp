@@ -192,15 +192,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
-  m.impl("launch_gemv", TORCH_BOX(&launch_gemv));
-  m.impl("launch_linear", boxed<launch_linear>);
-  m.impl("launch_transposed", TORCH_BOX(&launch_transposed));
-  m.impl("launch_fp8_weight", TORCH_BOX(&launch_fp8_weight));
-  m.impl("launch_packed", boxed<launch_packed>);
-  m.impl("launch_routed", boxed<launch_routed>);
-  m.impl("launch_moe", boxed<launch_moe>);
-  m.impl("launch_groups", TORCH_BOX(&launch_groups));
-  m.impl("launch_packed_groups", TORCH_BOX(&launch_packed_groups));
+  implement<launch_gemv>(m, "launch_gemv");
+  implement<launch_linear>(m, "launch_linear");
+  implement<launch_transposed>(m, "launch_transposed");
+  implement<launch_fp8_weight>(m, "launch_fp8_weight");
+  implement<launch_packed>(m, "launch_packed");
+  implement<launch_routed>(m, "launch_routed");
+  implement<launch_moe>(m, "launch_moe");
+  implement<launch_groups>(m, "launch_groups");
+  implement<launch_packed_groups>(m, "launch_packed_groups");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CompositeExplicitAutograd, m) {

@@ -24,6 +24,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
       "int ctas_per_sm) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) { m.impl("pure_read", TORCH_BOX(&read)); }
+STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) { implement<read>(m, "pure_read"); }
 
 }  // namespace nvfp4::api

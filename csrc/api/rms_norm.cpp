@@ -26,6 +26,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def("rms_norm(Tensor x, Tensor weight, float epsilon, Tensor(a!) out) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) { m.impl("rms_norm", TORCH_BOX(&norm)); }
+STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) { implement<norm>(m, "rms_norm"); }
 
 }  // namespace nvfp4::api

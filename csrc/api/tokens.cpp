@@ -103,11 +103,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) {
-  m.impl("fit_global_scale", TORCH_BOX(&fit));
-  m.impl("round_tokens", TORCH_BOX(&round));
-  m.impl("pack_tokens", TORCH_BOX(&pack));
-  m.impl("sort_tokens", TORCH_BOX(&sort));
-  m.impl("weighted_sums", TORCH_BOX(&add_up));
+  implement<fit>(m, "fit_global_scale");
+  implement<round>(m, "round_tokens");
+  implement<pack>(m, "pack_tokens");
+  implement<sort>(m, "sort_tokens");
+  implement<add_up>(m, "weighted_sums");
 }
 
 }  // namespace nvfp4::api

@@ -139,12 +139,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CPU, m) {
-  m.impl("cpu_gemv", TORCH_BOX(&gemv));
-  m.impl("cpu_linear", boxed<linear>);
-  m.impl("cpu_quantize_rows", TORCH_BOX(&quantize_rows));
-  m.impl("cpu_dequantize_rows", TORCH_BOX(&dequantize_rows));
-  m.impl("cpu_fp8_linear", TORCH_BOX(&fp8_linear));
-  m.impl("cpu_dequantize_fp8", TORCH_BOX(&dequantize_fp8));
+  implement<gemv>(m, "cpu_gemv");
+  implement<linear>(m, "cpu_linear");
+  implement<quantize_rows>(m, "cpu_quantize_rows");
+  implement<dequantize_rows>(m, "cpu_dequantize_rows");
+  implement<fp8_linear>(m, "cpu_fp8_linear");
+  implement<dequantize_fp8>(m, "cpu_dequantize_fp8");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CompositeExplicitAutograd, m) {

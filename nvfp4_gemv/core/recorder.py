@@ -1,4 +1,4 @@
-"""Turns the operators that a function calls into a program for csrc/cpu/repeat.cpp."""
+"""Turns the operators that a function calls into a program for csrc/api/repeat.cpp."""
 
 from __future__ import annotations
 
@@ -19,12 +19,7 @@ _ALLOCATIONS = (
     aten.empty_like.default,
     aten.new_empty.default,
 )
-Instruction = enum.IntEnum(
-    "Instruction",
-    "EMPTY OFFSET LAYOUT VIEW INTEGER BOOLEAN FLOAT NONE TENSOR OPTIONAL LIST ITEM CALL RETURNED "
-    "RESULT",
-    start=0,
-)
+Instruction = enum.IntEnum("Instruction", "EMPTY OFFSET LAYOUT VIEW CALL RESULT", start=0)
 
 
 class _UnrepeatableError(Exception):
@@ -44,7 +39,7 @@ class Recorder(TorchDispatchMode):
         self.program: list[int] = []
         self.layouts: list[torch.Tensor] = []
         self.names: list[str] = []
-        self.overloads: list[str] = []
+        self.arguments: list[int] = []  # as `Stack` in csrc/api/operators.h takes them
         self._tensors = list(inputs)  # by their numbers
         self._numbers = {id(x): number for number, x in enumerate(inputs)}
         self._bases: dict[int, int] = {}  # of the views
@@ -72,11 +67,10 @@ class Recorder(TorchDispatchMode):
             return False
         return self.is_whole
 
-    def _add(self, instruction: int, number: int = 0) -> None:
+    def _add(self, instruction: int, number: int) -> None:
         self.program += (int(instruction), number)
 
-    def _new(self, tensor: torch.Tensor, instruction: int, number: int) -> None:
-        self._add(instruction, number)
+    def _new(self, tensor: torch.Tensor) -> None:
         self._numbers[id(tensor)] = len(self._tensors)
         self._tensors.append(tensor)
 
@@ -102,13 +96,15 @@ class Recorder(TorchDispatchMode):
             return number
         self._add(Instruction.OFFSET, offset)
         self._add(Instruction.LAYOUT, self._layout(tensor))
-        self._new(tensor, Instruction.VIEW, number)
+        self._add(Instruction.VIEW, number)
+        self._new(tensor)
         return len(self._tensors) - 1
 
     def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         results = result if isinstance(result, list | tuple) else [result] * (result is not None)
         if func in _ALLOCATIONS:
-            self._new(result, Instruction.EMPTY, self._layout(result))
+            self._add(Instruction.EMPTY, self._layout(result))
+            self._new(result)
         elif func.is_view and all(_same_memory(x, args[0]) for x in results):
             self._bases |= dict.fromkeys(map(id, results), self._base(args[0]))
             self._views += results
@@ -120,32 +116,22 @@ class Recorder(TorchDispatchMode):
             given = dict(zip((x.name for x in schema.arguments), args, strict=False)) | kwargs
             for x in schema.arguments:
                 value = given.get(x.name, x.default_value)
-                self._argument(str(x.real_type), value, func.namespace != "aten")
+                self.arguments += self._encoded(str(x.real_type), value, func.namespace != "aten")
             self._add(Instruction.CALL, len(self.names))
-            self.names.append(schema.name)
-            self.overloads.append(schema.overload_name)
-            for index, returned in enumerate(results):
-                self._new(returned, Instruction.RETURNED, index)
+            self.names.append(schema.name.partition("::")[2])
+            for returned in results:
+                self._new(returned)
         else:
             raise _UnrepeatableError
 
-    def _argument(self, kind: str, value: Any, takes_any_byte: bool) -> None:
+    def _encoded(self, kind: str, value: Any, takes_any_byte: bool) -> Sequence[int]:
         match kind:
-            case "int":
-                self._add(Instruction.INTEGER, value)
-            case "bool":
-                self._add(Instruction.BOOLEAN, int(value))
+            case "int" | "bool":
+                return [int(value)]
             case "float":
-                self._add(Instruction.FLOAT, *struct.unpack("q", struct.pack("d", value)))
-            case "Optional[Tensor]" if value is None:
-                self._add(Instruction.NONE)
-            case "Optional[Tensor]":
-                self._add(Instruction.OPTIONAL, self._number(value, takes_any_byte))
-            case "Tensor":
-                self._add(Instruction.TENSOR, self._number(value, takes_any_byte))
+                return struct.unpack("q", struct.pack("d", value))
+            case "Tensor" | "Optional[Tensor]":
+                return [-1 if value is None else self._number(value, takes_any_byte)]
             case "List[Tensor]":
-                for item in value:
-                    self._add(Instruction.ITEM, self._number(item, takes_any_byte))
-                self._add(Instruction.LIST)
-            case _:
-                raise _UnrepeatableError
+                return [len(value), *(self._number(item, takes_any_byte) for item in value)]
+        raise _UnrepeatableError

@@ -11,7 +11,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -26,10 +26,19 @@ _is_transformed = torch._C._are_functorch_transforms_active
 _PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
 _numbers = itertools.count()
 _pauses = [] if INSTRUCTION_SETS else ["there is no compiled library"]
+
+
+def _refuse_lazy_values(*_: object) -> NoReturn:
+    raise TypeError("a plan would read this tensor's memory, which does not hold its values")
+
+
 if INSTRUCTION_SETS:
     _repeat = ops.repeat.default.op
     _library = torch.library.Library("nvfp4_gemv", "IMPL")
     _library.impl("repeat", torch.library.fallthrough_kernel, "Autograd")
+    # The dispatcher makes such tensors real ahead of an operator, but not in a `Tensor?[]`.
+    for _key in ("Negative", "ZeroTensor"):
+        _library.impl("repeat", _refuse_lazy_values, _key)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
@@ -94,6 +103,6 @@ def _record(function: Callable[..., Any], inputs: Inputs, options: Any, number: 
     with Recorder(apart) as recorder:
         result = function(*apart, *options)
     if recorder.finish(result if isinstance(result, tuple) else [result]):
-        parts = recorder.program, recorder.layouts, recorder.names, recorder.overloads
+        parts = recorder.program, recorder.layouts, recorder.names, recorder.arguments
         ops.keep_plan.default(number, inputs, *parts)
     return result

@@ -1,41 +1,26 @@
 // Repeats the allocations and launches of a call that nvfp4_gemv/core/repeat.py has recorded.
 //
-// It reaches kernels through torch's dispatcher, so it serves every device. It is in this library
-// because every build has this one.
-#include <cstring>
+// A plan calls its operators without torch's dispatcher. So this file is in both libraries, and
+// each keeps the plans for its own operators.
 #include <memory>
 #include <mutex>
 #include <unordered_map>
 
-#include "api/tensors.h"
+#include "api/operators.h"
 
-namespace nvfp4 {
+namespace nvfp4::api {
 namespace {
-
-using namespace api;
-using torch::stable::detail::from;
-using torch::stable::detail::to;
-using Inputs = std::vector<MaybeTensor>;
 
 constexpr size_t kMostPlans = 16384;
 
 // Each takes one number. Tensors are numbered as they come to be, from the inputs on.
 enum Instruction : int64_t {
-  kEmpty,    // a new tensor, with that layout
-  kOffset,   // sets how many elements into its base the next view starts
-  kLayout,   // sets the next view's layout
-  kView,     // a new view of that tensor
-  kInteger,  // this and the next six add an argument
-  kBoolean,
-  kFloat,  // by its bits
-  kNone,
-  kTensor,
-  kOptional,
-  kList,  // of the tensors that kItem has named
-  kItem,
-  kCall,      // of that operator
-  kReturned,  // a new tensor: that one of the call's results
-  kResult,    // that tensor is returned
+  kEmpty,   // a new tensor, with that layout
+  kOffset,  // sets how many elements into its base the next view starts
+  kLayout,  // sets the next view's layout
+  kView,    // a new view of that tensor
+  kCall,    // of that operator, with the next arguments
+  kResult,  // that tensor is returned
 };
 
 struct Layout {
@@ -66,54 +51,54 @@ struct Layout {
 struct Plan {
   std::vector<int64_t> program;
   std::vector<Layout> layouts;
-  std::vector<std::string> names, overloads;  // of the operators
+  std::vector<PlannedCall> operators;
+  std::vector<StableIValue> arguments;  // of one call after another
 
-  Tensors run(Inputs tensors) const {
-    constexpr size_t kMostArguments = 64;
-    StableIValue stack[kMostArguments];
-    Tensors results, items;
+  Tensors run(NumberedTensors tensors) const {
+    Tensors results;
     tensors.reserve(tensors.size() + layouts.size());
+    Stack stack{arguments.data(), &tensors};
     int64_t offset = 0, layout = 0;
-    size_t count = 0;
-    const auto add = [&](StableIValue argument) {
-      require(count < kMostArguments, "an operator has too many arguments");
-      stack[count++] = argument;
-    };
     for (size_t i = 0; i + 1 < program.size(); i += 2) {
       const int64_t number = program[i + 1];
       const auto tensor = [&]() -> const Tensor& { return tensors.at(number).value(); };
-      double real;
       // clang-format off
       switch (program[i]) {
         case kEmpty: tensors.push_back(layouts.at(number).empty()); break;
         case kOffset: offset = number; break;
         case kLayout: layout = number; break;
         case kView: tensors.push_back(layouts.at(layout).view(tensor(), offset)); break;
-        case kInteger: add(from(number)); break;
-        case kBoolean: add(from(number != 0)); break;
-        case kFloat: std::memcpy(&real, &number, sizeof real), add(from(real)); break;
-        case kNone: add(from(std::nullopt)); break;
-        case kTensor: add(from(tensor())); break;
-        case kOptional: add(from(tensors.at(number))); break;
-        case kList: add(from(items)), items.clear(); break;
-        case kItem: items.push_back(tensor()); break;
-        case kCall: call(number, stack), count = 0; break;
-        case kReturned: tensors.push_back(to<Tensor>(stack[number])); break;
+        case kCall: operators.at(number)(stack); break;
         case kResult: results.push_back(tensor()); break;
       }
       // clang-format on
     }
     return results;
   }
-
-  void call(int64_t index, StableIValue* stack) const {
-    TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(
-        names.at(index).c_str(), overloads.at(index).c_str(), stack, TORCH_ABI_VERSION));
-  }
 };
 
+// A plan's inputs may require gradients, which Python would have detached.
+struct NoGrad {
+  const bool was_on = aoti_torch_grad_mode_is_enabled();
+  NoGrad() { aoti_torch_grad_mode_set_enabled(false); }
+  ~NoGrad() { aoti_torch_grad_mode_set_enabled(was_on); }
+};
+
+Tensor multiply(Tensor first, Tensor second) {
+  const NoGrad guard;
+  StableIValue values[] = {torch::stable::detail::from(first), torch::stable::detail::from(second)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::mul", "Tensor", values, TORCH_ABI_VERSION));
+  return Stack{values}.take<Tensor>();
+}
+
+// It is filled while the library loads.
+auto& offered_operators() {
+  static std::unordered_map<std::string, PlannedCall> operators{{"mul", call_from_plan<multiply>}};
+  return operators;
+}
+
 // All that Python's checks and choices read of the tensors.
-std::string key_of(int64_t call, const Inputs& inputs) {
+std::string key_of(int64_t call, const NumberedTensors& inputs) {
   std::string key;
   key.reserve(96 * inputs.size());
   const auto add = [&](const auto* values, size_t count) {
@@ -142,59 +127,61 @@ struct Seen {
 std::mutex mutex;
 std::unordered_map<std::string, Seen> seen;
 
-// The inputs may require gradients, which Python would have detached.
-struct NoGrad {
-  const bool was_on = aoti_torch_grad_mode_is_enabled();
-  NoGrad() { aoti_torch_grad_mode_set_enabled(false); }
-  ~NoGrad() { aoti_torch_grad_mode_set_enabled(was_on); }
-};
-
 // Returns nothing if there is no plan.
-Tensors repeat(int64_t call, Inputs inputs) {
+Tensors repeat(int64_t call, NumberedTensors inputs) {
   const std::string key = key_of(call, inputs);
   std::shared_ptr<const Plan> plan;
   {
     const std::lock_guard lock(mutex);
     if (const auto found = seen.find(key); found != seen.end()) plan = found->second.plan;
   }
-  const NoGrad guard;
   return plan ? plan->run(std::move(inputs)) : Tensors();
 }
 
-// TORCH_BOX would copy the inputs.
-void boxed_repeat(StableIValue* stack, uint64_t, uint64_t) {
-  stack[0] = from(repeat(to<int64_t>(stack[0]), to<Inputs>(stack[1])));
-}
-
 // A call is recorded when it comes a second time. Many never do, and recording is slow.
-bool is_time_to_record(int64_t call, Inputs inputs) {
+bool is_time_to_record(int64_t call, NumberedTensors inputs) {
   const std::lock_guard lock(mutex);
   if (seen.size() >= kMostPlans) seen.clear();
   int& times = seen[key_of(call, inputs)].times;
   return (times = std::min(times + 1, 3)) == 2;
 }
 
-void keep_plan(int64_t call, Inputs inputs, std::vector<int64_t> program, Tensors layouts,
-               std::vector<std::string> names, std::vector<std::string> overloads) {
-  Plan plan{program, std::vector<Layout>(layouts.begin(), layouts.end()), names, overloads};
+// A call stays in Python if one of its operators is not this library's.
+void keep_plan(int64_t call, NumberedTensors inputs, std::vector<int64_t> program, Tensors layouts,
+               std::vector<std::string> names, std::vector<int64_t> arguments) {
+  Plan plan{program, std::vector<Layout>(layouts.begin(), layouts.end())};
+  plan.arguments.assign(arguments.begin(), arguments.end());
+  for (const std::string& name : names) {
+    if (!offered_operators().count(name)) return;
+    plan.operators.push_back(offered_operators().at(name));
+  }
   const std::lock_guard lock(mutex);
   seen[key_of(call, inputs)].plan = std::make_shared<const Plan>(std::move(plan));
 }
 
+template <class Library>
+void implement_plans(Library& library) {
+  library.impl("repeat", boxed<repeat>);
+  library.impl("is_time_to_record", boxed<is_time_to_record>);
+  library.impl("keep_plan", boxed<keep_plan>);
+}
+
 }  // namespace
 
+void offer_to_plans(const std::string& name, PlannedCall call) { offered_operators()[name] = call; }
+
+#ifdef NVFP4_ARCHITECTURES
+STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) { implement_plans(m); }
+#else  // the CPU's library, which every build has
 STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def("repeat(int call, Tensor?[] inputs) -> Tensor[]");
   m.def("is_time_to_record(int call, Tensor?[] inputs) -> bool");
   m.def(
       "keep_plan(int call, Tensor?[] inputs, int[] program, Tensor[] layouts, str[] names, "
-      "str[] overloads) -> ()");
+      "int[] arguments) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CompositeExplicitAutograd, m) {
-  m.impl("repeat", boxed_repeat);
-  m.impl("is_time_to_record", TORCH_BOX(&is_time_to_record));
-  m.impl("keep_plan", TORCH_BOX(&keep_plan));
-}
+STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CompositeExplicitAutograd, m) { implement_plans(m); }
+#endif
 
-}  // namespace nvfp4
+}  // namespace nvfp4::api
