@@ -31,10 +31,9 @@ void gemm(Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor out,
   const CutlassGemm variant =
       sm_count == 1 ? variant_for<1>(params.out.type) : variant_for<2>(params.out.type);
   const int64_t workspace_bytes = variant.workspace_bytes(params);
-  const Tensor workspace = new_scratch(out, workspace_bytes);
   if (!a.is_cuda()) return variant.walk_on_host(params);
-  const LaunchScope scope(a);
-  variant.launch(params, workspace.mutable_data_ptr(), scope.stream());
+  LaunchScope scope(a);
+  variant.launch(params, scope.workspace(workspace_bytes), scope.stream());
 }
 
 template <int kSmCount>
@@ -59,11 +58,12 @@ void grouped_gemm(Tensors a, Tensors b, Tensors sfa, Tensors sfb, Tensors out,
   const CutlassGroupedGemm variant =
       sm_count == 1 ? grouped_variant_for<1>(output) : grouped_variant_for<2>(output);
   const int64_t workspace_bytes = variant.workspace_bytes(groups, device_sms);
-  const Tensor workspace = new_scratch(out[0], workspace_bytes);
-  if (!out[0].is_cuda())
+  if (!out[0].is_cuda()) {
+    const Tensor workspace = torch::stable::new_empty(out[0], {workspace_bytes}, ScalarType::Byte);
     return variant.walk_on_host(groups, device_sms, workspace.mutable_data_ptr());
-  const LaunchScope scope(out[0]);
-  variant.launch(groups, device_sms, workspace.mutable_data_ptr(), scope.stream());
+  }
+  LaunchScope scope(out[0]);
+  variant.launch(groups, device_sms, scope.workspace(workspace_bytes), scope.stream());
 }
 
 }  // namespace

@@ -4,6 +4,9 @@
 #include <cuda_runtime_api.h>
 #include <torch/csrc/stable/accelerator.h>
 
+#include <atomic>
+#include <memory>
+
 #include "api/operators.h"
 #include "common/error.h"
 #include "sm80/convert/convert.h"
@@ -11,15 +14,23 @@
 
 namespace nvfp4::api {
 
+// For tests: whether each new workspace is filled with bytes of 0xFF.
+inline std::atomic<bool> dirty_workspaces{false};
+
 // Makes a tensor's device current, and finds torch's current stream there.
 class LaunchScope {
  public:
   explicit LaunchScope(const Tensor& tensor);
   cudaStream_t stream() const { return stream_; }
 
+  // Memory from torch's allocator, for the work that is queued in this scope. It is asked for once.
+  // A tensor would cost the host twice as much.
+  uint8_t* workspace(int64_t bytes);
+
  private:
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   cudaStream_t stream_;
+  std::unique_ptr<void, int32_t (*)(void*)> workspace_{nullptr, nullptr};
 };
 
 // For the gradient of a layer's input: `k` counts the weight's rows, and `n` its columns.

@@ -34,15 +34,15 @@ template <class Params>
 void launch(int64_t kernel, const Params& params, const Tensor& beside,
             MaybeTensor workspace = {}) {
   const auto& bound = Registered<Params>::bound(kernel);
+  LaunchScope scope(beside);
   const auto provide = [&](int64_t bytes) {
-    if (!workspace) workspace = new_scratch(beside, bytes);
+    if (!workspace) return scope.workspace(bytes);
     require_same_device(beside, *workspace);
     if (compact_bytes(*workspace) < bytes || !aligned_to(128, workspace->const_data_ptr()))
       throw std::invalid_argument("expected an aligned workspace of " + std::to_string(bytes) +
                                   " bytes");
     return static_cast<uint8_t*>(workspace->mutable_data_ptr());
   };
-  const LaunchScope scope(beside);
   bound.launch(params, {bound.settings, provide, scope.stream()});
 }
 

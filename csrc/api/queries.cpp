@@ -1,7 +1,7 @@
 // Host-side queries and settings. As operators, they keep the library free of Python's ABI.
 #include <tuple>
 
-#include "api/tensors.h"
+#include "api/launches.h"
 #include "common/host/device.h"
 
 #define NVFP4_QUOTE(text) #text
@@ -29,6 +29,8 @@ int64_t swap_capture_mode(int64_t mode) {
 
 bool swap_launch_overlap(bool enabled) { return overlap_launches.exchange(enabled); }
 
+bool swap_dirty_workspaces(bool dirty) { return dirty_workspaces.exchange(dirty); }
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
@@ -37,6 +39,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {
   m.def("describe_device(int index) -> (int, int, int, int, float)");
   m.def("swap_capture_mode(int mode) -> int");
   m.def("swap_launch_overlap(bool enabled) -> bool");
+  m.def("swap_dirty_workspaces(bool dirty) -> bool");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CompositeExplicitAutograd, m) {
@@ -45,6 +48,7 @@ STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CompositeExplicitAutograd, m) {
   m.impl("describe_device", TORCH_BOX(&describe_device));
   m.impl("swap_capture_mode", TORCH_BOX(&swap_capture_mode));
   m.impl("swap_launch_overlap", TORCH_BOX(&swap_launch_overlap));
+  m.impl("swap_dirty_workspaces", TORCH_BOX(&swap_dirty_workspaces));
 }
 
 }  // namespace nvfp4::api

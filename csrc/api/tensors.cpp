@@ -55,16 +55,6 @@ void require_same_device(const Tensor& tensor, const Tensor& other) {
   require(tensor.get_device_index() == other.get_device_index(), "expected a single device");
 }
 
-Tensor new_scratch(const Tensor& beside, int64_t bytes) {
-  int32_t device_type;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(beside.get(), &device_type));
-  const int64_t stride = 1;
-  AtenTensorHandle made;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(1, &bytes, &stride, aoti_torch_dtype_uint8(),
-                                                  device_type, beside.get_device_index(), &made));
-  return Tensor(made);
-}
-
 Fp4Matrix fp4_matrix(const Tensor& codes, const MatrixView& view, const Tensor& scales) {
   require_same_device(codes, scales);
   require(codes.element_size() == 1 && scales.element_size() == 1 && view.column_stride == 1 &&

@@ -32,9 +32,6 @@ FloatType float_type(const Tensor& tensor);
 int64_t compact_bytes(const Tensor& tensor);
 void require_same_device(const Tensor& tensor, const Tensor& other);
 
-// Bytes on the device of `beside`. Unlike `new_empty`, it skips the boxed dispatcher.
-Tensor new_scratch(const Tensor& beside, int64_t bytes);
-
 // `codes` and `scales` in gemv's forms: batch last, and the scales linear or blocked.
 Fp4Matrix fp4_matrix(const Tensor& codes, const MatrixView& view, const Tensor& scales);
 

@@ -32,12 +32,11 @@ ScaledTokens scaled_tokens(const Tensor& x, const Tensor& scales, bool fit,
 Tensor fit(Tensor x, double top) {
   require(x.is_contiguous(), "expected a compact tensor");
   const Tensor scale = torch::stable::new_empty(x, {}, ScalarType::Float);
-  MaybeTensor workspace;
-  if (fit_needs_workspace(x.numel())) workspace = new_scratch(x, kFitWorkspaceFloats * 4);
-  const LaunchScope scope(x);
+  LaunchScope scope(x);
+  void* workspace =
+      fit_needs_workspace(x.numel()) ? scope.workspace(4 * kFitWorkspaceFloats) : nullptr;
   fit_global_scale(x.const_data_ptr(), float_type(x), x.numel(), float(top),
-                   static_cast<float*>(scale.mutable_data_ptr()),
-                   workspace ? static_cast<float*>(workspace->mutable_data_ptr()) : nullptr,
+                   static_cast<float*>(scale.mutable_data_ptr()), static_cast<float*>(workspace),
                    scope.stream());
   return scale;
 }

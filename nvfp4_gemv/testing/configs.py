@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 
+from .._native import ARCHITECTURES, ops
 from ..backends.native import launch_moe
 from ..backends.target import target_of
 from ..core import repeat
@@ -20,13 +21,16 @@ Result = TypeVar("Result")
 
 @contextmanager
 def dirty_memory() -> Iterator[None]:
-    """Inside it, torch fills each new tensor, and so each workspace, with NaNs or bytes of 0xFF."""
+    """Inside it, each new tensor and each workspace is filled with NaNs or bytes of 0xFF."""
     was_on = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
+    were_dirty = ARCHITECTURES and ops.swap_dirty_workspaces(True)
     try:
         yield
     finally:
         torch.use_deterministic_algorithms(was_on, warn_only=True)
+        if ARCHITECTURES:
+            ops.swap_dirty_workspaces(were_dirty)
 
 
 @contextmanager
