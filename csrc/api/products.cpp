@@ -91,15 +91,17 @@ void launch_routed(int64_t kernel, Tensor x, Tensor codes, Tensor scales, Tensor
 }
 
 // The epilogue is the first product's, with the layer's `out`. The second's comes before its
-// experts are added up, so it has few terms.
+// experts are added up, so it has few terms. The weights have their experts first, as they are
+// stored, since four views would add 5% to the host's time.
 void launch_moe(int64_t kernel, Tensor x, Tensor ids, Tensor weights, Tensor up_codes,
                 Tensor up_scales, Tensor down_codes, Tensor down_scales,
                 MaybeTensor down_row_scales, MaybeTensor down_bias, EpilogueArguments e) {
   for (const Tensor* other : {&weights, &up_codes, &down_codes, &e.out})
     require_same_device(x, *other);
   const MatrixView tokens = matrix_view(x);
-  MoeParams p{e.added_to(weight_params(up_codes, up_scales, ids.numel())),
-              weight_params(down_codes, down_scales, tokens.rows), routing_ids(ids, x)};
+  MoeParams p{e.added_to(weight_params(up_codes, up_scales, ids.numel(), Batches::kFirst)),
+              weight_params(down_codes, down_scales, tokens.rows, Batches::kFirst),
+              routing_ids(ids, x)};
   LinearParams &first = p.first, &second = p.second;
   first.x = dense_matrix(x, tokens);
   first.x.batch_stride = 0;

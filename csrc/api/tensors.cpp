@@ -20,16 +20,19 @@ bool is_compact_blocked(const Tensor& scales, int64_t bands, int64_t quads, int6
 }  // namespace
 
 // A dimension of size 1 may have any stride. It gets a compact tensor's, which TMA accepts.
-MatrixView matrix_view(const Tensor& tensor) {
+MatrixView matrix_view(const Tensor& tensor, Batches batches) {
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
   const size_t rank = sizes.size();
   require(rank >= 1 && rank <= 3, "expected a tensor of rank 1, 2 or 3");
-  const size_t column_axis = rank == 1 ? 0 : 1;
-  MatrixView view{rank == 1 ? 1 : sizes[0], sizes[column_axis], rank == 3 ? sizes[2] : 1};
+  const bool batches_lead = rank == 3 && batches == Batches::kFirst;
+  const size_t row_axis = batches_lead, column_axis = row_axis + (rank > 1);
+  const size_t batch_axis = batches_lead ? 0 : 2;
+  MatrixView view{rank == 1 ? 1 : sizes[row_axis], sizes[column_axis],
+                  rank == 3 ? sizes[batch_axis] : 1};
   view.column_stride = view.columns > 1 ? strides[column_axis] : 1;
-  view.row_stride = view.rows > 1 ? strides[0] : view.columns;
-  view.batch_stride = view.batches > 1 ? strides[2] : view.rows * view.row_stride;
+  view.row_stride = view.rows > 1 ? strides[row_axis] : view.columns;
+  view.batch_stride = view.batches > 1 ? strides[batch_axis] : view.rows * view.row_stride;
   return view;
 }
 
@@ -55,7 +58,8 @@ void require_same_device(const Tensor& tensor, const Tensor& other) {
   require(tensor.get_device_index() == other.get_device_index(), "expected a single device");
 }
 
-Fp4Matrix fp4_matrix(const Tensor& codes, const MatrixView& view, const Tensor& scales) {
+Fp4Matrix fp4_matrix(const Tensor& codes, const MatrixView& view, const Tensor& scales,
+                     Batches batches) {
   require_same_device(codes, scales);
   require(codes.element_size() == 1 && scales.element_size() == 1 && view.column_stride == 1 &&
               view.columns % 8 == 0,
@@ -73,7 +77,7 @@ Fp4Matrix fp4_matrix(const Tensor& codes, const MatrixView& view, const Tensor& 
     matrix.scale_row_stride = quads * 512;
     matrix.scale_batch_stride = bands * quads * 512;
   } else {
-    const MatrixView linear = matrix_view(scales);
+    const MatrixView linear = matrix_view(scales, batches);
     require(linear.rows == view.rows && linear.columns == blocks &&
                 linear.batches == view.batches && linear.column_stride == 1,
             "the linear scales do not match the codes");
@@ -144,12 +148,13 @@ DenseMatrix dense_matrix(const Tensor& x, const MatrixView& view) {
   return {x.const_data_ptr(), float_type(x), view.row_stride, view.batch_stride};
 }
 
-LinearParams weight_params(const Tensor& codes, const Tensor& scales, int64_t tokens) {
-  const MatrixView weight = matrix_view(codes);
+LinearParams weight_params(const Tensor& codes, const Tensor& scales, int64_t tokens,
+                           Batches batches) {
+  const MatrixView weight = matrix_view(codes, batches);
   require(tokens > 0 && weight.rows > 0 && weight.batches > 0, "expected no size of 0");
   return {{},
           {},
-          fp4_matrix(codes, weight, scales),
+          fp4_matrix(codes, weight, scales, batches),
           tokens,
           weight.rows,
           2 * weight.columns,

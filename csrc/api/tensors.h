@@ -27,13 +27,17 @@ struct MatrixView {
   int64_t row_stride, column_stride, batch_stride;
 };
 
-MatrixView matrix_view(const Tensor& tensor);
+// Where a tensor of rank 3 has its batches.
+enum class Batches { kLast, kFirst };
+
+MatrixView matrix_view(const Tensor& tensor, Batches batches = Batches::kLast);
 FloatType float_type(const Tensor& tensor);
 int64_t compact_bytes(const Tensor& tensor);
 void require_same_device(const Tensor& tensor, const Tensor& other);
 
-// `codes` and `scales` in gemv's forms: batch last, and the scales linear or blocked.
-Fp4Matrix fp4_matrix(const Tensor& codes, const MatrixView& view, const Tensor& scales);
+// `codes` and `scales` in gemv's forms, with the scales linear or blocked.
+Fp4Matrix fp4_matrix(const Tensor& codes, const MatrixView& view, const Tensor& scales,
+                     Batches batches = Batches::kLast);
 
 // One float, or one for each row: [rows], [rows, 1] or [rows, 1, batches], where any size may be 1.
 RowValues row_values(const std::optional<Tensor>& values, int64_t rows, int64_t batches,
@@ -52,7 +56,8 @@ ProductParams product_params(const Tensor& a, const Tensor& b, const Tensor& sfa
 DenseMatrix dense_matrix(const Tensor& x, const MatrixView& view);
 
 // With neither x nor out.
-LinearParams weight_params(const Tensor& codes, const Tensor& scales, int64_t tokens);
+LinearParams weight_params(const Tensor& codes, const Tensor& scales, int64_t tokens,
+                           Batches batches = Batches::kLast);
 
 // Of the epilogue, these set only what decides the output's shape. Each row of x gives `top_k`.
 LinearParams linear_params(const Tensor& x, const Tensor& codes, const Tensor& scales,

@@ -9,6 +9,7 @@ import torch
 
 from .._native import ARCHITECTURES, ops
 from ..core.epilogue import Epilogue
+from ..core.layouts import batch_first
 from ..core.operands import Fp8WeightLayer, Layer, MoeOperands, Product, Routed
 from ..core.problems import MAX_ROUTED_PAIRS, Experts, Gemv, Linear, Moe, RoutedExperts
 from .kernel import Config, Kernel
@@ -99,10 +100,9 @@ class RoutedKernel(Kernel[Experts, Routed, Config]):
 
 def launch_moe(name: str, operands: MoeOperands, config: tuple[int, ...]) -> None:
     x, up, down, first, second, ids, weights = operands
-    bound("moe", name, config)(
-        *(x, ids, weights, up.codes, up.scales, down.codes, down.scales),
-        *(*second.only("row_scales", "bias"), *first),
-    )
+    packed = up.codes, up.scales, down.codes, down.scales
+    stored = (batch_first(part) if part.dim() == 3 else part for part in packed)
+    bound("moe", name, config)(x, ids, weights, *stored, *second.only("row_scales", "bias"), *first)
 
 
 class MoeKernel(Kernel[Moe, MoeOperands, Config]):
