@@ -1,1 +1,1 @@
-VERSION = "0.8.3"
+VERSION = "0.8.4"
