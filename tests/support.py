@@ -1,5 +1,6 @@
 """Helpers that several test files share."""
 
+import contextlib
 from typing import NamedTuple
 
 import pytest
@@ -105,11 +106,14 @@ def forget_plans():
     plan_row_scaled.cache_clear()
 
 
-def use_config(monkeypatch, config):
-    """Whichever kernel is chosen runs in this configuration, on a dirty workspace."""
+def use_config(monkeypatch, config, dirty=True):
+    """Whichever kernel is chosen runs in this configuration.
+
+    The fill of a dirty workspace comes between launches, so they cannot overlap.
+    """
 
     def launch(plan, operands):
-        with dirty_memory():
+        with dirty_memory() if dirty else contextlib.nullcontext():
             plan.choice.kernel.launch(operands, config)
 
     monkeypatch.setattr(Plan, "launch", launch)

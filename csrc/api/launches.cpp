@@ -31,6 +31,7 @@ uint8_t* LaunchScope::workspace(int64_t bytes) {
       from_torch_cuda<uint64_t, void**>("aoti_torch_cuda_caching_allocator_raw_alloc");
   static const auto release =
       from_torch_cuda<void*>("aoti_torch_cuda_caching_allocator_raw_delete");
+  require(!workspace_, "a launch has one workspace");
   void* memory;
   if (allocate(bytes, &memory) != AOTI_TORCH_SUCCESS)
     throw std::runtime_error("could not allocate a workspace of " + std::to_string(bytes) +

@@ -1,4 +1,5 @@
-// The operators that launch registered kernels (common/host/registry.h). Tensors are batch last.
+// The operators that launch registered kernels (common/host/registry.h). Tensors are batch last,
+// but for `launch_moe`'s weights.
 #include "api/epilogue.h"
 #include "api/launches.h"
 #include "common/host/registry.h"

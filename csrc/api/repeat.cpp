@@ -170,7 +170,7 @@ void implement_plans(Library& library) {
 
 void offer_to_plans(const std::string& name, PlannedCall call) { offered_operators()[name] = call; }
 
-#ifdef NVFP4_ARCHITECTURES
+#ifdef NVFP4_ARCHITECTURES  // the CUDA library
 STABLE_TORCH_LIBRARY_IMPL(nvfp4_gemv, CUDA, m) { implement_plans(m); }
 #else  // the CPU's library, which every build has
 STABLE_TORCH_LIBRARY_FRAGMENT(nvfp4_gemv, m) {

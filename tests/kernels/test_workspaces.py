@@ -3,7 +3,7 @@
 import pytest
 import torch
 from launches import layer_of, workspace_bytes
-from support import assert_accurate, capture, launched_kernels
+from support import assert_accurate, launched_kernels
 
 from nvfp4_gemv.backends.native import launch_layer
 from nvfp4_gemv.backends.portable.tiled import TileConfig
@@ -40,8 +40,12 @@ def test_it_is_counted_and_given_back(layer):
 
 def test_a_graph_keeps_its_own(layer, weight):
     size = workspace_bytes("portable", layer, SHARED_TILES)
-    graph, _ = capture(lambda: launch(layer))
-    later = [weight.data.new_zeros(size) for _ in range(8)]
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.graph(graph, stream=stream):
+        launch(layer)
+    with torch.cuda.stream(stream):  # the allocator reuses memory only within a stream
+        later = [weight.data.new_zeros(size) for _ in range(8)]
+    stream.synchronize()
     graph.replay()
     assert_accurate(layer.epilogue.out, exact_linear(layer.x, weight))
     assert not any(tensor.any() for tensor in later)

@@ -101,7 +101,7 @@ def test_narrow_stream_k_leaves_no_sums_for_the_next_launch(n, k, tile, dtype):
 @pytest.mark.parametrize(("n", "k"), [(4096, 14336), (18944, 3584)])
 def test_overlapping_launches_can_share_a_workspace(monkeypatch, n, k):
     """The allocator hands each the same one, in which stale sums would be of other tokens."""
-    use_config(monkeypatch, WgmmaConfig(16, stream_k=True))
+    use_config(monkeypatch, WgmmaConfig(16, stream_k=True), dirty=False)
     weight, inputs = random_weight((n, k), "cuda"), [tokens_of(16, k, seed) for seed in range(3)]
     singly = [nv.linear(x, weight, kernel="wgmma_narrow") for x in inputs]
     graph, results = capture(
@@ -116,7 +116,8 @@ def test_overlapping_launches_can_share_a_workspace(monkeypatch, n, k):
 
 @pytest.mark.parametrize(("tokens", "tile"), [(40, 64), (128, 128)])
 def test_shuffling_waits_for_late_tokens_and_gives_the_same_bits(monkeypatch, tokens, tile):
-    use_config(monkeypatch, WgmmaConfig(tile, stream_k=True, token_order=SHUFFLED_BY_COPY))
+    config = WgmmaConfig(tile, stream_k=True, token_order=SHUFFLED_BY_COPY)
+    use_config(monkeypatch, config, dirty=False)
     final, weight = tokens_of(tokens, 8192), random_weight((28672, 8192), "cuda")
     x = torch.zeros_like(final)
     nv.linear(x, weight, kernel="wgmma")
